@@ -1,0 +1,108 @@
+"""Every JAX name that is experimental or differs between versions, and thin helpers on them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.api_util import debug_info
+from jax.core import Tracer, eval_context, eval_jaxpr
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.experimental import io_callback
+from jax.extend import linear_util
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+    take_current_trace,
+    unmapped_aval,
+    valid_jaxtype,
+)
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+__all__ = [
+    "ClosedJaxpr",
+    "CustomVJPPrimal",
+    "Jaxpr",
+    "Literal",
+    "Primitive",
+    "SymbolicZero",
+    "Tracer",
+    "ad",
+    "batching",
+    "eval_context",
+    "eval_jaxpr",
+    "io_callback",
+    "jaxprs_in_params",
+    "mlir",
+    "pe",
+    "register_backend_cache",
+    "unmapped_aval",
+    "valid_jaxtype",
+]
+
+Aval = Any  # the type of an array, as `jax.typeof` gives it
+
+# Before 0.12, partial evaluation (which `scan` uses under `grad`) inlines a `custom_jvp`.
+PARTIAL_EVAL_DROPS_RULES = jax.__version_info__ < (0, 12)
+
+
+def open_traces() -> Iterator[Any]:
+    """This thread's current trace, then each one that encloses it."""
+    with take_current_trace() as trace:
+        pass
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded into a jaxpr, as under `jit` and `scan`."""
+    return any(type(trace).__name__ == "DynamicJaxprTrace" for trace in open_traces())
+
+
+def stages_next() -> bool:
+    """Whether an operation will be recorded into a jaxpr before anything differentiates it."""
+    names = (type(trace).__name__ for trace in open_traces())
+    return next((name for name in names if name != "BatchTrace"), None) == "DynamicJaxprTrace"
+
+
+def named_batch_axes() -> list[tuple[Any, int]]:
+    """The name and size of each enclosing `vmap` axis that has a name."""
+    axes = (t.axis_data for t in open_traces() if type(t).__name__ == "BatchTrace")
+    return [(axis.name, axis.size) for axis in axes if type(axis.name) is not object]
+
+
+def is_eager() -> bool:
+    """Whether no transformation at all is under way."""
+    return type(next(open_traces())).__name__ == "EvalTrace"
+
+
+def trace(
+    fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], *, prune: bool = True
+) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr of `fn`, and the values that it closes over, which become its leading inputs.
+
+    With `prune`, dead code is removed, and so are the values that only dead code reads.
+    """
+    info = debug_info("thunks", fn, (), {}).with_unknown_names()
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(linear_util.wrap_init(fn, debug_info=info), avals)
+    jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars], debug_info=info)
+    if not prune:
+        return jaxpr, list(consts)
+    keep = [False] * len(consts) + [True] * len(avals)
+    jaxpr, read = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keep)
+    return jaxpr, [const for const, is_read in zip(consts, read) if is_read]
+
+
+def zeros(aval: Aval) -> jax.Array:
+    """Zeros of the given type, with its sharding."""
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def varying_axes(aval: Aval) -> frozenset[Any]:
+    """The `shard_map` axes along which a value differs between devices."""
+    return aval.manual_axis_type.varying

@@ -1,0 +1,133 @@
+"""A pullback under `vmap`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from thunks._jax import Aval, Primitive, batching, trace, unmapped_aval
+from thunks._rules._pullback import NOT_LINEAR, Arrays, Pullback, scatter, select, transpose
+
+Mask = Sequence[bool]  # which arrays have the batch axis, in front
+Map = Callable[[Arrays, Arrays], Arrays]
+
+
+def batch(
+    base: Pullback, axis: Any, res_mask: Mask, in_mask: Mask, value_mask: Mask
+) -> tuple[Pullback, Mask]:
+    """`base` for a batch, and which of its output tangents are batched.
+
+    The masks cover the residuals, the input tangents and, where known, the function's outputs.
+    """
+
+    def widen(avals: Sequence[Aval], mask: Mask) -> list[Aval]:
+        mesh_axis = axis.explicit_mesh_axis
+        return [unmapped_aval(axis.size, 0, a, mesh_axis) if m else a for a, m in zip(avals, mask)]
+
+    def transposed_pull(used: Mask) -> Map:
+        avals = [a.to_ct_aval() for a in select(base.out_avals, used)]
+        return lambda res, dxs: transpose(lambda dys: base.pull(res, scatter(dys, used)), avals)(dxs)
+
+    in_avals, count = widen(base.in_avals, in_mask), len(base.out_avals)
+
+    # Each row has its own output tangents, as in a loop. But JAX expects an output that all rows
+    # share to have a shared tangent, so allow that where it is sound.
+    out_mask = [any([*res_mask, *in_mask, *value_mask])] * count
+    collective = bool(value_mask) and not all(value_mask) and base.is_collective(axis)
+    if collective:
+        out_mask = list(value_mask)
+    elif any(value_mask) and not all(value_mask):
+
+        def find_batched(*xs: Any) -> Arrays:
+            operands = xs[: len(res_mask)], xs[len(res_mask) :]
+            push = transposed_pull([True] * count)
+            out_mask[:] = map_rows(push, axis, operands, (res_mask, in_mask), value_mask)[1]
+            return []
+
+        with contextlib.suppress(*NOT_LINEAR):
+            trace(find_batched, [*widen(base.residual_avals, res_mask), *in_avals])
+    partly_shared = any(out_mask) and not all(out_mask) and not collective
+
+    def pull_summing_early(residuals: Arrays, dys: Arrays) -> Arrays:
+        """Turns a batch of outer products, summed for a shared matrix, into one matrix product.
+
+        JAX sums as early as it can when it transposes a batched linear map, so transpose twice.
+        That also counts the cotangent of a shared output once, rather than once a row.
+        """
+        used = [dy is not None for dy in dys]
+        push, mask = transposed_pull(used), select(out_mask, used)
+        return transpose(
+            lambda dxs: _map_and_sum(push, axis, (residuals, dxs), (res_mask, in_mask), mask), in_avals
+        )(select(dys, used))
+
+    def pull(residuals: Arrays, dys: Arrays) -> Arrays:
+        if partly_shared:
+            return pull_summing_early(residuals, dys)
+        used = tuple(dy is not None for dy in dys)
+        if all(out_mask) and not all(in_mask) and base.is_homogeneous(used):
+            with contextlib.suppress(*NOT_LINEAR):
+                return pull_summing_early(residuals, dys)
+        return _map_and_sum(base.pull, axis, (residuals, dys), (res_mask, out_mask), in_mask)
+
+    def push(residuals: Arrays, dxs: Arrays) -> Arrays:
+        fn = transposed_pull([True] * count) if partly_shared else base.push
+        return _map_and_sum(fn, axis, (residuals, dxs), (res_mask, in_mask), out_mask)
+
+    batched = dataclasses.replace(
+        base,
+        residual_avals=widen(base.residual_avals, res_mask),
+        in_avals=in_avals,
+        out_avals=widen(base.out_avals, out_mask),
+        pull=pull,
+        push=push,
+    )
+    return batched, out_mask
+
+
+def map_rows(
+    fn: Map, axis: Any, operands: tuple[Arrays, Arrays], masks: tuple[Mask, Mask], out_mask: Mask
+) -> tuple[Arrays, Mask]:
+    """Maps `fn`, and tells which results are batched: those in `out_mask`, and any that vary."""
+    batched: list[bool] = []
+
+    def sort_by_batching(*args: Arrays) -> tuple[Arrays, Arrays]:
+        ys = fn(*args)
+        present = [y is not None for y in ys]
+        dims: list[int | None] = []
+        _probe_p.bind(*select(ys, present), into=dims)
+        batched.extend(m or dim is not None for m, dim in zip(out_mask, scatter(dims, present)))
+        return select(ys, batched), select(ys, [not b for b in batched])
+
+    mapped, shared = map(
+        iter,
+        jax.vmap(
+            sort_by_batching,
+            in_axes=tuple([0 if m else None for m in mask] for mask in masks),
+            out_axes=(0, None),
+            axis_name=axis.name,
+            axis_size=axis.size,
+            spmd_axis_name=axis.spmd_name,
+        )(*map(list, operands)),
+    )
+    return [next(mapped if b else shared) for b in batched], batched
+
+
+def _map_and_sum(
+    fn: Map, axis: Any, operands: tuple[Arrays, Arrays], masks: tuple[Mask, Mask], out_mask: Mask
+) -> Arrays:
+    """Maps `fn`, and sums the results outside `out_mask` over the batch."""
+    ys, batched = map_rows(fn, axis, operands, masks, out_mask)
+    return [y.sum(0) if b and not m else y for y, b, m in zip(ys, batched, out_mask)]
+
+
+def _report_dims(axis: Any, xs: Arrays, dims: Arrays, *, into: list[Any]) -> tuple[Any, Any]:
+    into.extend(dims)
+    return xs, dims
+
+
+# Bound directly inside a `vmap`, it reports which of its operands that `vmap` batches.
+_probe_p = Primitive("thunks_probe")
+_probe_p.multiple_results = True
+batching.fancy_primitive_batchers[_probe_p] = _report_dims

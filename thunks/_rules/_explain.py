@@ -1,0 +1,173 @@
+"""A report of what each rule in a gradient costs."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from thunks._jax import Jaxpr, Literal, jaxprs_in_params, trace
+from thunks._rules._call import Template, name_of
+from thunks._rules._cotangents import ThunkUse
+from thunks._rules._primitive import derivative_p
+
+
+@dataclass(frozen=True)
+class Residual:
+    """An array that is kept for the backward pass."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class RuleReport:
+    """One call of one rule.
+
+    Attributes:
+        name: The function's name.
+        cotangents: For each leaf of each argument: "forced" (a thunk that ran), "eager" (wanted,
+            and no thunk), "zero", "skipped" (not wanted) or "wasted" (computed but not wanted).
+        thunks: Each thunk that was forced, with its `site`, whether it is `cached`, and its
+            `runs` and `reuses`.
+        residuals: The arrays that the pullback reads, for one call.
+        repeats: How often enclosing `scan` loops repeat the call.
+        recomputed: Whether a `jax.checkpoint` around the call may recompute the residuals.
+    """
+
+    name: str
+    cotangents: dict[str, str]
+    thunks: tuple[ThunkUse, ...]
+    residuals: tuple[Residual, ...]
+    repeats: int
+    recomputed: bool
+
+    @property
+    def residual_bytes(self) -> int:
+        return sum(r.nbytes for r in self.residuals)
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        repeated = [
+            f"{self.name}: the Thunk at {t.site} was forced {t.runs} times: cache this"
+            for t in self.thunks
+            if t.runs > 1 and not t.cached
+        ]
+        wasted = [
+            f"{self.name}: the cotangent of {label} was computed but not wanted: make this a thunk"
+            for label, status in self.cotangents.items()
+            if status == "wasted"
+        ]
+        return (*repeated, *wasted)
+
+    def _rows(self) -> Iterator[tuple[str, str, str]]:
+        for label, status in self.cotangents.items():
+            yield "cotangent", label, status
+        for t in self.thunks:
+            if t.cached:
+                yield "CachedThunk", t.site, f"ran {t.runs}, reused {t.reuses}"
+        for r in self.residuals:
+            note = ", under checkpoint" if self.recomputed else ""
+            yield "residual", f"{r.dtype}{list(r.shape)}", f"{r.nbytes:,} bytes{note}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The rules that a gradient runs, in the order of the forward pass."""
+
+    rules: tuple[RuleReport, ...]
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(line for rule in self.rules for line in rule.advice))
+
+    def __str__(self) -> str:
+        if not self.rules:
+            return "No thunks rule takes part in this gradient."
+        rows = [("rule", "item", "which", "outcome")]
+        for rule in self.rules:
+            title = rule.name + (f" (x{rule.repeats})" if rule.repeats != 1 else "")
+            rows += [("" if i else title, *row) for i, row in enumerate(rule._rows())]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*table, *([""] if self.advice else []), *self.advice])
+
+
+def explain(f: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any) -> Report:
+    """Reports what each rule does in the gradient of `f(*args, **kwargs)`, without running it.
+
+    Arguments may be `jax.ShapeDtypeStruct`s. The report is plain data, and prints as a table.
+
+    >>> a = jnp.ones((4, 4))
+    >>> report = thunks.explain(lambda a, b: thunks.blas.gemm(2.0, a, b).sum(), a, a)
+    >>> report.rules[0].cotangents
+    {'alpha': 'skipped', 'a': 'forced', 'b': 'skipped'}
+    """
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if any(not -len(args) <= i < len(args) for i in positions):
+        raise ValueError(
+            f"explain: argnums is {argnums}, but {name_of(f)} was given {len(args)} positional "
+            "arguments. Positions count from 0."
+        )
+    positions = [i % len(args) for i in positions]
+
+    def is_array(x: Any) -> bool:
+        return hasattr(x, "shape") and hasattr(x, "dtype")
+
+    args = tuple(
+        jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float | complex) else x, arg)
+        if i in positions
+        else arg
+        for i, arg in enumerate(args)
+    )
+    template, arrays = Template.split((args, kwargs), is_array)
+
+    def linearized(*arrays: Any) -> list[Any]:
+        args, kwargs = template.fill(iter(arrays))
+        moving, xs = Template.split(
+            {i: args[i] for i in positions},
+            lambda x: is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact),
+        )
+        if not xs:
+            raise TypeError(
+                f"explain: argument {argnums} of {name_of(f)} holds no floating-point value to "
+                "differentiate. Pass floats, or choose other argnums."
+            )
+
+        def of_moving(*xs: Any) -> Any:
+            moved = moving.fill(iter(xs))
+            return f(*(moved.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+        return jax.tree.leaves(jax.linearize(of_moving, *xs)[1](*xs))
+
+    jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
+    return Report(tuple(_rules_in(jaxpr, 1, False)))
+
+
+def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleReport]:
+    atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+    read = {atom for atom in atoms if not isinstance(atom, Literal)}
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if eqn.primitive is derivative_p:
+            pullback = eqn.params["pullback"]
+            record = pullback.record(tuple(v in read for v in eqn.outvars))
+            kept = {id(atom): atom.aval for atom in eqn.invars[: pullback.residual_count]}
+            residuals = tuple(
+                Residual(a.shape, str(a.dtype), math.prod(a.shape) * a.dtype.itemsize)
+                for a in kept.values()
+            )
+            yield RuleReport(
+                pullback.name, dict(record.cotangents), record.thunks, residuals, repeats, recomputed
+            )
+        inner = functools.partial(
+            _rules_in,
+            repeats=repeats * (eqn.params["length"] if name == "scan" else 1),
+            recomputed=recomputed or "remat" in name or name == "checkpoint",
+        )
+        for body in jaxprs_in_params(eqn.params):
+            yield from inner(body)

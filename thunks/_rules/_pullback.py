@@ -1,0 +1,93 @@
+"""A rule's derivative at a point, as a map between flat lists of arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from thunks._jax import Aval
+from thunks._rules._cotangents import Record
+
+Arrays = Sequence[Any]  # among cotangents, None is zero
+
+# JAX raises one of these, often without a message, when it cannot transpose a function.
+NOT_LINEAR = (AssertionError, RuntimeError, TypeError, ValueError)
+
+Used = tuple[bool, ...]  # which outputs have a cotangent
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pullback:
+    """Holds no traced value: those are the residuals, which `pull` and `push` are given."""
+
+    name: str
+    residual_avals: list[Aval]
+    in_avals: list[Aval]  # the tangents of the wanted operands
+    out_avals: list[Aval]  # the tangents of the floating-point outputs
+    pull: Callable[[Arrays, Arrays], Arrays]  # reverse mode: (residuals, dys) -> dxs
+    push: Callable[[Arrays, Arrays], Arrays]  # forward mode: (residuals, dxs) -> dys
+    record: Callable[[Used], Record]
+    is_homogeneous: Callable[[Used], bool]  # whether `pull` is known to be pure, and 0 at 0
+    is_collective: Callable[[Any], bool]  # whether the function talks across a `vmap` axis
+
+    @property
+    def residual_count(self) -> int:
+        return len(self.residual_avals)
+
+    def __call__(self, *operands: Any) -> Arrays:
+        # Being callable also makes JAX's caches hold this object weakly.
+        return self.push(operands[: self.residual_count], operands[self.residual_count :])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def transpose(
+    linear: Callable[[Arrays], Arrays], avals: Sequence[Aval]
+) -> Callable[[Arrays], Arrays]:
+    """`jax.linear_transpose` for a function that may return `None` for zero."""
+    present: list[bool] = []
+
+    def dense(*xs: Any) -> Arrays:
+        ys = linear(xs)
+        present.extend(y is not None for y in ys)
+        return [y for y in ys if y is not None]
+
+    transposed = jax.linear_transpose(dense, *avals)
+    return lambda dys: list(transposed(select(dys, present)))
+
+
+def derive_push(
+    name: str, pull: Callable[[Arrays, Arrays], Arrays], out_avals: Sequence[Aval]
+) -> Callable[[Arrays, Arrays], Arrays]:
+    """Forward mode, as the transpose of reverse mode."""
+    problem = (
+        f"{name}: forward mode is derived by transposing the pullback, but this pullback is not "
+        "linear JAX code: it may clip, call back to the host, use NumPy or run a while_loop. "
+        f"Add a forward rule with {name}.defjvp, or use reverse mode."
+    )
+
+    def push(residuals: Arrays, dxs: Arrays) -> Arrays:
+        try:
+            transposed = transpose(
+                lambda dys: pull(residuals, dys), [a.to_ct_aval() for a in out_avals]
+            )
+        except jax.errors.JAXTypeError as error:
+            raise TypeError(problem) from error
+        try:
+            return transposed(dxs)
+        except NOT_LINEAR as error:
+            raise TypeError(problem) from error
+
+    return push
+
+
+def select(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [x for x, keep in zip(xs, mask) if keep]
+
+
+def scatter(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    """The inverse of `select`, with `None` in the gaps."""
+    rest = iter(xs)
+    return [next(rest) if keep else None for keep in mask]

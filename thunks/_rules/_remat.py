@@ -1,0 +1,70 @@
+"""`optimize_remat`: a forward pass that turns into the plain function once its residuals die."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from thunks._jax import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, pe, trace
+from thunks._rules._batching import map_rows
+from thunks._rules._pullback import Arrays, scatter, select
+
+_forward_p = Primitive("thunks_forward")
+_forward_p.multiple_results = True
+
+
+def forward_or_plain(forward: Callable[..., Arrays], plain: Callable[..., Arrays], operands: Arrays) -> Arrays:
+    """`forward(*operands)`, whose leading results are those of `plain(*operands)`."""
+    avals = [jax.typeof(x) for x in operands]
+    (full, consts), (lean, lean_consts) = trace(forward, avals), trace(plain, avals)
+    if full.effects or lean.effects:
+        return eval_jaxpr(full, (), *consts, *operands)
+    return _forward_p.bind(*consts, *operands, *lean_consts, *operands, full=full, lean=lean)
+
+
+def _evaluate(*args: Any, full: Jaxpr, lean: Jaxpr) -> Arrays:
+    return eval_jaxpr(full, (), *args[: len(full.invars)])
+
+
+def _jvp(args: Arrays, tangents: Arrays, **params: Jaxpr) -> tuple[Arrays, Arrays]:
+    moving = [type(t) is not ad.Zero for t in tangents]
+
+    def of_moving(*xs: Any) -> Arrays:
+        return _evaluate(*(a if x is None else x for a, x in zip(args, scatter(xs, moving))), **params)
+
+    return jax.jvp(of_moving, select(args, moving), select(tangents, moving))
+
+
+def _batch(axis: Any, args: Arrays, dims: Arrays, *, full: Jaxpr, lean: Jaxpr) -> tuple[Any, Any]:
+    args = [x if d is None else batching.bdim_at_front(x, d, 1) for x, d in zip(args, dims)]
+    mask, split = [d is not None for d in dims], len(full.invars)
+    masks, out_mask = (mask[:split], mask[split:]), [False] * len(full.outvars)
+
+    def forward(*args: Any) -> Arrays:
+        ys, out_mask[:] = map_rows(lambda xs, _: eval_jaxpr(full, (), *xs), axis, (args[:split], args[split:]), masks, out_mask)
+        return ys
+
+    def plain(*args: Any) -> Arrays:
+        return map_rows(lambda _, xs: eval_jaxpr(lean, (), *xs), axis, (args[:split], args[split:]), masks, out_mask)[0]
+
+    return forward_or_plain(forward, plain, args), [0 if m else None for m in out_mask]
+
+
+def _eliminate_dead_code(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
+    eqn = context[-1]
+    full, lean = eqn.params["full"], eqn.params["lean"]
+    split, count = len(full.invars), len(lean.outvars)
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if any(used[count:]):
+        return [True] * len(eqn.invars), eqn
+    plain = eqn.replace(invars=eqn.invars[split:] * 2, outvars=eqn.outvars[:count], params={"full": lean, "lean": lean})
+    return [False] * split + [True] * len(lean.invars), plain
+
+
+_forward_p.def_impl(_evaluate)
+_forward_p.def_abstract_eval(lambda *avals, full, lean: [v.aval for v in full.outvars])
+mlir.register_lowering(_forward_p, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[_forward_p] = _jvp
+batching.fancy_primitive_batchers[_forward_p] = _batch
+pe.dce_rules[_forward_p] = _eliminate_dead_code

@@ -1,0 +1,176 @@
+"""Lazy values."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Generic, NoReturn, TypeVar, overload
+
+import jax
+
+from thunks._slot import MISSING, Slot
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+# While a pullback is watched: each thunk forced, and whether that ran its body.
+_forcings: ContextVar[list[tuple["Thunk[Any]", bool]] | None] = ContextVar("forcings", default=None)
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[list[tuple["Thunk[Any]", bool]]]:
+    forcings: list[tuple[Thunk[Any], bool]] = []
+    token = _forcings.set(forcings)
+    try:
+        yield forcings
+    finally:
+        _forcings.reset(token)
+
+
+class _NoArrayAttribute(AttributeError, TypeError):
+    """An `AttributeError` for `hasattr`'s sake, and a `TypeError` like any other misuse."""
+
+
+class _ThunkType(type):
+    def __repr__(cls) -> str:
+        # When a jitted function such as `jnp.sin` rejects an argument, it shows only the type.
+        return f"<class 'thunks.{cls.__name__}' (lazy. Call it to get its value)>"
+
+
+class Thunk(Generic[T_co], metaclass=_ThunkType):
+    """A computation that runs each time it is called, and otherwise never.
+
+    Return one from a pullback for a cotangent that may not be wanted. Do not wrap a value that
+    already exists, such as `dy` itself, and use `CachedThunk` for one that is needed twice.
+
+    >>> t = thunks.Thunk(lambda: 6 * 7)
+    >>> t()
+    42
+    """
+
+    __slots__ = ("__weakref__", "_fn", "_has_run", "_site")
+
+    def __init__(self, fn: Callable[[], T_co]) -> None:
+        if not callable(fn):
+            kind = type(self).__name__
+            raise TypeError(
+                f"{kind}: `fn` must be a function of no arguments, got {type(fn).__name__}. "
+                f"Write {kind}(lambda: ...)."
+            )
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in (__name__, "typing"):
+            frame = frame.f_back
+        self._fn = fn
+        self._has_run = False
+        self._site = frame.f_code.co_filename, frame.f_lineno
+
+    def __call__(self) -> T_co:
+        value = self._fn()
+        self._has_run = True
+        if (forcings := _forcings.get()) is not None:
+            forcings.append((self, True))
+        return value
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} at {site(self)}, {'has run' if self._has_run else 'not run'}>"
+
+    def _misuse(self) -> str:
+        return f"{self!r} is not an array. Call it to get its value: write t(), not t."
+
+    def _not_an_array(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(self._misuse())
+
+    __jax_array__ = property(_not_an_array)
+    __array__ = __bool__ = __float__ = __int__ = __complex__ = _not_an_array
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _not_an_array
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _not_an_array
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __getitem__ = _not_an_array
+    __neg__ = __pos__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _not_an_array
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and hasattr(jax.Array, name):
+            raise _NoArrayAttribute(self._misuse())
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+class CachedThunk(Thunk[T_co]):
+    """A computation that runs at most once, under any number of threads.
+
+    Use one for an intermediate that several cotangents share, and create it inside the pullback.
+    A body that raises caches nothing. A value computed under a trace, such as a `cond` branch, is
+    served inside that trace only, and is computed again elsewhere.
+
+    >>> t = thunks.CachedThunk(lambda: print("running") or 42)
+    >>> t() + t()
+    running
+    84
+    """
+
+    __slots__ = ("_slot",)
+
+    def __init__(self, fn: Callable[[], T_co]) -> None:
+        super().__init__(fn)
+        self._slot: Slot[T_co] = Slot()
+
+    def __call__(self) -> T_co:
+        if (value := self._slot.peek()) is MISSING:
+            return self._slot.get(super().__call__, self)
+        if (forcings := _forcings.get()) is not None:
+            forcings.append((self, False))
+        return value
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether a call here and now would return without running the body."""
+        return self._slot.peek() is not MISSING
+
+    def clear_cache(self) -> None:
+        """Forgets the value, so that the next call runs the body again."""
+        self._slot.clear()
+        self._has_run = False
+
+
+def site(thunk: Thunk[Any]) -> str:
+    """The file and line where a thunk was written."""
+    filename, line = thunk._site
+    return f"{os.path.basename(filename)}:{line}"
+
+
+def force(value: Any) -> Any:
+    """Calls `value` until it is no thunk."""
+    chain: set[Thunk[Any]] = set()
+    while isinstance(value, Thunk):
+        if value in chain:
+            raise RecursionError(f"{value!r} returns itself, so it has no value. Return an array.")
+        chain.add(value)
+        value = value()
+    return value
+
+
+@overload
+def unthunk(tree: Thunk[jax.Array] | jax.Array) -> jax.Array: ...
+@overload
+def unthunk(tree: object) -> Any: ...
+def unthunk(tree: Any) -> Any:
+    """Forces every thunk in a pytree, and the thunks that those return.
+
+    >>> thunks.unthunk({"a": thunks.Thunk(lambda: [thunks.Thunk(lambda: 1)]), "b": 2})
+    {'a': [1], 'b': 2}
+    """
+    return jax.tree.map(lambda x: unthunk(force(x)) if isinstance(x, Thunk) else x, tree)
+
+
+def not_implemented(reason: str) -> Thunk[NoReturn]:
+    """A cotangent that raises `NotImplementedError` if it is wanted, and is harmless otherwise.
+
+    >>> dorder = thunks.not_implemented("no derivative for the order")
+    >>> dorder()
+    Traceback (most recent call last):
+    NotImplementedError: no derivative for the order
+    """
+
+    def fail() -> NoReturn:
+        raise NotImplementedError(reason)
+
+    return Thunk(fail)
