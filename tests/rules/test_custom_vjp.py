@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import traceback
 from typing import NamedTuple
 
@@ -190,11 +191,21 @@ def test_forward_rule_alone_or_beside_a_missing_cotangent(wrap):
 
 
 @wraps
-def test_a_pullback_may_call_a_function_with_a_rule(wrap):
-    f = thunks.custom_vjp(lambda a, x: a * x)
-    f.defrule(lambda a, x: (f(a, x), lambda dy: (f(x, dy), f(a, dy))))
-    assert jax.jvp(wrap(f), (2.0, 3.0), (1.0, 10.0))[1] == 23
-    assert jax.jacfwd(jax.jacfwd(wrap(f)), 1)(2.0, 3.0) == 1
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_rules_called_by_a_pullback_are_kept(wrap, order):
+    """An implicit solver: only its rule knows that the solution depends on `a`."""
+    solve = thunks.custom_vjp(lambda a, b: b / lax.stop_gradient(a))
+
+    @solve.defrule
+    def rule(a, b):
+        x = solve(a, b)
+        return x, lambda dx: (-solve(a, dx) * x, solve(a, dx))
+
+    for modes in itertools.product([jax.jacfwd, jax.jacrev], repeat=order):
+        f = wrap(lambda a: solve(a, 3.0))
+        for mode in modes:
+            f = mode(f)
+        assert f(2.0) == [-3 / 4, 6 / 8, -18 / 16][order - 1], modes
 
 
 @wraps

@@ -49,8 +49,9 @@ def run_pullback(
         while pending:
             dx, tree, start, name, lazy = pending.pop()
             span = range(start, start + tree.num_leaves)
-            if not any(wanted[i] for i in span):
-                spent = any(isinstance(x, Tracer) and id(x) not in free for x in jax.tree.leaves(dx))
+            is_whole = dx is None or isinstance(dx, Thunk) or tree.node_data() is None
+            if not span or (is_whole and not any(wanted[i] for i in span)):
+                spent = isinstance(dx, Tracer) and id(dx) not in free
                 status |= dict.fromkeys(span, "wasted" if spent else "skipped")
                 continue
             lazy = lazy or isinstance(dx, Thunk)

@@ -173,6 +173,7 @@ def _pullback(call: Call, wanted: Sequence[bool], result: Forward, forward: Forw
         out_avals=out_avals,
         pull=lambda residuals, dys: pull(residuals[:count], dys),
         push=push if forward else derive_push(call.name, pull, out_avals),
+        has_jvp=forward is not None,
         record=result.record,
         is_homogeneous=result.is_homogeneous,
         is_collective=is_collective,

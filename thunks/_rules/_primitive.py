@@ -5,14 +5,15 @@ never reads those last ones: they only tell `vmap` which outputs are batched, an
 elimination removes them before anything is kept for a backward pass.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from thunks._jax import Primitive, ad, batching, mlir, pe
+from thunks._jax import Primitive, ad, batching, mlir, pe, zeros
 from thunks._rules._batching import batch
-from thunks._rules._pullback import Arrays, Pullback, scatter, select
+from thunks._rules._pullback import Arrays, Pullback, derive_push, restrict, scatter, select
 
 derivative_p = Primitive("thunks_derivative")
 derivative_p.multiple_results = True
@@ -30,15 +31,20 @@ def _evaluate(*operands: Any, pullback: Pullback) -> Arrays:
 
 
 def _transpose(dys: Arrays, *operands: Any, pullback: Pullback) -> Arrays:
-    residuals, dxs, outputs = _split(operands, pullback)
-    if any(map(ad.is_undefined_primal, residuals)):
-        raise NotImplementedError(f"{pullback.name}: a derivative is linear only in its tangents.")
     dys = [None if type(dy) is ad.Zero else dy for dy in dys]
     if all(dy is None for dy in dys):
         return [None] * len(operands)
-    pulled = zip(pullback.pull(residuals, dys), dxs)
-    dxs = [ct if ad.is_undefined_primal(dx) else None for ct, dx in pulled]
-    return [*[None] * len(residuals), *dxs, *[None] * len(outputs)]
+    residuals, dxs, outputs = _split(operands, pullback)
+    linear = [ad.is_undefined_primal(x) for x in residuals]
+    if any(linear):  # these residuals are tangents themselves, in a higher derivative
+        pull = restrict(lambda *residuals: pullback.pull(residuals, dys), residuals, linear)
+        pulled, vjp = jax.vjp(pull, *(zeros(x.aval) for x in select(residuals, linear)))
+        known = [zeros(dx.aval) if ad.is_undefined_primal(dx) else dx for dx in dxs]
+        dresiduals = vjp([None if ct is None else dx for ct, dx in zip(pulled, known)])
+    else:
+        pulled, dresiduals = pullback.pull(residuals, dys), ()
+    dxs = [ct if ad.is_undefined_primal(dx) else None for ct, dx in zip(pulled, dxs)]
+    return [*scatter(dresiduals, linear), *dxs, *[None] * len(outputs)]
 
 
 def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Pullback) -> tuple[Arrays, Arrays]:
@@ -51,14 +57,39 @@ def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Pullback) -> tuple[Arr
         ddxs = [ad.instantiate_zeros(t) for t in ddxs]
         ddys = derivative_p.bind(*residuals, *ddxs, *outputs, pullback=pullback)
     if any(moving := [type(t) is not ad.Zero for t in dresiduals]):
-
-        def push(*moved: Any) -> Arrays:
-            merged = [r if m is None else m for r, m in zip(residuals, scatter(moved, moving))]
-            return pullback.push(merged, dxs)
-
-        _, term = jax.jvp(push, select(residuals, moving), select(dresiduals, moving))
+        dresiduals = select(dresiduals, moving)
+        if pullback.has_jvp:
+            term = _along(pullback.push, residuals, moving, dresiduals, dxs)
+        else:
+            second = _differentiated(pullback, moving)
+            term = derivative_p.bind(*residuals, *dresiduals, *dxs, *outputs, pullback=second)
         ddys = [ad.add_tangents(a, b) for a, b in zip(ddys, term)]
     return dys, ddys
+
+
+def _differentiated(base: Pullback, moving: Sequence[bool]) -> Pullback:
+    """The change in `base` as its residuals move. Their tangents become further residuals.
+
+    Transposing first and differentiating after would drop the rules that the pullback calls.
+    """
+    count = base.residual_count
+
+    def pull(residuals: Arrays, dys: Arrays) -> Arrays:
+        return _along(base.pull, residuals[:count], moving, residuals[count:], dys)
+
+    tangent_avals = [a.to_tangent_aval() for a in select(base.residual_avals, moving)]
+    return dataclasses.replace(
+        base,
+        residual_avals=[*base.residual_avals, *tangent_avals],
+        pull=pull,
+        push=derive_push(base.name, pull, base.out_avals),
+        is_homogeneous=lambda used: False,
+    )
+
+
+def _along(fn: Any, residuals: Arrays, moving: Sequence[bool], dresiduals: Arrays, xs: Arrays) -> Arrays:
+    of_moving = restrict(lambda *residuals: fn(residuals, xs), residuals, moving)
+    return jax.jvp(of_moving, select(residuals, moving), list(dresiduals))[1]
 
 
 def _batch(axis: Any, operands: Arrays, dims: Arrays, *, pullback: Pullback) -> tuple[Any, Any]:

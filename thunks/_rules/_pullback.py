@@ -27,6 +27,7 @@ class Pullback:
     out_avals: list[Aval]  # the tangents of the floating-point outputs
     pull: Callable[[Arrays, Arrays], Arrays]  # reverse mode: (residuals, dys) -> dxs
     push: Callable[[Arrays, Arrays], Arrays]  # forward mode: (residuals, dxs) -> dys
+    has_jvp: bool  # whether `push` is the author's, rather than the transpose of `pull`
     record: Callable[[Used], Record]
     is_homogeneous: Callable[[Used], bool]  # whether `pull` is known to be pure, and 0 at 0
     is_collective: Callable[[Any], bool]  # whether the function talks across a `vmap` axis
@@ -81,6 +82,11 @@ def derive_push(
             raise TypeError(problem) from error
 
     return push
+
+
+def restrict(fn: Callable[..., Any], args: Sequence[Any], mask: Sequence[bool]) -> Callable[..., Any]:
+    """`fn` as a function of the arguments in `mask`, with the others fixed."""
+    return lambda *xs: fn(*(x if m else a for a, x, m in zip(args, scatter(xs, mask), mask)))
 
 
 def select(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:

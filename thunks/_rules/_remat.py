@@ -7,7 +7,7 @@ import jax
 
 from thunks._jax import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, pe, trace
 from thunks._rules._batching import map_rows
-from thunks._rules._pullback import Arrays, scatter, select
+from thunks._rules._pullback import Arrays, restrict, select
 
 _forward_p = Primitive("thunks_forward")
 _forward_p.multiple_results = True
@@ -28,10 +28,7 @@ def _evaluate(*args: Any, full: Jaxpr, lean: Jaxpr) -> Arrays:
 
 def _jvp(args: Arrays, tangents: Arrays, **params: Jaxpr) -> tuple[Arrays, Arrays]:
     moving = [type(t) is not ad.Zero for t in tangents]
-
-    def of_moving(*xs: Any) -> Arrays:
-        return _evaluate(*(a if x is None else x for a, x in zip(args, scatter(xs, moving))), **params)
-
+    of_moving = restrict(lambda *args: _evaluate(*args, **params), args, moving)
     return jax.jvp(of_moving, select(args, moving), select(tangents, moving))
 
 

@@ -1,0 +1,117 @@
+"""What every shipped op does before its rule: compile, check shapes and promote."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from thunks._rules._custom_vjp import custom_vjp
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+Pullback = Callable[[Any], tuple[Any, ...]]
+
+
+class Op(Protocol[P, R]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    def clear_cache(self) -> None: ...
+
+
+def op(fn: Callable[P, R]) -> Op[P, R]:
+    """Puts `fn` under `jit`, so that eager calls trace its rule once rather than each time.
+
+    The arguments not annotated as `ArrayLike` are static.
+    """
+    parameters = inspect.signature(fn).parameters.values()
+    static = [p.name for p in parameters if p.annotation not in _ARRAYS]
+
+    @functools.wraps(fn)
+    def placed(*args: P.args, **kwargs: P.kwargs) -> R:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        arrays = [x for x in leaves if isinstance(x, jax.Array)]
+        sharded = [t for t in map(jax.typeof, arrays) if any(t.sharding.spec)]
+        if not sharded:
+            return fn(*args, **kwargs)
+
+        def of_arrays(*arrays: jax.Array) -> R:
+            rest = iter(arrays)
+            args, kwargs = tree.unflatten(next(rest) if isinstance(x, jax.Array) else x for x in leaves)
+            return fn(*args, **kwargs)
+
+        return _explicitly_sharded(of_arrays, arrays, max(sharded, key=lambda t: t.ndim))
+
+    return cast(Op[P, R], jax.jit(placed, static_argnames=static))
+
+
+_ARRAYS = (jax.typing.ArrayLike, jax.typing.ArrayLike | None)
+
+
+def _explicitly_sharded(fn: Callable[..., R], arrays: list[jax.Array], widest: Any) -> R:
+    """Lets the compiler place the intermediates, so that no rule has to name their shardings."""
+    mesh = widest.sharding.mesh
+
+    def like_widest(y: Any) -> NamedSharding:
+        spec = [s if m == n else None for s, m, n in zip(widest.sharding.spec, widest.shape, y.shape)]
+        return NamedSharding(mesh, PartitionSpec(*spec))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        try:
+            shardings = jax.tree.map(lambda y: y.sharding, jax.eval_shape(fn, *arrays))
+        except Exception:  # JAX finds the result's sharding ambiguous
+            shapes = jax.eval_shape(fn, *(jax.reshard(x, PartitionSpec()) for x in arrays))
+            shardings = jax.tree.map(like_widest, shapes)
+        return jax.sharding.auto_axes(fn, out_sharding=shardings)(*arrays)
+
+
+def named(name: str) -> Callable[[Callable[P, R]], custom_vjp[P, R]]:
+    """`custom_vjp`, under the name that errors and `explain` should show."""
+
+    def decorate(fn: Callable[P, R]) -> custom_vjp[P, R]:
+        fn.__name__ = name
+        return custom_vjp(fn)
+
+    return decorate
+
+
+def operands(name: str, *, inexact: bool = False, **arguments: tuple[Any, str]) -> list[Any]:
+    """Checks the shapes of the arguments, and gives them one dtype and one number of batch axes.
+
+    Each argument comes with a letter for each of its trailing axes, and equal letters mean equal
+    sizes. A scalar has none, but may have a "1" for each axis that it needs in order to broadcast.
+    """
+    given = {key: jnp.asarray(x) for key, (x, _) in arguments.items() if x is not None}
+    core = {key: arguments[key][1].strip("1") for key in given}
+
+    sizes: dict[str, Any] = {}
+    batches = {key: x.shape[: x.ndim - len(core[key])] for key, x in given.items()}
+    fits = all(
+        x.ndim >= len(core[key])
+        and all(sizes.setdefault(d, n) == n for d, n in zip(core[key], x.shape[len(batches[key]) :]))
+        for key, x in given.items()
+    )
+    try:
+        rank = len(jnp.broadcast_shapes(*batches.values()))
+    except ValueError:
+        fits = False
+    if not fits:
+        got = ", ".join(f"{key} has shape {x.shape}" for key, x in given.items() if x.ndim or core[key])
+        want = ", ".join(f"{key} ({', '.join(['...', *core[key]])})" for key in given if core[key])
+        raise ValueError(f"{name}: {got}. Pass {want}, with leading axes that broadcast.")
+
+    dtype = jnp.result_type(*given.values())
+    if inexact:
+        dtype = jax.eval_shape(jnp.sqrt, jax.ShapeDtypeStruct((), dtype)).dtype
+
+    def align(key: str) -> jax.Array:
+        x = given[key].astype(dtype)
+        if x.ndim == 0:
+            return x
+        ones = (1,) * arguments[key][1].count("1")
+        return x.reshape((1,) * (rank - len(batches[key])) + x.shape + ones)
+
+    return [align(key) if key in given else None for key in arguments]

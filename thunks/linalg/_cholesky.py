@@ -1,0 +1,113 @@
+"""The Cholesky factor, and the two blocked sweeps that run backward over it.
+
+Split A = L Lᴴ after its first panel:
+
+    A = [A₁₁  A₂₁ᴴ]    L = [L₁₁    0 ]    L₂₁ = A₂₁ L₁₁⁻ᴴ,  L₂₂ L₂₂ᴴ = A₂₂ - L₂₁ L₂₁ᴴ.
+        [A₂₁  A₂₂ ]        [L₂₁  L₂₂]
+
+Both the inverse and the pullback get their first block row from their finished 22 block by matrix
+products, in 2n³/3 flops. Triangular solves with full matrices take 2n³ and more.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from thunks.blas._flags import adjoint, boolean, identity_like, mirror
+from thunks.blas._op import Pullback, named, op
+from thunks.blas._products import fill_symmetric, matmul, panels, solve_triangular
+from thunks.linalg._common import square
+
+
+@named("cholesky")
+def factor(a: Array) -> Array:
+    return lax.linalg.cholesky(a)
+
+
+# Run the split backward, with R = (Gᴸ₂₁ᴴ / 2 - L₂₁ᴴ G₂₂) the gradient that reaches L₂₁, halved:
+#   G₁₂ = L₁₁⁻ᴴ R    G₁₁ = L₁₁⁻ᴴ S L₁₁⁻¹,
+# where S mirrors the lower triangle of L₁₁ᴴ (Gᴸ₁₁ / 2 - G₁₂ L₂₁). This is the blocked form in
+# Murray, "Differentiation of the Cholesky decomposition" (2016), on full Hermitian blocks.
+@factor.defrule
+def _factor_rule(a: Array) -> tuple[Array, Pullback]:
+    l = factor(a)
+
+    def pullback(dl: Array) -> tuple[Array]:
+        half, parts, divide = dl.conj() / 2, panels(l.shape[-1]), _block_divider(l)
+
+        def row(p: slice, g22: Array) -> tuple[Array, Array]:
+            l21_h, g11, g12 = adjoint(l[..., p.stop :, p]), jnp.tril(half[..., p, p]), adjoint(half[..., p.stop :, p])
+            if p != parts[-1]:
+                g12 = divide(p, g12 - matmul(l21_h, g22))
+                g11 -= matmul(g12, adjoint(l21_h))
+            s = mirror(matmul(adjoint(l[..., p, p]), g11), lower=True)
+            return divide(p, adjoint(divide(p, s))), g12
+
+        return (fill_symmetric(jnp.zeros_like(l), parts, row).conj(),)
+
+    return l, pullback
+
+
+def inverse(l: Array) -> Array:
+    """A⁻¹ from L. With U = L₁₁⁻ᴴ L₂₁ᴴ:  Z₁₂ = -U Z₂₂  and  Z₁₁ = L₁₁⁻ᴴ L₁₁⁻¹ - Z₁₂ Uᴴ."""
+    parts = panels(l.shape[-1])
+    inverses = _block_inverses(l, parts)
+
+    def row(p: slice, z22: Array) -> tuple[Array, Array]:
+        w = inverses[parts.index(p)]
+        z11, u = matmul(adjoint(w), w), adjoint(l[..., p.stop :, p])
+        if p == parts[-1]:
+            return z11, u
+        u = matmul(adjoint(w), u)
+        z12 = -matmul(u, z22)
+        return z11 - matmul(z12, adjoint(u)), z12
+
+    return fill_symmetric(jnp.zeros_like(l), parts, row)
+
+
+def _block_inverses(l: Array, parts: list[slice]) -> list[Array]:
+    """The inverse of each diagonal block.
+
+    They come from one call, because on a CPU each switch between LAPACK's threads and XLA's
+    leaves the former spinning on the cores that the latter need.
+    """
+    sizes = [p.stop - p.start for p in parts]
+    eye = identity_like(l[..., parts[0], parts[0]])
+    corner = (0,) * l.ndim
+    blocks = jnp.stack([lax.dynamic_update_slice(eye + jnp.zeros_like(l[..., parts[0], parts[0]]), l[..., p, p], corner) for p in parts], -3)
+    inverses = solve_triangular(blocks, eye[..., None, :, :], lower=True)
+    return [inverses[..., i, :size, :size] for i, size in enumerate(sizes)]
+
+
+def _block_divider(l: Array) -> Callable[[slice, Array], Array]:
+    """The function that multiplies by L₁₁⁻ᴴ, for any panel."""
+    parts = panels(l.shape[-1])
+    if len(parts) == 1:
+        return lambda p, x: divide(l, x, by_adjoint=True)
+    inverses = _block_inverses(l, parts)
+    return lambda p, x: matmul(adjoint(inverses[parts.index(p)]), x)
+
+
+def divide(l: Array, b: Array, *, by_adjoint: bool = False) -> Array:
+    """L⁻¹ b or L⁻ᴴ b."""
+    return solve_triangular(l.conj() if by_adjoint else l, b, lower=True, transpose=by_adjoint)
+
+
+def log_determinant(l: Array) -> Array:
+    return 2 * jnp.log(jnp.diagonal(l, axis1=-2, axis2=-1).real).sum(-1)
+
+
+@op
+def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
+    """The lower factor `l` of a positive definite `a = l @ l^H`, or `l^H` if `upper`.
+
+    Without `symmetrize_input`, only the lower triangle is read.
+
+    >>> print(thunks.linalg.cholesky(jnp.array([[4.0, 2.0], [2.0, 2.0]]))[1])
+    [1. 1.]
+    """
+    matrix = square("cholesky", a)
+    l = factor(matrix if boolean("cholesky", "symmetrize_input", symmetrize_input) else mirror(matrix, lower=True))
+    return adjoint(l) if boolean("cholesky", "upper", upper) else l

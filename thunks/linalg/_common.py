@@ -1,0 +1,72 @@
+"""Small pieces that the linear-algebra ops share.
+
+JAX's cotangent of a complex array is the conjugate of the gradient G that textbooks derive, for
+which a change in the loss is Re tr(Gᴴ Ẋ). Derivations here write G for the one and d for the other.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from thunks.blas._flags import identity_like
+from thunks.blas._op import operands
+from thunks.blas._products import plus_adjoint
+
+
+def matrices(name: str, **arguments: tuple[Any, str]) -> list[Any]:
+    """`operands`, in a dtype that LAPACK has."""
+    arrays = operands(name, inexact=True, **arguments)
+    if jnp.finfo(arrays[0].dtype).bits < 32:
+        raise TypeError(
+            f"{name}: {', '.join(arguments)} in {arrays[0].dtype} cannot be factorized. Convert "
+            "with .astype('float32')."
+        )
+    return arrays
+
+
+def square(name: str, a: ArrayLike) -> Array:
+    return matrices(name, a=(a, "nn"))[0]
+
+
+def solve_for(name: str, solver: Callable[[Array, Array], Array], a: ArrayLike, axes: str, b: ArrayLike) -> Array:
+    """Applies `solver(a, b)` to a `b` that is a vector if it has one axis, and else matrices."""
+    if jnp.asarray(b).ndim == 1:
+        matrix, vector = matrices(name, a=(a, axes), b=(b, axes[0]))
+        return solver(matrix, vector[..., None])[..., 0]
+    return solver(*matrices(name, a=(a, axes), b=(b, axes[0] + "k")))
+
+
+def hermitian_part(a: Array) -> Array:
+    return plus_adjoint(a) / 2
+
+
+def diagonal(a: Array) -> Array:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def add_to_diagonal(a: Array, d: Array) -> Array:
+    return a + jnp.where(identity_like(a) != 0, d[..., None], 0)
+
+
+def peak(a: Array) -> Array:
+    """The largest magnitude in each matrix, or 1 in a zero one, as a constant that broadcasts."""
+    largest = abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True, initial=0)
+    return jnp.where(largest > 0, largest, 1)
+
+
+def reciprocal(x: Array, scale: Array) -> Array:
+    """1 / x, or 0 where x is only rounding error in numbers of size `scale`."""
+    return 1 / jnp.where(abs(x) <= 8 * jnp.finfo(x.dtype).eps * scale, jnp.inf, x)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """`flags.any()`, across `vmap` too: a `cond` on it still runs only one branch."""
+    return flags.any()
+
+
+any_in_batch.def_vmap(lambda size, batched, flags: (any_in_batch(flags), False))

@@ -1,0 +1,167 @@
+"""The matrix exponential, by scaling and squaring a [13/13] Padé approximant.
+
+The method and its derivative follow Al-Mohy and Higham, "A new scaling and squaring algorithm for
+the matrix exponential" and "Computing the Fréchet derivative of the matrix exponential" (2009).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from thunks._thunk import Thunk
+from thunks.blas._flags import identity_like
+from thunks.blas._op import Pullback, named, op
+from thunks.blas._products import matmul
+from thunks.linalg._common import diagonal, peak, square
+from thunks.linalg._solve import LU
+
+_B = [math.comb(13, j) / math.perm(26, j) for j in range(14)]  # the numerator's coefficients
+_THETA = 4.25  # up to this norm, the approximant is exact in double precision
+
+
+class _Pade(NamedTuple):
+    """exp(X) ≈ R = (V - U)⁻¹ (V + U) for X = A / 2ˢ, with U = X W. W and V are even in X."""
+
+    squarings: Array
+    x: Array
+    powers: list[Array]  # X², X⁴, X⁶
+    w: Array
+    lu: LU
+    r: Array
+
+
+def _combine(powers: list[Array], first: int) -> Array:
+    return _B[first] * powers[0] + _B[first + 2] * powers[1] + _B[first + 4] * powers[2]
+
+
+def _norm(a: Array) -> Array:
+    return abs(a).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
+
+
+def _power_of_two(k: Array) -> Array:
+    return jnp.ldexp(jnp.ones_like(k), k.astype(jnp.int32))
+
+
+def _approximate(a: Array) -> _Pade:
+    most = jnp.ceil(jnp.log2(_norm(a) / _THETA)).clip(0)
+    most = jnp.where(jnp.isfinite(most), most, 0)
+    x = a * _power_of_two(-most)
+    x2 = matmul(x, x)
+    x4 = matmul(x2, x2)
+    x6 = matmul(x4, x2)
+
+    # The powers of a matrix often grow more slowly than its norm says, and each squaring spared
+    # saves time and accuracy. But do not count on more than 2⁴ of cancellation within them.
+    growth = jnp.maximum(_norm(x4) ** (1 / 4), (_norm(x4) * _norm(x6)) ** (1 / 10))
+    sums = abs(x).sum(-2, keepdims=True)
+    for _ in range(5):
+        sums = matmul(sums, abs(x))
+    growth = jnp.maximum(growth, _norm(sums) ** (1 / 6) / 2**4)
+    spared = jnp.minimum(jnp.floor(jnp.log2(_THETA / growth)).clip(0, jnp.finfo(a.dtype).maxexp // 8), most)
+    spared = jnp.nan_to_num(spared)
+    k = _power_of_two(spared)
+    x, powers = x * k, [x2 * k**2, x4 * k**4, x6 * k**6]
+
+    w, v = (matmul(powers[2], _combine(powers, i + 8)) + _combine(powers, i + 2) + _B[i] * identity_like(a) for i in (1, 0))
+    u = matmul(x, w)
+    lu = LU.of(v - u)
+    return _Pade(most - spared, x, powers, w, lu, lu.solve(2 * u) + identity_like(a))
+
+
+def _square(pade: _Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[Array, Any]:
+    """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
+    x = pade.x
+    is_triangular = ~(jnp.tril(x, -1).any((-2, -1), keepdims=True) & jnp.triu(x, 1).any((-2, -1), keepdims=True))
+    is_known = is_triangular & (identity_like(x) != 0)
+
+    def refresh(r: Array, done: Array) -> Array:
+        """The diagonal of a triangular matrix's exponential is known exactly."""
+        return jnp.where(is_known, jnp.exp(diagonal(x)[..., None] * _power_of_two(done)), r)
+
+    def body(state: Any) -> Any:
+        done, r, carry = state
+        stepped = done + 1, refresh(matmul(r, r), done + 1), step(r, carry)
+        if done.size == 1:
+            return stepped
+        return jax.tree.map(lambda new, old: jnp.where(done < pade.squarings, new, old), stepped, state)
+
+    done = jnp.zeros_like(pade.squarings)
+    state = lax.while_loop(lambda s: (s[0] < pade.squarings).any(), body, (done, refresh(pade.r, done), carry))
+    return state[1:]
+
+
+@named("expm")
+def _expm(a: Array, *, pade: _Pade, value: Array) -> Array:
+    return value
+
+
+@named("expm_frechet")
+def _frechet(a: Array, e: Array, *, pade: _Pade) -> Array:
+    """L(A, E), the derivative along E: the product rule on the forward pass's own matrices."""
+    x, (x2, x4, x6) = pade.x, pade.powers
+    m2 = matmul(x, e) + matmul(e, x)
+    m4 = matmul(x2, m2) + matmul(m2, x2)
+    m6 = matmul(x4, m2) + matmul(m4, x2)
+    m = [m2, m4, m6]
+    dw, dv = (matmul(x6, _combine(m, i + 8)) + matmul(m6, _combine(pade.powers, i + 8)) + _combine(m, i + 2) for i in (1, 0))
+    du = matmul(x, dw) + matmul(e, pade.w)
+    l = pade.lu.solve(du + dv + matmul(du - dv, pade.r))
+    # Halving at each squaring scales E by 2⁻ˢ, without the underflow of doing so at once.
+    return _square(pade, l, lambda r, l: (matmul(r, l) + matmul(l, r)) / 2)[1]
+
+
+def _second(a: Array, e: Array, f: Array) -> Array:
+    """The second derivative along E and F, from exp([[A, E], [0, A]]) = [[., L(A, E)], [0, .]]."""
+
+    def blocks(diagonal: Array, corner: Array) -> Array:
+        return jnp.block([[diagonal, corner], [jnp.zeros_like(a), diagonal]])
+
+    n, scale = a.shape[-1], peak(e)
+    doubled = blocks(a, e / scale)
+    pade = _approximate(lax.stop_gradient(doubled))
+    return scale * _frechet(doubled, blocks(f, jnp.zeros_like(f)), pade=pade)[..., :n, n:]
+
+
+# tr(F L(A, E)) is symmetric in E and F, so the transpose of L(A, .) takes G to L(A, Gᵀ)ᵀ, and
+# likewise one order up. The squaring loop cannot be transposed, so forward mode is given too.
+@_expm.defrule
+def _expm_rule(a: Array, *, pade: _Pade, value: Array) -> tuple[Array, Pullback]:
+    return _expm(a, pade=pade, value=value), lambda dy: (_frechet(a, dy.mT, pade=pade).mT,)
+
+
+@_expm.defjvp
+def _expm_jvp(primals: Any, tangents: Any, *, pade: _Pade, value: Array) -> tuple[Array, Array]:
+    return _expm(*primals, pade=pade, value=value), _frechet(*primals, *tangents, pade=pade)
+
+
+@_frechet.defrule
+def _frechet_rule(a: Array, e: Array, *, pade: _Pade) -> tuple[Array, Pullback]:
+    def pullback(dl: Array) -> tuple[Thunk[Array], ...]:
+        return Thunk(lambda: _second(a, e, dl.mT).mT), Thunk(lambda: _frechet(a, dl.mT, pade=pade).mT)
+
+    return _frechet(a, e, pade=pade), pullback
+
+
+@_frechet.defjvp
+def _frechet_jvp(primals: Any, tangents: Any, *, pade: _Pade) -> tuple[Array, Array]:
+    (a, e), (da, de) = primals, tangents
+    return _frechet(a, e, pade=pade), _second(a, e, da) + _frechet(a, de, pade=pade)
+
+
+@op
+def expm(A: ArrayLike) -> Array:
+    """The exponential of a square matrix, at any norm.
+
+    >>> print(thunks.linalg.expm(jnp.array([[0.0, 3.0], [0.0, 0.0]]))[0])
+    [1. 3.]
+    """
+    a = square("expm", A)
+    if a.shape[-1] in (0, 1):
+        return jnp.exp(a)
+    pade = _approximate(lax.stop_gradient(a))
+    return _expm(a, pade=pade, value=_square(pade, None, lambda r, _: None)[0])

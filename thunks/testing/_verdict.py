@@ -1,0 +1,68 @@
+"""Saying what went wrong."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+
+class RuleError(AssertionError):
+    """A derivative rule failed a check.
+
+    >>> issubclass(thunks.testing.RuleError, AssertionError)
+    True
+    """
+
+
+@contextlib.contextmanager
+def blame(name: str, mode: str, advice: str = "") -> Iterator[None]:
+    """Reports an exception in the rule as a failed check."""
+    try:
+        yield
+    except RuleError:
+        raise
+    except Exception as error:
+        raise RuleError(
+            f"{name}: {mode} raised {type(error).__name__}: {error}\n{advice}".rstrip()
+        ) from error
+
+
+def mismatch(name: str, what: str, mode: str, index: Any, expected: Any, actual: Any, cause: str) -> RuleError:
+    lines = [
+        f"{name}: {what} is wrong in {mode}.",
+        f"  worst entry {tuple(map(int, index))}: expected {expected:.10g}, actual {actual:.10g}",
+    ]
+    return RuleError("\n".join([*lines, *([f"  likely cause: {cause}"] if cause else [])]))
+
+
+def excess(expected: Any, actual: Any, tolerance: Any) -> np.ndarray:
+    """The error as a multiple of the tolerance. NaN is infinitely wrong."""
+    error = np.abs(actual - expected)
+    return np.nan_to_num(np.where(error == 0, 0, error / tolerance), nan=np.inf, posinf=np.inf)
+
+
+def likely_cause(actual: np.ndarray, factor: complex, agrees: Callable[[np.ndarray], bool]) -> str:
+    """Tries the usual slips in reverse. `factor` is actual over expected at the worst entry."""
+    if not np.isfinite(actual).all():
+        return "NaN or infinity; look for 0 * inf, 0 / 0, or a `where` that hides one"
+    if not actual.any():
+        return "it is zero everywhere, so a term is missing"
+    repairs = {"the sign is flipped": -actual}
+    if np.iscomplexobj(actual):
+        repairs["a conjugate is missing or extra; JAX's cotangents take none"] = actual.conj()
+    if actual.ndim > 1 and actual.shape[-1] == actual.shape[-2]:
+        repairs["a transpose is missing or extra"] = actual.mT
+        repairs["a conjugate transpose is missing or extra"] = actual.mT.conj()
+    if np.isfinite(factor) and factor:
+        repairs[f"it is off by a constant factor of {np.real_if_close(factor, 1e7):.6g}"] = actual / factor
+    return next((cause for cause, repaired in repairs.items() if agrees(repaired)), "")
+
+
+def require_close(name: str, what: str, mode: str, expected: Any, actual: Any, tolerance: Any) -> None:
+    ratio = excess(expected, actual, tolerance)
+    if (ratio > 1).any():
+        index = np.unravel_index(ratio.argmax(), ratio.shape)
+        factor = actual[index] / expected[index]
+        cause = likely_cause(actual, factor, lambda x: bool((excess(expected, x, tolerance) <= 1).all()))
+        raise mismatch(name, what, mode, index, expected[index], actual[index], cause)
