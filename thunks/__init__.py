@@ -1,6 +1,10 @@
 """Derivative rules for JAX with lazy, shareable cotangents."""
 
 from thunks import blas, linalg, testing
+from thunks._caching._cached_property import cached_property
+from thunks._caching._lru_cache import lru_cache
+from thunks._caching._memoize import memoize
+from thunks._registry import clear_caches
 from thunks._rules._custom_vjp import custom_vjp
 from thunks._rules._explain import explain
 from thunks._thunk import CachedThunk, Thunk, not_implemented, unthunk
@@ -9,9 +13,13 @@ __all__ = [
     "CachedThunk",
     "Thunk",
     "blas",
+    "cached_property",
+    "clear_caches",
     "custom_vjp",
     "explain",
     "linalg",
+    "lru_cache",
+    "memoize",
     "not_implemented",
     "testing",
     "unthunk",

@@ -15,8 +15,8 @@ from jax.extend.core import (
     Jaxpr,
     Literal,
     Primitive,
+    find_top_trace,
     jaxprs_in_params,
-    take_current_trace,
     unmapped_aval,
     valid_jaxtype,
 )
@@ -52,8 +52,7 @@ PARTIAL_EVAL_DROPS_RULES = jax.__version_info__ < (0, 12)
 
 def open_traces() -> Iterator[Any]:
     """This thread's current trace, then each one that encloses it."""
-    with take_current_trace() as trace:
-        pass
+    trace = find_top_trace(())
     while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)
@@ -78,7 +77,7 @@ def named_batch_axes() -> list[tuple[Any, int]]:
 
 def is_eager() -> bool:
     """Whether no transformation at all is under way."""
-    return type(next(open_traces())).__name__ == "EvalTrace"
+    return type(find_top_trace(())).__name__ == "EvalTrace"
 
 
 def trace(
@@ -96,6 +95,15 @@ def trace(
     keep = [False] * len(consts) + [True] * len(avals)
     jaxpr, read = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keep)
     return jaxpr, [const for const, is_read in zip(consts, read) if is_read]
+
+
+def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -> None:
+    """Has JAX expand a primitive that takes references once all transformations are done.
+
+    A lowering rule comes too late: by then JAX has turned the references into plain arrays.
+    """
+    primitive.is_high = lambda *avals, **_: any(isinstance(a, jax.ref.AbstractRef) for a in avals)
+    primitive.to_lojax = lambda *args, **params: (primitive.impl if is_eager() else implementation)(*args, **params)
 
 
 def zeros(aval: Aval) -> jax.Array:

@@ -38,6 +38,10 @@ def arrays_in(value: object) -> list[jax.Array]:
     return arrays
 
 
+def holds_tracers(value: object) -> bool:
+    return any(isinstance(x, Tracer) for x in arrays_in(value))
+
+
 class _Entry(NamedTuple):
     load: Callable[[], Any]
     arrays: list[jax.Array]
@@ -78,7 +82,7 @@ class Slot(Generic[T]):
     closed over it.
     """
 
-    __slots__ = ("_entry", "_lock", "_nested", "_owner")
+    __slots__ = ("__weakref__", "_entry", "_lock", "_nested", "_owner")
 
     def __init__(self, *, nested: bool = True) -> None:
         self._entry: _Entry | None = None

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from thunks._registry import register
 from thunks._rules._call import bind, name_of, signature_of
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
@@ -68,6 +69,7 @@ class custom_vjp(Generic[P, R]):
             if parameters[name].kind is not parameters[name].KEYWORD_ONLY:
                 positions.add(list(parameters).index(name))
         self.nondiff_argnums = tuple(sorted(positions))
+        register(self)
 
     def defrule(self, rule: F, symbolic_zeros: bool = False) -> F:
         """Sets a rule that takes the function's arguments and returns `(value, pullback)`.

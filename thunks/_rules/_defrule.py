@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 
-from thunks._jax import Aval, Jaxpr, Tracer, eval_jaxpr, trace, zeros
+from thunks._jax import Aval, Jaxpr, eval_jaxpr, trace, zeros
 from thunks._rules._call import Call
 from thunks._rules._cotangents import Record, run_pullback
 from thunks._rules._pullback import Arrays, Used, scatter, select
 from thunks._rules._reverse import Forward, Outputs, Run, deferred, pair
 from thunks._rules._zeros import eval_with_zeros
-from thunks._slot import arrays_in
+from thunks._slot import holds_tracers
 
 # With symbolic zeros, a pullback with up to this many outputs is traced for each subset of them.
 _MOST_OUTPUTS = 4
@@ -133,7 +133,7 @@ class PullbackRule:
         self, call: Call, operands: Arrays, pullback: Callable[..., Any], run: Callable[..., Any]
     ) -> tuple[Arrays, Run]:
         """Keeps the closure, or, since tracers in it would die, the operands to make it anew."""
-        if any(isinstance(x, Tracer) for x in arrays_in(pullback)):
+        if holds_tracers(pullback):
             return operands, lambda operands, dys: run(self._invoke(call, operands)[1], dys)
         return [], functools.partial(lambda pullback, _, dys: run(pullback, dys), pullback)
 

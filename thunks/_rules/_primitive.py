@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from thunks._jax import Primitive, ad, batching, mlir, pe, zeros
+from thunks._jax import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
 from thunks._rules._batching import batch
 from thunks._rules._pullback import Arrays, Pullback, derive_push, restrict, scatter, select
 
@@ -107,6 +107,7 @@ def _eliminate_dead_code(used: Sequence[bool], *context: Any) -> tuple[list[bool
 
 derivative_p.def_impl(_evaluate)
 derivative_p.def_abstract_eval(lambda *avals, pullback: pullback.out_avals)
+expand_before_lowering(derivative_p, _evaluate)
 mlir.register_lowering(derivative_p, mlir.lower_fun(_evaluate))
 ad.primitive_transposes[derivative_p] = _transpose
 ad.primitive_jvps[derivative_p] = _jvp

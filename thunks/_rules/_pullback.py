@@ -29,8 +29,10 @@ class Pullback:
     push: Callable[[Arrays, Arrays], Arrays]  # forward mode: (residuals, dxs) -> dys
     has_jvp: bool  # whether `push` is the author's, rather than the transpose of `pull`
     record: Callable[[Used], Record]
-    is_homogeneous: Callable[[Used], bool]  # whether `pull` is known to be pure, and 0 at 0
-    is_collective: Callable[[Any], bool]  # whether the function talks across a `vmap` axis
+    # Whether `pull` is known to be pure and zero at zero.
+    is_homogeneous: Callable[[Used], bool] = lambda used: False
+    # Whether the function communicates along a `vmap` axis.
+    is_collective: Callable[[Any], bool] = lambda axis: False
 
     @property
     def residual_count(self) -> int:

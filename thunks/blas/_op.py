@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from thunks._registry import register
 from thunks._rules._custom_vjp import custom_vjp
 
 P = ParamSpec("P")
@@ -27,11 +28,14 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
 
     The arguments not annotated as `ArrayLike` are static.
     """
-    parameters = inspect.signature(fn).parameters.values()
-    static = [p.name for p in parameters if p.annotation not in _ARRAYS]
+    signature = inspect.signature(fn)
+    static = [key for key, p in signature.parameters.items() if p.annotation not in _ARRAYS]
 
     @functools.wraps(fn)
     def placed(*args: P.args, **kwargs: P.kwargs) -> R:
+        for key, x in signature.bind(*args, **kwargs).arguments.items():
+            if x is None and signature.parameters[key].annotation == _ARRAYS[0]:
+                raise TypeError(f"{fn.__name__}: {key} is None. Pass an array.")
         leaves, tree = jax.tree.flatten((args, kwargs))
         arrays = [x for x in leaves if isinstance(x, jax.Array)]
         sharded = [t for t in map(jax.typeof, arrays) if any(t.sharding.spec)]
@@ -45,7 +49,7 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
 
         return _explicitly_sharded(of_arrays, arrays, max(sharded, key=lambda t: t.ndim))
 
-    return cast(Op[P, R], jax.jit(placed, static_argnames=static))
+    return cast(Op[P, R], register(jax.jit(placed, static_argnames=static)))
 
 
 _ARRAYS = (jax.typing.ArrayLike, jax.typing.ArrayLike | None)

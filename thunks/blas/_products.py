@@ -109,6 +109,9 @@ def plus_adjoint(a: Array, hermitian: bool = True) -> Array:
 def solve_triangular(a: Array, b: Array, lower: bool, *, transpose: bool = False, unit_diagonal: bool = False) -> Array:
     """`a⁻¹ b` or `a⁻ᵀ b`. A matrix shared by a batch is solved with all its columns at once."""
 
+    if a.shape[-1] == 1:
+        return b / (jnp.ones_like(a) if unit_diagonal else a)
+
     def solve(a: Array, b: Array) -> Array:
         # LAPACK stores matrices by columns, so the transposed problem needs no copy.
         return lax.linalg.triangular_solve(

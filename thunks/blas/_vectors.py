@@ -1,7 +1,7 @@
 """Level 1: vectors, along the last axis."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._thunk import Thunk
@@ -34,18 +34,18 @@ def _scal_rule(alpha: Array, x: Array) -> tuple[Array, Pullback]:
     return _scal(alpha, x), lambda dy: (Thunk(lambda: dy * x), Thunk(lambda: alpha * dy))
 
 
-def _safe_scale(x: Array) -> Array:
-    """A power of two by which the squares of `x` neither overflow nor underflow."""
-    k = 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 10)
-    peak = lax.stop_gradient(abs(x)).max(-1, keepdims=True, initial=0)
-    return jnp.where(peak > k, k**-2, jnp.where(peak < 1 / k, k**2, 1)).astype(peak.dtype)
+def _big(x: Array) -> float:
+    """Between this power of two and its reciprocal, a sum of squares is safe."""
+    return 2.0 ** (jnp.finfo(x.dtype).maxexp * 3 // 10)
 
 
 @named("nrm2")
 def _nrm2(x: Array) -> Array:
-    scale = _safe_scale(x)
-    scaled = x * scale
-    return jnp.sqrt((scaled * scaled.conj()).real.sum(-1)) / scale[..., 0]
+    """Sums at three scales in one pass, and takes one that is in range (after Blue, 1978)."""
+    k = _big(x)
+    scaled = jnp.stack([x * k**-2, x, x * k**2])
+    shrunk, plain, grown = jnp.sqrt((scaled * scaled.conj()).real.sum(-1))
+    return jnp.where(plain > k, shrunk * k**2, jnp.where(plain < 1 / k, grown * k**-2, plain))
 
 
 # y² = Σ x̄ x, so y ẏ = Re Σ x̄ ẋ and dx = dy x̄ / y. At x = 0 the smallest subgradient is 0.
@@ -54,9 +54,9 @@ def _nrm2_rule(x: Array) -> tuple[Array, Pullback]:
     y = _nrm2(x)
 
     def pullback(dy: Array) -> tuple[Array]:
-        scale = _safe_scale(x)
-        length = jnp.where(y == 0, jnp.inf, y)[..., None] * scale
-        return (dy[..., None] * (x.conj() * scale / length),)
+        length, k = jnp.where(y == 0, jnp.inf, y)[..., None], _big(x)
+        scale = jnp.where(length > k, k**-2, jnp.where(length < 1 / k, k**2, 1))
+        return (dy[..., None] * (x.conj() * scale / (length * scale)),)
 
     return y, pullback
 

@@ -23,6 +23,8 @@ from thunks.linalg._common import square
 
 @named("cholesky")
 def factor(a: Array) -> Array:
+    if a.shape[-1] == 1:  # a call to LAPACK would cost ten times as much
+        return jnp.sqrt(jnp.where(a.real > 0, a.real, jnp.nan)).astype(a.dtype)
     return lax.linalg.cholesky(a)
 
 

@@ -43,7 +43,12 @@ def _sqrtm(a: Array, *, root: Schur) -> Array:
 @_sqrtm.defrule
 def _sqrtm_rule(a: Array, *, root: Schur) -> tuple[Array, Pullback]:
     x, solver = _sqrtm(a, root=root), functools.partial(by_schur, root, root)
-    return x, lambda dx: (implicit_solve(x, x, dx, solver, discrete=False, transpose=True),)
+
+    def pullback(dx: Array) -> tuple[Array]:
+        defined = jnp.where(jnp.isnan(x), jnp.nan, 1)  # the complex root exists when no real one does
+        return (defined * implicit_solve(x, x, dx, solver, discrete=False, transpose=True),)
+
+    return x, pullback
 
 
 @op

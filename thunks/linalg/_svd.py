@@ -25,6 +25,14 @@ def _tall(a: Array, *, full: bool) -> tuple[Array, Array, Array]:
     return u, s, vh
 
 
+def _stack(x: Array, y: Array, z: Array) -> Array:
+    return jnp.concatenate([x, y, z], -2)
+
+
+def _unstack(stacked: Array) -> list[Array]:
+    return jnp.split(stacked, [stacked.shape[-1], 2 * stacked.shape[-1]], -2)
+
+
 # Differentiate A vₖ = sₖ uₖ and Aᴴ uₖ = sₖ vₖ. Write U̇ = U X + Z, with Z orthogonal to U, and
 # V̇ = V Y. With S = Uᴴ A V and R = A V - U S, which are diagonal and zero here but not nearby,
 #   X s - S Y = Uᴴ Ȧ V     Y s - Sᴴ X - Rᴴ Z = Vᴴ Ȧᴴ U     Z s - R Y = (I - U Uᴴ) Ȧ V.
@@ -38,22 +46,19 @@ def _tall_rule(a: Array, *, full: bool) -> tuple[tuple[Array, Array, Array], Pul
     u, rest, v = all_u[..., :n], all_u[..., n:], adjoint(vh)
     row = s[..., None, :]
 
-    def system(unknowns: list[Array]) -> list[Array]:
-        x, y, z = unknowns
+    def system(unknowns: Array) -> Array:
+        x, y, z = _unstack(unknowns)
         av = matmul(a, v)
         core = matmul(adjoint(u), av)
         r = (av - matmul(u, core))[..., : z.shape[-2], :]
-        return [
-            x * row - matmul(core, y),
-            y * row - matmul(adjoint(core), x) - matmul(adjoint(r), z),
-            z * row - matmul(r, y),
-        ]
+        coupling = matmul(core, y), matmul(adjoint(core), x) + matmul(adjoint(r), z), matmul(r, y)
+        return unknowns * row - _stack(*coupling)
 
-    def divide(_: object, b: list[Array]) -> list[Array]:
-        scale = s.max(-1, initial=0)[..., None, None]
+    def divide(_: object, stacked: Array) -> Array:
+        b, scale = _unstack(stacked), s.max(-1, initial=0)[..., None, None]
         plus = (b[0] + b[1]) * reciprocal(row - row.mT, scale) / 2
         minus = (b[0] - b[1]) * reciprocal(row + row.mT, scale) / 2
-        return [plus + minus, plus - minus, b[2] * reciprocal(row, scale)]
+        return _stack(plus + minus, plus - minus, b[2] * reciprocal(row, scale))
 
     def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
         du, ds, dvh = cotangents
@@ -69,7 +74,7 @@ def _tall_rule(a: Array, *, full: bool) -> tuple[tuple[Array, Array, Array], Pul
             outside = gu - matmul(u, j) if m > n else outside
         if dvh is not None:
             k = matmul(vh, dvh.mT)
-        x, y, z = lax.custom_linear_solve(system, [j, k, outside], divide, divide)
+        x, y, z = _unstack(lax.custom_linear_solve(system, _stack(j, k, outside), divide, divide))
         left = matmul(u, x + adjoint(y) if ds is None else add_to_diagonal(x + adjoint(y), ds))
         return (matmul(left + z if m > n else left, vh).conj(),)
 

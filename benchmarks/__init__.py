@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks --list`."""

@@ -1,0 +1,168 @@
+"""Every linear-algebra op, value and gradient, at n = 2048 and at small sizes inside a scan."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import numpy as np
+
+from benchmarks.cases import gradient_case, in_scan, normal, positive_definite, repeated, symmetric
+from benchmarks.harness import Case, Function
+from benchmarks.suites.gaussian import SPELLINGS
+from thunks import linalg
+
+jnl = jnp.linalg
+
+
+class Row(NamedTuple):
+    ours: Function
+    args: list[Any]
+    plain: dict[str, Function]
+    torch: Function | None = None
+    target: float = 0.95
+
+
+def _phase_free_eigh(w: Any, v: Any) -> Any:
+    return w, v * v[:1]
+
+
+def _phase_free_svd(u: Any, s: Any, vh: Any) -> Any:
+    return s, u * u[:1], vh * vh[:, :1]
+
+
+def _by_eigh(module: Any, f: Function, a: Any) -> Any:
+    w, v = module.eigh(a)
+    return (v * f(w)) @ v.T
+
+
+def _polar(module: Any, a: Any) -> Any:
+    u, s, vh = module.svd(a, full_matrices=False)
+    return u @ vh, (vh.T * s) @ vh
+
+
+def _kronecker(system: Any, q: Any) -> Any:
+    return jnl.solve(system, q.ravel()).reshape(q.shape)
+
+
+def _denman_beavers(a: Any) -> Any:
+    def step(pair: Any, _: None) -> Any:
+        y, z = pair
+        return ((y + jnl.inv(z)) / 2, (z + jnl.inv(y)) / 2), None
+
+    return jax.lax.scan(step, (a, jnp.eye(len(a))), length=8)[0][0]
+
+
+def factorizations(n: int) -> dict[str, Row]:
+    eye, b = np.eye(n), normal(n, n, seed=1)
+    p, g = positive_definite(n), normal(n, n) / np.sqrt(n)
+    near_identity, tall = eye + g / 4, normal(2 * n, max(1, n // 2))
+
+    def hermitian(ours: Function, f: Function) -> Row:
+        return Row(ours, [p], {"eigh": lambda a: _by_eigh(jnl, f, a)})
+
+    return {
+        "logdet_pd": Row(
+            linalg.logdet_pd,
+            [p],
+            {
+                "cholesky": lambda a: 2 * jnp.log(jnl.cholesky(a).diagonal()).sum(),
+                "slogdet": lambda a: jnl.slogdet(a)[1],
+            },
+            lambda t, a: t.logdet(a),
+            2.2,
+        ),
+        "cholesky": Row(linalg.cholesky, [p], {"plain": jnl.cholesky}, lambda t, a: t.linalg.cholesky(a), 1.3),
+        "inv_pd": Row(
+            linalg.inv_pd,
+            [p],
+            {
+                "inv": lambda a: jnl.inv(symmetric(a)),
+                "cho_solve": lambda a: jsl.cho_solve((jnl.cholesky(a), True), jnp.eye(n)),
+            },
+            lambda t, a: t.linalg.inv(symmetric(a)),
+            1.3,
+        ),
+        "solve_pd": Row(
+            linalg.solve_pd,
+            [p, b],
+            {
+                "solve": lambda a, b: jnl.solve(symmetric(a), b),
+                "assume pos": lambda a, b: jsl.solve(symmetric(a), b, assume_a="pos"),
+            },
+            lambda t, a, b: t.linalg.solve(symmetric(a), b),
+        ),
+        "solve": Row(linalg.solve, [near_identity, b], {"plain": jnl.solve}, lambda t, a, b: t.linalg.solve(a, b)),
+        "det": Row(linalg.det, [near_identity], {"plain": jnl.det}, lambda t, a: t.linalg.det(a)),
+        "least_squares": Row(
+            linalg.least_squares,
+            [tall, normal(2 * n)],
+            {"lstsq": lambda a, b: jnl.lstsq(a, b)[0], "pinv": lambda a, b: jnl.pinv(a) @ b},
+            lambda t, a, b: t.linalg.lstsq(a, b[:, None]).solution[:, 0],
+            3,
+        ),
+        "eigvalsh": Row(linalg.eigvalsh, [p], {"plain": jnl.eigvalsh}, lambda t, a: t.linalg.eigvalsh(a), 1.1),
+        "eigh": Row(lambda a: _phase_free_eigh(*linalg.eigh(a)), [p], {"plain": lambda a: _phase_free_eigh(*jnl.eigh(a))}, lambda t, a: _phase_free_eigh(*t.linalg.eigh(symmetric(a)))),
+        "svdvals": Row(linalg.svdvals, [g], {"plain": jnl.svdvals}, lambda t, a: t.linalg.svdvals(a)),
+        "svd": Row(lambda a: _phase_free_svd(*linalg.svd(a)), [g], {"plain": lambda a: _phase_free_svd(*jnl.svd(a))}, lambda t, a: _phase_free_svd(*t.linalg.svd(a))),
+        "polar": Row(linalg.polar, [near_identity], {"svd": lambda a: _polar(jnl, a)}, lambda t, a: _polar(t.linalg, a)),
+        "funmh": hermitian(lambda a: linalg.funmh(jnp.tanh, a), jnp.tanh),
+        "expmh": hermitian(linalg.expmh, jnp.exp),
+        "logmh": hermitian(linalg.logmh, jnp.log),
+        "sqrtmh": hermitian(linalg.sqrtmh, jnp.sqrt),
+        "invsqrtmh": hermitian(linalg.invsqrtmh, jax.lax.rsqrt),
+        "powmh": hermitian(lambda a: linalg.powmh(a, 0.3), lambda w: w**0.3),
+    }  # fmt: skip
+
+
+def exponential(n: int, radius: float) -> Row:
+    a = normal(n, n) * radius / np.sqrt(n)
+    return Row(linalg.expm, [a], {"plain": jsl.expm}, lambda t, a: t.linalg.matrix_exp(a), 1.1)
+
+
+def equations(n: int) -> dict[str, Row]:
+    """JAX cannot differentiate its own solvers for these, so the baselines are the workarounds."""
+    a, b = (np.eye(n) + normal(n, n, seed=i) / (4 * np.sqrt(n)) for i in (0, 1))
+    q, eye = normal(n, n, seed=2), np.eye(n)
+
+    def sylvester(a: Any, b: Any, q: Any) -> Any:
+        return _kronecker(jnp.kron(a, eye) + jnp.kron(eye, b.T), q)
+
+    return {
+        "sqrtm": Row(linalg.sqrtm, [a], {"Denman-Beavers": _denman_beavers}),
+        "solve_sylvester": Row(linalg.solve_sylvester, [a, b, q], {"kron": sylvester}),
+        "solve_continuous_lyapunov": Row(linalg.solve_continuous_lyapunov, [a, q], {"kron": lambda a, q: sylvester(a, a.T, q)}),
+        "solve_discrete_lyapunov": Row(linalg.solve_discrete_lyapunov, [a / 2, q], {"kron": lambda a, q: _kronecker(jnp.eye(n * n) - jnp.kron(a, a), q)}),
+    }  # fmt: skip
+
+
+def _case(name: str, row: Row) -> Case:
+    return gradient_case(name, row.ours, row.plain, row.args, row.target, torch=row.torch, tolerance=1e-6)
+
+
+def run(quick: bool) -> Iterator[Case | str]:
+    if quick:
+        rows = factorizations(4) | equations(4) | {"expm": exponential(4, 1)}
+        yield from (_case(f"{name}, n = 4", row) for name, row in rows.items())
+        return
+
+    for name, row in factorizations(2048).items():
+        yield _case(f"{name}, " + ("4096 x 1024" if name == "least_squares" else "n = 2048"), row)
+    for radius in 1, 0.01:
+        yield _case(f"expm, n = 1024, spectral radius {radius}", exponential(1024, radius))
+    for name, row in equations(48).items():
+        yield _case(f"{name}, n = 48", row)
+    a = jax.ShapeDtypeStruct((1024, 1024), float)
+    ours, theirs = (
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda a, f=f: jax.vjp(f, a)[1], a)))
+        for f in (linalg.expm, jsl.expm)
+    )
+    yield f"Residuals of expm, n = 1024: {ours / 1e6:.0f} MB, and {theirs / 1e6:.0f} MB in plain JAX."
+
+    for n in 1, 2, 4, 8:
+        gaussian = Row(linalg.gaussian_logpdf, [normal(n), normal(n, seed=1), positive_definite(n)], SPELLINGS)
+        rows = factorizations(n) | equations(n) | {"expm": exponential(n, 1), "gaussian_logpdf": gaussian}
+        for name, row in rows.items():
+            plain = {key: in_scan(f) for key, f in row.plain.items()}
+            yield gradient_case(f"{name}, n = {n}, scan of 100", in_scan(row.ours), plain, repeated(row.args, 100))

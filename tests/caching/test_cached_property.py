@@ -1,0 +1,152 @@
+import copy
+import dataclasses
+import gc
+import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import equinox
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import thunks
+
+runs = []
+
+
+@pytest.fixture(autouse=True)
+def _no_runs():
+    runs.clear()
+
+
+def square(self):
+    runs.append(1)
+    return jnp.square(self.x)
+
+
+@jax.tree_util.register_pytree_node_class
+class Plain:
+    square = thunks.cached_property(square)
+    __hash__ = None
+
+    def __init__(self, x):
+        self.x = x
+
+    def __eq__(self, other):
+        return vars(self) == vars(other)
+
+    def tree_flatten(self):
+        return (self.x,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    x: jax.Array
+    square = thunks.cached_property(square)
+
+
+class Module(equinox.Module):
+    x: jax.Array
+    square = thunks.cached_property(square)
+
+
+@flax.struct.dataclass
+class Struct:
+    x: jax.Array
+    square = thunks.cached_property(square)
+
+
+classes = pytest.mark.parametrize("cls", [Plain, Frozen, Module, Struct])
+
+
+@classes
+def test_reading_changes_nothing(cls):
+    obj = cls(3.0)
+    before = jax.tree.flatten(obj), pickle.dumps(obj), dict(vars(obj))
+    assert (obj.square, obj.square, len(runs)) == (9, 9, 1)
+    assert (jax.tree.flatten(obj), pickle.dumps(obj), vars(obj)) == before
+    assert obj == cls(3.0) == copy.copy(obj) == copy.deepcopy(obj)
+    assert jax.tree.map(lambda x: x + 1, obj).square == 16
+
+
+@classes
+def test_transformations(cls):
+    obj = cls(jnp.array(3.0))
+    assert obj.square == 9
+    with jax.checking_leaks():
+        assert jax.jit(jax.grad(lambda o: o.square + o.square))(obj).x == 12
+    assert len(runs) == 2
+    np.testing.assert_array_equal(jax.vmap(lambda o: o.square)(cls(jnp.arange(3.0))), [0, 1, 4])
+    _, squares = lax.scan(lambda o, _: (cls(o.square), o.square), obj, length=2)
+    np.testing.assert_array_equal(squares, [9, 81])
+
+
+@classes
+def test_a_concrete_object_first_read_inside_a_trace(cls):
+    obj = cls(jnp.array(3.0))
+    with jax.checking_leaks():
+        assert jax.jit(lambda k: lax.cond(k > 0, lambda: obj.square, lambda: k))(1.0) == 9
+    assert (obj.square, len(runs)) == (9, 1)
+
+
+def test_a_traced_object_first_read_inside_a_branch():
+    f = jax.grad(lambda o: lax.cond(o.x > 0, lambda: o.square, lambda: o.x) + o.square)
+    assert jax.jit(f)(Frozen(3.0)).x == 12
+
+
+def test_replacing_a_leaf_starts_afresh():
+    obj = Plain(2.0)
+    assert obj.square == 4
+
+    def f(x):
+        obj.x = x
+        return obj.square
+
+    assert (jax.grad(f)(3.0), f(5.0)) == (6, 25)
+
+
+@classes
+def test_the_value_dies_with_the_object(cls):
+    gc.disable()
+    try:
+        obj = cls(jnp.ones(2))
+        ref = weakref.ref(obj.square)
+        assert ref() is not None
+        del obj
+        assert ref() is None
+    finally:
+        gc.enable()
+
+
+def test_threads():
+    both = threading.Barrier(2, timeout=20)
+
+    class Slow:
+        @thunks.cached_property
+        def value(self):
+            runs.append(1)
+            return both.wait()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(lambda o: o.value, [Slow(), Slow()] * 4)) == [0] * 4 + [1] * 4
+    assert len(runs) == 2
+
+
+def test_an_unsupported_object():
+    class Point(NamedTuple):
+        x: float
+        square = thunks.cached_property(square)
+
+    with pytest.raises(TypeError, match=r"Point\.square.*weak references"):
+        _ = Point(1.0).square

@@ -1,0 +1,154 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import thunks
+from thunks import memoize
+
+SCALAR = jax.ShapeDtypeStruct((), np.float64)
+
+
+def scaled(folder, k=2.0, **options):
+    return memoize(lambda x: jax.jit(lambda x: jax.nn.relu(x * k))(x).sum(), store=folder, **options)
+
+
+def entries(folder):
+    return sorted(folder.rglob("*.npz"))
+
+
+@pytest.mark.parametrize("k", [2.0, np.full(2000, 2.0)], ids=["literal", "array"])
+def test_an_edited_function_never_gets_old_results(tmp_path, k):
+    edited = k + (np.arange(np.size(k)) == np.size(k) // 2).reshape(np.shape(k))
+    for constant, options, hits in [(k, {}, 0), (k, {}, 1), (edited, {}, 0), (k, {"version": 2}, 0)]:
+        f = scaled(tmp_path, constant, **options)
+        assert f(1.0) == np.sum(constant) and f.cache_info().hits == hits
+
+
+def test_an_edited_rule_never_gets_old_gradients(tmp_path):
+    for slope in 2.0, 3.0:
+        f = thunks.custom_vjp(lambda x: x)
+        f.defrule(lambda x, slope=slope: (x, lambda dy: (slope * dy,)))
+        assert jax.grad(memoize(f, store=tmp_path))(1.0) == slope
+        assert memoize(jax.jacfwd(f), store=tmp_path)(1.0) == slope
+
+
+def test_untraceable_code_needs_a_version(tmp_path):
+    with pytest.raises(ValueError, match="version="):
+        memoize(np.sin, store=tmp_path, result_shape=SCALAR)
+    with pytest.raises(ValueError, match="version="):
+        memoize(lambda x: jax.pure_callback(np.sin, SCALAR, x), store=tmp_path)(1.0)
+    f = memoize(lambda x, how: x, store=tmp_path, result_shape=SCALAR, version=1, static_argnames="how")
+    with pytest.raises(ValueError, match="repr"):
+        f(1.0, object())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "text", "other entry", "pickle"])
+def test_a_damaged_file_is_computed_again(tmp_path, damage, wrap):
+    scaled(tmp_path)(1.0)
+    (file,) = entries(tmp_path)
+    scaled(tmp_path)(5.0)
+    (other,) = set(entries(tmp_path)) - {file}
+    data = file.read_bytes()
+    if damage == "pickle":
+        np.savez(file, np.array([{}]), format=1, name=file.name)
+    else:
+        flipped = data.replace(np.float64(2).tobytes(), np.float64(3).tobytes())
+        file.write_bytes({"empty": b"", "truncated": data[:-30], "flipped": flipped, "text": b"hello", "other entry": other.read_bytes()}[damage])
+    with pytest.warns(RuntimeWarning, match="cannot read"):
+        assert wrap(scaled(tmp_path))(1.0) == 2
+    f = scaled(tmp_path)
+    assert (f(1.0), f(5.0), f.cache_info().hits) == (2, 10, 2)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk(tmp_path, monkeypatch, code):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    scaled(tmp_path)(1.0)
+    monkeypatch.setattr(os, "fsync", fail)
+    f = scaled(tmp_path)
+    with pytest.warns(RuntimeWarning, match="cannot write"):
+        assert f(2.0) == 4
+    assert (f(1.0), f(2.0), f.cache_info().misses) == (2, 4, 1)
+    assert len([p for p in tmp_path.rglob("*") if p.is_file()]) == 1
+
+
+def test_clearing_deletes_only_its_own_entries(tmp_path):
+    f, g = scaled(tmp_path), memoize(jnp.sin, store=tmp_path)
+    f(1.0)
+    (mine,) = entries(tmp_path)
+    (note := mine.with_name("notes.npz")).write_text("keep")
+    g(1.0)
+    f.clear_cache()
+    thunks.clear_caches()
+    assert len(entries(tmp_path)) == 3
+    f.clear_cache(disk=True)
+    assert note.exists() and not mine.exists() and len(entries(tmp_path)) == 2
+
+
+WORKER = """
+import os, signal, sys, pathlib, jax, thunks
+f = thunks.memoize(lambda x: jax.nn.softplus(x) + jax.numpy.arange(3), store=pathlib.Path(sys.argv[1]))
+for x in range(20):
+    if sys.argv[2] == "die" and x == 10:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    assert abs(f(100.0 + x)[2] - 102 - x) < 1e-3
+print(f.cache_info().misses)
+"""
+
+
+def test_processes_share_a_folder_and_survive_a_kill(tmp_path):
+    def start(mode):
+        command = [sys.executable, "-W", "error", "-c", WORKER, tmp_path, mode]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2])
+
+    with start("die") as killed:
+        assert killed.wait(120) == -signal.SIGKILL
+    assert len(entries(tmp_path)) == 10
+    with start("live") as first, start("live") as second:
+        misses = [int(process.communicate(timeout=120)[0]) for process in (first, second)]
+    assert max(misses) <= 10 <= sum(misses) and len(entries(tmp_path)) == 20
+
+
+def released(folder, compute):
+    """The function whose results are in `format_1`. Those files are never written again."""
+
+    def simulate(x, options, *, mode):
+        return compute(x, options)
+
+    simulate.__module__ = "released"
+    shapes = {"mean": SCALAR, "path": jax.ShapeDtypeStruct((2,), jnp.bfloat16)}
+    f = memoize(simulate, store=folder, version="1", result_shape=shapes, static_argnames="mode")
+    return f(np.array([1.0, 2.0]), {"steps": np.int32(3)}, mode="fast")
+
+
+def traced(folder):
+    def model(x):
+        return jnp.sin(x) * np.array([1.0, 2.0]) + 0.5
+
+    model.__module__ = "released"
+    return memoize(model, store=folder)
+
+
+def test_format_1_still_opens(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+    result = released(tmp_path, lambda *_: pytest.fail("a stored result was computed again"))
+    assert result["mean"] == 1.5 and result["path"].tolist() == [3, 6]
+    f = traced(tmp_path)
+    assert f(np.zeros(2)).tolist() == [0.5, 0.5]
+    # Another JAX may trace the function differently, which is a miss by design.
+    assert f.cache_info().hits == 1 or jax.__version__ not in ("0.10.2", "0.11.2", "0.12.1")
+    for file in entries(tmp_path):
+        with np.load(file, allow_pickle=False) as entry:
+            assert entry["format"] == 1

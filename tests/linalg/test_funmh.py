@@ -1,0 +1,109 @@
+"""Hermitian matrix functions against mpmath and closed forms."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+import scipy.linalg as sl
+from sklearn.datasets import load_digits
+
+from tests.helpers import assert_close, normal, with_spectrum
+from thunks import linalg
+from thunks.testing import check_rule
+
+FUNCTIONS = {
+    "exp": (linalg.expmh, mpmath.exp, 4),
+    "log": (linalg.logmh, mpmath.log, 4),
+    "log near 1": (linalg.logmh, mpmath.log, 1),
+    "sqrt": (linalg.sqrtmh, mpmath.sqrt, 4),
+    "invsqrt": (linalg.invsqrtmh, lambda x: x**-0.5, 0.1),
+    "pow": (lambda a: linalg.powmh(a, 2.5), lambda x: x**2.5, 4),
+    "steep": (lambda a: linalg.funmh(lambda w: jnp.tanh(50 * w), a), lambda x: mpmath.tanh(50 * x), 0.01),
+    "cancelling": (lambda a: linalg.funmh(lambda w: jnp.exp(w) - 1, a), lambda x: mpmath.exp(x) - 1, 0),
+}
+
+
+def exact_derivatives(f, a, e):
+    """The first two along `e`, by differences in 80 digits."""
+
+    def at(t):
+        w, v = mpmath.eigsy(mpmath.matrix(a.tolist()) + t * mpmath.matrix(e.tolist()))
+        return v * mpmath.diag([f(x) for x in w]) * v.T
+
+    with mpmath.workdps(80):
+        h = mpmath.mpf(10) ** -25
+        up, here, down = at(h), at(0), at(-h)
+        return [np.array(x.tolist(), float) for x in ((up - down) / (2 * h), (up - 2 * here + down) / h**2)]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_at_every_gap(name, rng):
+    ours, exact, x = FUNCTIONS[name]
+    e = normal(rng, (4, 4))
+    e += e.T
+
+    @jax.jit
+    def derivatives(a):
+        return jax.jvp(lambda a: jax.vjp(ours, a)[1](e)[0], (a,), (e,))
+
+    for gap in [0, *np.logspace(-16, 0, 33)]:
+        a = with_spectrum(rng, [x, x + gap, x + 2.5 * gap, x + 1.5])
+        a = (a + a.T) / 2
+        for got, expected, tolerance in zip(derivatives(a), exact_derivatives(exact, a, e), [1e-11, 1e-8]):
+            assert_close(got, expected, tolerance)
+
+
+def test_closed_forms_at_ties():
+    corner = jax.grad(lambda a: linalg.sqrtmh(a)[0, 1])
+    c, s = np.cos(0.3), np.sin(0.3)
+    rotation = np.array([[c, -s], [s, c]])
+    for a in 4 * np.eye(2), rotation @ np.diag([4, 4 + 4e-15]) @ rotation.T:
+        assert_close(corner(a), [[0, 0.125], [0.125, 0]], 1e-14)
+    for outer, inner in itertools.product([jax.jacfwd, jax.jacrev], repeat=2):
+        f = outer(inner(lambda t: linalg.logmh(4 * np.eye(2) + t * np.eye(2)[::-1]).trace()))
+        assert_close(jax.jit(f)(0.0), -0.125)
+
+
+def test_a_complex_function_with_a_closure_at_ties(rng):
+    def evolve(a, t):
+        return linalg.funmh(lambda w: jnp.exp(-1j * t * w), a)
+
+    a = np.diag([1.0, 1, 2])
+    assert_close(evolve(a, 0.7), sl.expm(-0.7j * a))
+    check_rule(evolve, a, 0.7, modes="rev")
+
+
+def test_kinks_and_periods():
+    def corner(f, w):
+        return jax.grad(lambda a: linalg.funmh(f, a)[0, 1])(np.diag(w))[0, 1] * 2
+
+    assert_close(corner(jax.nn.relu, [-1e-9, 3e-9]), 0.75)
+    assert_close(corner(jnp.sign, [-1e-3, 1e-3]), 1000)
+    assert abs(corner(jnp.sin, [0, 2 * np.pi])) < 1e-15
+
+
+def test_third_derivative_away_from_ties():
+    f = jax.grad(jax.grad(jax.grad(lambda t: linalg.expmh(jnp.array([[1, t], [t, -1]])).trace())))
+    assert_close(jax.jit(f)(0.5), float(mpmath.diff(lambda t: 2 * mpmath.cosh(mpmath.sqrt(1 + t * t)), 0.5, 3)), 1e-9)
+
+
+@pytest.mark.parametrize("f", [linalg.invsqrtmh, lambda a: linalg.powmh(a, 0.3, rtol=1e-10)])
+def test_singular_input_at_fixed_rank(f, rng):
+    check_rule(lambda x: f(x @ x.T), normal(rng, (4, 2)), modes="rev")
+
+
+def test_rtol():
+    a = np.diag([1, 1e-6, -1e-6])
+    assert_close(linalg.sqrtmh(a, rtol=1e-5), np.diag([1, 0, 0]))
+    assert np.isnan(linalg.sqrtmh(a)).any()
+    assert not jax.grad(lambda a: linalg.sqrtmh(a).sum())(np.zeros((2, 2))).any()
+
+
+def test_digits_covariances():
+    images, labels = load_digits(return_X_y=True)
+    roots = linalg.sqrtmh(np.stack([np.cov(images[labels == d].T) for d in range(10)]))
+    gradient = jax.vmap(jax.grad(lambda x, r: linalg.sqrtmh(r @ x @ r).trace()), (None, 0))
+    assert_close(gradient(np.eye(64), roots), roots / 2, 1e-8)

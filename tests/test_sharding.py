@@ -1,0 +1,120 @@
+import re
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import thunks
+from tests.catalog import OPS, arguments, function
+from tests.helpers import assert_close, normal
+from thunks import blas, linalg
+
+kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+
+
+def value_and_vjp(f):
+    def run(*args):
+        y, pullback = jax.vjp(f, *args)
+        return y, pullback(y)
+
+    return jax.jit(run)
+
+
+def collectives(compiled):
+    names = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    return Counter(re.findall(rf" ({names})(?:-start)?\(", compiled.as_text()))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_sharded_batch_is_never_gathered(name, rng):
+    """Explicit sharding runs the op with automatic axes, so this covers both."""
+    args = arguments(name, rng, batch=(4,))
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,))):
+        compiled = value_and_vjp(function(name)).lower(*jax.device_put(args, P("i"))).compile()
+    assert set(collectives(compiled)) <= {"all-reduce"}
+    assert all(s.spec[0] == "i" for s in jax.tree.leaves(compiled.output_shardings))
+
+
+@kinds
+@pytest.mark.parametrize("specs", [(P("i"), P()), (P("i"), P(None, "j")), (P(None, "i"), P("i"))], ids=["rows", "tiles", "inner"])
+def test_gemm_needs_no_more_collectives_than_plain_jax(kind, specs, rng):
+    a, b = normal(rng, (2, 8, 8))
+    out = {"out_sharding": P()} if kind == AxisType.Explicit and specs[1] == P("i") else {}
+    with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"), (kind, kind))):
+        args = 2.0, *jax.device_put((a, b), specs)
+        ours, plain = (value_and_vjp(f).lower(*args).compile() for f in (blas.gemm, lambda k, a, b: k * jnp.matmul(a, b, **out)))
+        y, (_, da, db) = ours(*args)
+    assert collectives(ours).total() <= collectives(plain).total()
+    assert_close([y, da, db], [2 * a @ b, 4 * a @ b @ b.T, 4 * a.T @ a @ b])
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "explicit vmap", "shard_map"])
+def test_a_shared_covariance(how, rng):
+    x, mean, cov = normal(rng, (8, 4)), *arguments("gaussian_logpdf", rng)[1:]
+    f = linalg.gaussian_logpdf
+    expected = value_and_vjp(f)(x, mean, cov)
+    kind = AxisType.Auto if how == "auto" else AxisType.Explicit
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (kind,))):
+        if how == "shard_map":
+            f = jax.shard_map(f, in_specs=(P("i"), P(), P()), out_specs=P("i"))
+        elif how == "explicit vmap":
+            f = jax.vmap(f, (0, None, None))
+        args = jax.device_put(x, P("i")), mean, cov
+        compiled = value_and_vjp(f).lower(*args).compile()
+        jax.tree.map(assert_close, compiled(*args), expected)
+    assert set(collectives(compiled)) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("name", ["det", "expm", "least_squares", "sqrtm", "solve_discrete_lyapunov", "svd", "sqrtmh"])
+def test_ops_with_loops_in_shard_map(name, rng):
+    args, f = arguments(name, rng, batch=(2,), n=18, k=17), function(name)
+    mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,))
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+    jax.tree.map(lambda x, y: assert_close(x, y, 1e-9), value_and_vjp(mapped)(*args), value_and_vjp(f)(*args))
+
+
+@kinds
+@pytest.mark.parametrize("store", ["host", "device"])
+def test_memoize_keys_on_the_whole_array(kind, store):
+    f = thunks.memoize(jnp.sin, store=store, maxsize=4)
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (kind,))):
+        x = jax.device_put(np.arange(4.0), P("i"))
+        for g in jax.jit(f), jax.jit(f), f:
+            assert_close(g(x), np.sin(np.arange(4)))
+    assert f.cache_info()[:2] == (2, 1)
+
+
+def test_memoize_in_shard_map_keys_on_each_shard():
+    def mapped(f):
+        mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+        return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=P("i"), out_specs=P("i")))
+
+    f, x = thunks.memoize(jnp.sin), np.arange(4.0)
+    for order in 1, -1:
+        assert_close(mapped(f)(x[::order]), np.sin(x[::order]))
+    assert f.cache_info()[:2] == (4, 4)
+    assert_close(jax.grad(lambda x: mapped(f)(x).sum())(x), np.cos(x))
+    with pytest.raises(ValueError, match="store='host'"):
+        mapped(thunks.memoize(jnp.sin, store="device", maxsize=4))(x)
+
+
+def test_two_processes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "tests.distributed_worker", f"127.0.0.1:{port}", str(tmp_path)]
+    workers = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[1]) for rank in range(2)]
+    try:
+        assert [worker.wait(180) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()

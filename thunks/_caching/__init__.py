@@ -1,0 +1,1 @@
+"""`memoize` and its stores, `cached_property` and `lru_cache`."""

@@ -1,0 +1,62 @@
+"""Arrays as one string of bytes. The NumPy and the traced form give the same bytes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from thunks._jax import Aval, varying_axes
+
+
+def _is_key(aval: Aval) -> bool:
+    return not isinstance(aval.dtype, np.dtype)
+
+
+def layout(aval: Aval) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype of the numbers that stand for a value: a random key has its own."""
+    if _is_key(aval):
+        aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    return aval.shape, aval.dtype
+
+
+def size(avals: Sequence[Aval]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(layout, avals))
+
+
+def to_bytes(xs: Sequence[Any], avals: Sequence[Aval]) -> bytes:
+    return b"".join(
+        [
+            (np.asarray(jax.random.key_data(x)) if _is_key(a) else np.asarray(x, a.dtype)).tobytes()
+            for x, a in zip(xs, avals)
+        ]
+    )
+
+
+def split(data: Any, layouts: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Any]:
+    """Cuts a NumPy or JAX vector of bytes into arrays."""
+    arrays, start = [], 0
+    for shape, dtype in layouts:
+        stop = start + math.prod(shape) * dtype.itemsize
+        arrays.append(data[start:stop].view(dtype).reshape(shape))
+        start = stop
+    return arrays
+
+
+def pack(xs: Sequence[Any]) -> jax.Array:
+    plain = [jax.random.key_data(x) if _is_key(jax.typeof(x)) else jnp.asarray(x) for x in xs]
+    plain = [jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in plain]
+    return jnp.concatenate([jnp.zeros(0, np.uint8), *(x.ravel().view(np.uint8) for x in plain)])
+
+
+def unpack(data: Any, avals: Sequence[Aval]) -> list[jax.Array]:
+    def restore(x: Any, aval: Aval) -> jax.Array:
+        x = jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else jnp.asarray(x)
+        if missing := varying_axes(aval) - varying_axes(jax.typeof(x)):
+            x = lax.pcast(x, tuple(missing), to="varying")
+        return jax.reshard(x, aval.sharding.spec) if any(aval.sharding.spec) else x
+
+    return list(map(restore, split(data, [*map(layout, avals)]), avals))

@@ -1,0 +1,109 @@
+"""The device store: a fixed-size table in mutable references.
+
+There is one table for each set of argument types. Derivatives share it, because JAX cannot take
+up a new reference while it differentiates a loop. Its rows are wide enough for first derivatives.
+"""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from thunks._caching import _bytes
+from thunks._caching._computation import Computation
+from thunks._caching._table import CacheInfo
+from thunks._jax import eval_context
+from thunks._rules._pullback import Arrays
+
+
+class DeviceStore:
+    def __init__(self, maxsize: int) -> None:
+        self._maxsize = maxsize
+        self._tables: dict[Hashable, list[Any]] = {}
+        self._tags: dict[Hashable, int] = {}  # tell computations apart, and rows from empty ones
+        self._lock = threading.RLock()  # a call donates the table's buffers
+
+    def prepare(self, c: Computation) -> None:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(
+                f"memoize: {c.name} has store='device', which is one table, but inside shard_map "
+                "each device would need its own. Use store='host'."
+            )
+        n, in_size = self._maxsize, _bytes.size(c.in_avals)
+        with self._lock, eval_context():
+            self._tags.setdefault(c.key, len(self._tags) + 1)
+            if c.root_key not in self._tables:
+                self._tables[c.root_key] = [
+                    jax.new_ref(jnp.zeros(shape, dtype))
+                    for shape, dtype in [
+                        (2, np.uint32),  # hits and misses, whose sum is the clock
+                        (n, np.uint32),  # when each row was last used, or 0 if it is empty
+                        (n, np.uint32),  # the hash of its key
+                        ((n, 4 + 2 * in_size + c.out_size), np.uint8),  # its key
+                        ((n, max(1, in_size, c.out_size)), np.uint8),  # its value
+                    ]
+                ]
+
+    def state(self, c: Computation) -> Arrays:
+        return self._tables[c.root_key]
+
+    def eager(self, c: Computation, args: Arrays) -> Arrays:
+        with self._lock:
+            if "step" not in c.derived:
+                c.derived["step"] = jax.jit(lambda *args: self.step(c, self.state(c), args))
+            return c.derived["step"](*args)
+
+    def step(self, c: Computation, state: Arrays, args: Arrays) -> Arrays:
+        counts, used, hashes, keys, values = state
+
+        def compute() -> Arrays:
+            return jax.jit(c)(*args)  # which keeps its constants out of an enclosing while_loop
+
+        def widen(data: jax.Array, column: Any) -> jax.Array:
+            return jnp.pad(data, (0, column.shape[1] - len(data)))
+
+        key = _bytes.pack([np.uint32(self._tags[c.key]), *args])
+        if len(key) > keys.shape[1] or c.out_size > values.shape[1]:
+            return compute()
+        digest, key = _hash(key), widen(key, keys)
+        row = jnp.argmax(hashes[...] == digest)
+        hit = (keys[row] == key).all()  # a collision of hashes costs a miss, never a wrong result
+        row, value = lax.cond(
+            hit,
+            lambda row, value: (row, value),
+            lambda row, value: (jnp.argmin(used[...]), widen(_bytes.pack(compute()), values)),
+            row,
+            values[row],
+        )
+        counts[...] += jnp.stack([hit, ~hit])
+        used[row] = counts[...].sum(dtype=np.uint32)
+        hashes[row], keys[row], values[row] = digest, key, value
+        return _bytes.unpack(value, c.out_avals)
+
+    def info(self) -> CacheInfo:
+        hits = misses = size = 0
+        with self._lock, eval_context():
+            for counts, used, *_ in self._tables.values():
+                hits, misses = hits + int(counts[0]), misses + int(counts[1])
+                size += int(np.count_nonzero(used[...]))
+        return CacheInfo(hits, misses, self._maxsize, size)
+
+    def clear(self, disk: bool) -> None:
+        """Empties the tables in place, since compiled functions hold on to them."""
+        with self._lock, eval_context():
+            for table in self._tables.values():
+                for ref in table:
+                    ref[...] = np.zeros(ref.shape, ref.dtype)
+
+
+def _hash(key: jax.Array) -> jax.Array:
+    """Scrambles each byte with its position, by multiplying and shifting, and sums."""
+    x = jnp.arange(len(key), dtype=np.uint32) << 8 | key
+    for _ in range(3):
+        x *= np.uint32(0x9E3779B1)  # 2³² over the golden ratio
+        x ^= x >> 15
+    return x.sum(dtype=np.uint32)

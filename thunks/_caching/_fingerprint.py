@@ -1,0 +1,91 @@
+"""A digest of what a jaxpr computes, constants included.
+
+Stored results are filed under it, so a change to this file makes users' folders miss.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from thunks._caching._bytes import to_bytes
+from thunks._jax import ClosedJaxpr, Jaxpr, Literal, trace
+from thunks._rules._pullback import Pullback
+
+# Beside a jaxpr, the parameters of these say how to transform it, not what it computes.
+_CALLS = "jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat", "checkpoint"
+
+
+class Fingerprint:
+    def __init__(self, *parts: Any) -> None:
+        self._hash = hashlib.sha256()
+        self.is_complete = True  # false once it meets code that it cannot see into
+        self._add(parts)
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def _write(self, *words: object) -> None:
+        self._hash.update(repr(words).encode())
+
+    def _add(self, x: Any) -> None:
+        if isinstance(x, ClosedJaxpr | Jaxpr):
+            self._add(list(getattr(x, "consts", ())))
+            self._add_jaxpr(getattr(x, "jaxpr", x))
+        elif isinstance(x, jax.Array | np.ndarray | np.generic):
+            self._write(x.shape, str(x.dtype))
+            self._hash.update(to_bytes([x], [x]))
+        elif isinstance(x, tuple | list):
+            self._write(len(x))
+            for item in x:
+                self._add(item)
+        elif isinstance(x, Mapping):
+            self._add(sorted(x.items()))
+        elif isinstance(x, set | frozenset):
+            self._write(sorted(map(repr, x)))
+        elif isinstance(x, Pullback):
+            self._add(trace(x, [*x.residual_avals, *x.in_avals]))
+        elif isinstance(fingerprint := getattr(x, "fingerprint", None), Fingerprint):
+            self._write(fingerprint.digest)
+            self.is_complete &= fingerprint.is_complete
+        elif " at 0x" in repr(x) or (callable(x) and not isinstance(x, type | jax.sharding.Mesh)):
+            self.is_complete = False
+        else:
+            self._write(x)
+
+    def _add_jaxpr(self, jaxpr: Any) -> None:
+        names: dict[Any, int] = {}
+
+        def define(variables: Any) -> None:
+            for v in variables:
+                names[v] = len(names) - aliases
+                self._write(getattr(v.aval, "shape", ()), str(getattr(v.aval, "dtype", "")))
+
+        def use(atoms: Any) -> None:
+            self._add([np.asarray(a.val, a.aval.dtype) if isinstance(a, Literal) else names[a] for a in atoms])
+
+        aliases = 0
+        define([*jaxpr.constvars, *jaxpr.invars])
+        for eqn in jaxpr.eqns:
+            name, params = eqn.primitive.name, eqn.params
+            if not eqn.outvars and ("callback" in name or name == "debug_print"):
+                continue  # it cannot change the result
+            if name == "convert_element_type" and _only_weakens(eqn):
+                names[eqn.outvars[0]] = names[eqn.invars[0]]
+                aliases += 1
+                continue
+            if name.startswith(_CALLS):
+                params = {k: x for k, x in params.items() if isinstance(x, ClosedJaxpr | Jaxpr)}
+            self.is_complete &= name != "ffi_call"
+            self._add([name, params])
+            use(eqn.invars)
+            define(eqn.outvars)
+        use(jaxpr.outvars)
+
+
+def _only_weakens(eqn: Any) -> bool:
+    """Ignoring these lets a Python scalar share entries with an array of the same dtype."""
+    return not isinstance(eqn.invars[0], Literal) and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
