@@ -18,10 +18,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", type=str.lower, help="default: all")
     parser.add_argument("--list", action="store_true", help="describe the suites")
-    parser.add_argument("--quick", action="store_true", help="small sizes: a check, not a measurement")
-    parser.add_argument("--only", default="", metavar="TEXT", help="time only rows that contain this")
-    parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: stdout)")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the rows that aim above 1x")
+    parser.add_argument(
+        "--quick", action="store_true", help="small sizes: a check, not a measurement"
+    )
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="time only rows that contain this"
+    )
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: stdout)"
+    )
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the rows that aim above 1x"
+    )
     options = parser.parse_args()
     if options.json in names:  # as in `--json blas`
         options.suites, options.json = [options.json, *options.suites], "-"
@@ -32,12 +40,16 @@ def main() -> None:
             parser.error(f"the folder of {path} does not exist. Create it first.")
 
     jax.config.update("jax_enable_x64", True)
-    modules = {name: importlib.import_module(f"benchmarks.suites.{name}") for name in options.suites or names}
+    modules = {
+        name: importlib.import_module(f"benchmarks.suites.{name}")
+        for name in options.suites or names
+    }
     if options.list:
         for name, module in modules.items():
             print(f"{name:10}{module.__doc__.splitlines()[0]}")
         return
 
+    jax.numpy.linalg.cholesky(jax.numpy.eye(2))  # start-up must not count as anyone's compile time
     out = sys.stderr if options.json == "-" else sys.stdout
     machine, rows = report.machine(), []
     print(", ".join(f"{key} {value}" for key, value in machine.items()), file=out)

@@ -55,7 +55,10 @@ def gradient_case(
 ) -> Case:
     """`torch` takes the module and then the arguments. It is a peer if PyTorch is installed."""
     shapes = jax.eval_shape(ours, *args)
-    dy = jax.tree.map(lambda y: normal(*y.shape, dtype=complex if y.dtype.kind == "c" else y.dtype, seed=9), shapes)
+    dy = jax.tree.map(
+        lambda y: normal(*y.shape, dtype=complex if y.dtype.kind == "c" else y.dtype, seed=9),
+        shapes,
+    )
     others = {key: value_and_vjp(f, argnums) for key, f in baselines.items()}
     case = Case(name, value_and_vjp(ours, argnums), others, [dy, *args], target, **options)
     if torch and importlib.util.find_spec("torch") and jax.default_backend() == "cpu":

@@ -61,11 +61,13 @@ class Case:
             timings[name] = Timing(0, None, None)
             if self.jit:
                 fn, timings[name] = _compile(fn, args)
-            calls[name] = lambda fn=fn: jax.block_until_ready(fn(*args))
+            calls[name] = lambda fn=fn: _wait(fn(*args))
 
         expected = calls["thunks"]()
         for name in *self.baselines, *self.peers:
-            require_agreement(f"{self.name}: thunks and {name}", expected, calls[name](), self.tolerance)
+            require_agreement(
+                f"{self.name}: thunks and {name}", expected, calls[name](), self.tolerance
+            )
 
         samples: dict[str, list[float]] = {name: [] for name in calls}
         loops = dict.fromkeys(calls, 1)
@@ -80,7 +82,11 @@ class Case:
             _, (low, high) = _ratio(samples[best], samples["thunks"])
             is_decided = self.target is None or not low < self.target < high
             is_tight = high - low < (0.1 if is_decided else 0.02) * low
-            if quick or is_tight or time.perf_counter() - start > PATIENCE * (0.3 if is_decided else 1):
+            if (
+                quick
+                or is_tight
+                or time.perf_counter() - start > PATIENCE * (0.3 if is_decided else 1)
+            ):
                 break
 
         for name, timing in timings.items():
@@ -96,7 +102,16 @@ def _compile(fn: Function, args: Sequence[Any]) -> tuple[Function, Timing]:
     jax.clear_caches()  # so that neither side reuses the other's traces
     start = time.perf_counter()
     compiled = jax.jit(fn).lower(*args).compile()
-    return compiled, Timing(0, time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes)
+    return compiled, Timing(
+        0, time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes
+    )
+
+
+def _wait(result: Any) -> Any:
+    """`jax.block_until_ready` takes microseconds itself, which would pull small ratios toward 1."""
+    for leaf in jax.tree_util.tree_leaves(result):
+        leaf.block_until_ready()
+    return result
 
 
 def _time(call: Callable[[], Any], loops: int) -> float:
@@ -121,5 +136,7 @@ def require_agreement(what: str, expected: Any, actual: Any, tolerance: float) -
         for x, y in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True)
     ]
     if not np.max(errors) <= tolerance:
-        raise AssertionError(f"{what} differ by {np.max(errors):.1e}, which is over {tolerance:.0e}.")
+        raise AssertionError(
+            f"{what} differ by {np.max(errors):.1e}, which is over {tolerance:.0e}."
+        )
     return float(np.max(errors))

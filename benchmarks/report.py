@@ -77,5 +77,7 @@ def chart(rows: list[dict[str, Any]], machine: dict[str, Any], path: Path) -> No
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed over the fastest plain JAX\n(JAX {machine['JAX']}, {machine['device']})")
+    axes.set_xlabel(
+        f"Speed over the fastest plain JAX\n(JAX {machine['JAX']}, {machine['device']})"
+    )
     figure.savefig(path, dpi=110)

@@ -53,7 +53,9 @@ def arguments(name, rng, dtype=float, batch=(), **sizes):
         if word == "P":
             return positive_definite(rng, square, dtype)
         if word == "A":
-            return (normal(rng, square, dtype) / max(1, sizes["n"]) + 3 * np.eye(sizes["n"])).astype(dtype)
+            return (
+                normal(rng, square, dtype) / max(1, sizes["n"]) + 3 * np.eye(sizes["n"])
+            ).astype(dtype)
         if word == "r":
             return normal(rng, batch, np.zeros((), dtype).real.dtype)
         return normal(rng, (*batch, *(sizes[d] for d in word.strip("s"))), dtype)

@@ -7,8 +7,6 @@ import jax
 import numpy as np
 import pytest
 
-import thunks
-
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -15,7 +15,9 @@ import thunks
 address, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)
-jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, initialization_timeout=120)
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, initialization_timeout=120
+)
 mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,))
 rows = np.arange(8.0).reshape(4, 2)
 x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("i")), rows, rows.shape)

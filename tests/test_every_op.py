@@ -31,11 +31,18 @@ def value_and_gradient(f):
 def test_batches_broadcast(name, rng):
     """In float32, with the first matrix shared where there are other arguments to batch."""
     f, args = function(name), arguments(name, rng, np.float32, (2,))
-    shared = max(range(len(args)), key=lambda i: args[i].ndim) if len(args) > 1 and name != "funmh" else None
+    shared = (
+        max(range(len(args)), key=lambda i: args[i].ndim)
+        if len(args) > 1 and name != "funmh"
+        else None
+    )
     axes = [None if i == shared else 0 for i in range(len(args))]
     args = [x if axis == 0 else x[0] for x, axis in zip(args, axes)]
     one = value_and_gradient(f)
-    rows = [one(*(np.float64(x[i] if axis == 0 else x) for x, axis in zip(args, axes))) for i in range(2)]
+    rows = [
+        one(*(np.float64(x[i] if axis == 0 else x) for x, axis in zip(args, axes)))
+        for i in range(2)
+    ]
     for batched in f, jax.vmap(f, axes):
         value, gradients = value_and_gradient(batched)(*args)
         assert value.dtype == np.float32

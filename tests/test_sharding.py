@@ -17,7 +17,9 @@ from tests.catalog import OPS, arguments, function
 from tests.helpers import assert_close, normal
 from thunks import blas, linalg
 
-kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+kinds = pytest.mark.parametrize(
+    "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
 
 
 def value_and_vjp(f):
@@ -44,13 +46,20 @@ def test_a_sharded_batch_is_never_gathered(name, rng):
 
 
 @kinds
-@pytest.mark.parametrize("specs", [(P("i"), P()), (P("i"), P(None, "j")), (P(None, "i"), P("i"))], ids=["rows", "tiles", "inner"])
+@pytest.mark.parametrize(
+    "specs",
+    [(P("i"), P()), (P("i"), P(None, "j")), (P(None, "i"), P("i"))],
+    ids=["rows", "tiles", "inner"],
+)
 def test_gemm_needs_no_more_collectives_than_plain_jax(kind, specs, rng):
     a, b = normal(rng, (2, 8, 8))
     out = {"out_sharding": P()} if kind == AxisType.Explicit and specs[1] == P("i") else {}
     with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"), (kind, kind))):
         args = 2.0, *jax.device_put((a, b), specs)
-        ours, plain = (value_and_vjp(f).lower(*args).compile() for f in (blas.gemm, lambda k, a, b: k * jnp.matmul(a, b, **out)))
+        ours, plain = (
+            value_and_vjp(f).lower(*args).compile()
+            for f in (blas.gemm, lambda k, a, b: k * jnp.matmul(a, b, **out))
+        )
         y, (_, da, db) = ours(*args)
     assert collectives(ours).total() <= collectives(plain).total()
     assert_close([y, da, db], [2 * a @ b, 4 * a @ b @ b.T, 4 * a.T @ a @ b])
@@ -70,15 +79,30 @@ def test_a_shared_covariance(how, rng):
         args = jax.device_put(x, P("i")), mean, cov
         compiled = value_and_vjp(f).lower(*args).compile()
         jax.tree.map(assert_close, compiled(*args), expected)
+    if how != "explicit vmap":  # where JAX's own rule for triangular solves gathers
+        assert set(collectives(compiled)) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("name", ["solve", "solve_pd", "trsv"])
+def test_a_shared_matrix_gathers_no_right_hand_sides(name, rng):
+    a, b = arguments(name, rng, batch=(4,))
+    f, mesh = value_and_vjp(function(name)), jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+    sharded = jax.device_put(b, jax.NamedSharding(mesh, P("i")))
+    compiled = f.lower(a[0], sharded).compile()
+    jax.tree.map(assert_close, compiled(a[0], sharded), f(a[0], b))
     assert set(collectives(compiled)) == {"all-reduce"}
 
 
-@pytest.mark.parametrize("name", ["det", "expm", "least_squares", "sqrtm", "solve_discrete_lyapunov", "svd", "sqrtmh"])
+@pytest.mark.parametrize(
+    "name", ["det", "expm", "least_squares", "sqrtm", "solve_discrete_lyapunov", "svd", "sqrtmh"]
+)
 def test_ops_with_loops_in_shard_map(name, rng):
     args, f = arguments(name, rng, batch=(2,), n=18, k=17), function(name)
     mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,))
     mapped = jax.shard_map(f, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
-    jax.tree.map(lambda x, y: assert_close(x, y, 1e-9), value_and_vjp(mapped)(*args), value_and_vjp(f)(*args))
+    jax.tree.map(
+        lambda x, y: assert_close(x, y, 1e-9), value_and_vjp(mapped)(*args), value_and_vjp(f)(*args)
+    )
 
 
 @kinds
@@ -111,7 +135,9 @@ def test_two_processes(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "tests.distributed_worker", f"127.0.0.1:{port}", str(tmp_path)]
-    workers = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[1]) for rank in range(2)]
+    workers = [
+        subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[1]) for rank in range(2)
+    ]
     try:
         assert [worker.wait(180) for worker in workers] == [0, 0]
     finally:

@@ -50,6 +50,11 @@ Aval = Any  # the type of an array, as `jax.typeof` gives it
 PARTIAL_EVAL_DROPS_RULES = jax.__version_info__ < (0, 12)
 
 
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`. Type checkers cannot read the type of its structure in JAX 0.10."""
+    return jax.tree.flatten(tree, is_leaf)
+
+
 def open_traces() -> Iterator[Any]:
     """This thread's current trace, then each one that encloses it."""
     trace = find_top_trace(())
@@ -103,7 +108,9 @@ def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -
     A lowering rule comes too late: by then JAX has turned the references into plain arrays.
     """
     primitive.is_high = lambda *avals, **_: any(isinstance(a, jax.ref.AbstractRef) for a in avals)
-    primitive.to_lojax = lambda *args, **params: (primitive.impl if is_eager() else implementation)(*args, **params)
+    primitive.to_lojax = lambda *args, **params: (primitive.impl if is_eager() else implementation)(
+        *args, **params
+    )
 
 
 def zeros(aval: Aval) -> jax.Array:

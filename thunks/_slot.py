@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
-from thunks._jax import Tracer, is_eager, open_traces
+from thunks._jax import Tracer, flatten, is_eager, open_traces
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def _entry(value: Any) -> _Entry | None:
         return _Entry(lambda: value, concrete, trace)
 
     # The leak checker objects to any tracer that outlives its trace, so hold them weakly.
-    leaves, tree = jax.tree.flatten(value)
+    leaves, tree = flatten(value)
     if not all(isinstance(x, Tracer) for x in leaves):
         return None
     refs = [weakref.ref(x) for x in leaves]

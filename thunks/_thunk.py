@@ -73,7 +73,9 @@ class Thunk(Generic[T_co], metaclass=_ThunkType):
         return value
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} at {site(self)}, {'has run' if self._has_run else 'not run'}>"
+        return (
+            f"<{type(self).__name__} at {site(self)}, {'has run' if self._has_run else 'not run'}>"
+        )
 
     def _misuse(self) -> str:
         return f"{self!r} is not an array. Call it to get its value: write t(), not t."

@@ -50,7 +50,9 @@ TARGETS = {"syrk": 1.5, "herk": 1.5, "trmm": 1.3, "trsm": 1.25}
 
 def _case(name: str, kinds: str, plain: Any, n: int, dtype: type = float) -> Case:
     shapes = {"s": (), "v": (n,), "m": (n, n), "t": (n, n)}
-    args = [normal(*shapes[k], dtype=float if k == "s" else dtype, seed=i) for i, k in enumerate(kinds)]
+    args = [
+        normal(*shapes[k], dtype=float if k == "s" else dtype, seed=i) for i, k in enumerate(kinds)
+    ]
     args = [x / n + np.eye(n) if k == "t" else x for x, k in zip(args, kinds)]
     return gradient_case(
         f"{name}, n = {n}" + (", complex" if dtype is complex else ""),

@@ -60,4 +60,10 @@ def run(quick: bool) -> Iterator[Case | str]:
     )
     # Plain JAX can only be timed where it works: on covariances made regular, away from ties.
     regular = sqrtmh(class_covariances() + np.eye(64))
-    yield Case("Barycentre step, regularized", jax.value_and_grad(loss), {"eigh": plain}, [positive_definite(64), regular], 0.95)
+    yield Case(
+        "Barycentre step, regularized",
+        jax.value_and_grad(loss),
+        {"eigh": plain},
+        [positive_definite(64), regular],
+        0.95,
+    )

@@ -39,16 +39,33 @@ def load() -> tuple[np.ndarray, np.ndarray]:
 
 def signal(theta: Any, s: Any, t: Any) -> Any:
     """The kernel without its noise. `theta` holds the logarithms, in scikit-learn's order."""
-    trend, trend_length, season, decay, shape, medium, alpha, medium_length, short, short_length, _ = jnp.exp(theta)
-    squared = (s[:, None] - t) ** 2
-    # sin π(s - t), from 4n sines and cosines rather than n²
-    sine = jnp.outer(jnp.sin(jnp.pi * s), jnp.cos(jnp.pi * t)) - jnp.outer(jnp.cos(jnp.pi * s), jnp.sin(jnp.pi * t))
-    return (
-        trend * jnp.exp(-squared / (2 * trend_length**2))
-        + season * jnp.exp(-squared / (2 * decay**2) - 2 * (sine / shape) ** 2)
-        + medium * jnp.exp(-alpha * jnp.log1p(squared / (2 * alpha * medium_length**2)))
-        + short * jnp.exp(-squared / (2 * short_length**2))
-    )
+    (
+        trend,
+        trend_length,
+        season,
+        decay,
+        shape,
+        medium,
+        alpha,
+        medium_length,
+        short,
+        short_length,
+        _,
+    ) = jnp.exp(theta)
+    cos_t, sin_t = jnp.cos(jnp.pi * t), jnp.sin(jnp.pi * t)
+
+    def row(s: Any) -> Any:
+        squared = (s - t) ** 2
+        sine = jnp.sin(jnp.pi * s) * cos_t - jnp.cos(jnp.pi * s) * sin_t  # sin π(s - t)
+        return (
+            trend * jnp.exp(-squared / (2 * trend_length**2))
+            + season * jnp.exp(-squared / (2 * decay**2) - 2 * (sine / shape) ** 2)
+            + medium * jnp.exp(-alpha * jnp.log1p(squared / (2 * alpha * medium_length**2)))
+            + short * jnp.exp(-squared / (2 * short_length**2))
+        )
+
+    # Blocks of rows stay in the cache, which halves the time of a step. 89 divides 2225.
+    return jax.lax.map(jax.checkpoint(row), s, batch_size=89)
 
 
 def covariance(theta: Any, t: Any) -> Any:
@@ -83,7 +100,9 @@ def fit(ours: Function, t: Any, y: Any, iterations: int) -> Any:
 
         bounds = np.stack([START.theta - 6, START.theta + 6], 1)
         options = {"maxiter": iterations}
-        return scipy.optimize.minimize(loss, START.theta, jac=True, bounds=bounds, callback=advance, options=options)
+        return scipy.optimize.minimize(
+            loss, START.theta, jac=True, bounds=bounds, callback=advance, options=options
+        )
 
 
 def plot(theta: Any, t: Any, ppm: Any, path: str) -> None:
@@ -101,7 +120,9 @@ def plot(theta: Any, t: Any, ppm: Any, path: str) -> None:
     axes = figure.subplots()
     axes.plot(FIRST_YEAR + t, ppm, ".", color="black", markersize=2, label="Measurements")
     axes.plot(FIRST_YEAR + grid, mean, linewidth=0.8, label="Posterior mean")
-    axes.fill_between(FIRST_YEAR + grid, mean - margin, mean + margin, alpha=0.3, label="95% interval")
+    axes.fill_between(
+        FIRST_YEAR + grid, mean - margin, mean + margin, alpha=0.3, label="95% interval"
+    )
     axes.set(xlabel="Year", ylabel="CO₂, ppm", title="Mauna Loa")
     axes.legend()
     figure.savefig(path, dpi=120)
@@ -119,7 +140,10 @@ def run(quick: bool) -> Iterator[Case | str]:
 
     start = ours(START.theta, t, y)
     error = require_agreement("thunks and scikit-learn", sklearn(), start, 1e-7)
-    yield f"{len(t)} points. The starting log likelihood is {start[0]:.6f}; it and its gradient match scikit-learn to {error:.0e}."
+    yield (
+        f"{len(t)} points. The starting log likelihood is {start[0]:.6f}; it and its gradient "
+        f"match scikit-learn to {error:.0e}."
+    )
 
     result = fit(ours, t, y, 3 if quick else 25)
     plot(result.x, t, ppm, "co2.png")
@@ -132,6 +156,9 @@ def run(quick: bool) -> Iterator[Case | str]:
         {name: step(logpdf) for name, logpdf in SPELLINGS.items()},
         [START.theta, t, y],
         target=1.4,
-        peers={"tinygp": lambda: jax.block_until_ready(tiny(START.theta, t, y)), "scikit-learn": sklearn},
+        peers={
+            "tinygp": lambda: jax.block_until_ready(tiny(START.theta, t, y)),
+            "scikit-learn": sklearn,
+        },
         tolerance=1e-6,
     )

@@ -35,11 +35,15 @@ def run(quick: bool) -> Iterator[Case]:
     args = [normal(n), normal(n, seed=1), cov := positive_definite(n)]
     case = gradient_case(f"gaussian_logpdf, n = {n}", gaussian_logpdf, SPELLINGS, args, 2.2)
     columns = np.asfortranarray(cov)
-    case.floors["potrf + potri"] = lambda: lapack.dpotri(lapack.dpotrf(columns, lower=1)[0], lower=1, overwrite_c=1)
+    case.floors["potrf + potri"] = lambda: lapack.dpotri(
+        lapack.dpotrf(columns, lower=1)[0], lower=1, overwrite_c=1
+    )
     yield case
 
     n, count = (8, 5) if quick else (200, 1000)
     args = [normal(count, n), normal(n), positive_definite(n)]
     name = f"gaussian_logpdf, n = {n}, {count} vectors"
     yield gradient_case(name, gaussian_logpdf, SPELLINGS, args, 1.0)
-    yield gradient_case(f"{name}, vmap", jax.vmap(gaussian_logpdf, (0, None, None)), SPELLINGS, args, 1.0)
+    yield gradient_case(
+        f"{name}, vmap", jax.vmap(gaussian_logpdf, (0, None, None)), SPELLINGS, args, 1.0
+    )

@@ -30,11 +30,19 @@ eager_rule.defvjp(lambda *args: (plain(*args), args), _all_five)
 
 def run(quick: bool) -> Iterator[Case | str]:
     n = 16 if quick else 1024
-    alpha, a, b, beta, c = args = [1.5, normal(n, n), normal(n, n, seed=1), 0.5, normal(n, n, seed=2)]
+    alpha, a, b, beta, c = args = [
+        1.5,
+        normal(n, n),
+        normal(n, n, seed=1),
+        0.5,
+        normal(n, n, seed=2),
+    ]
     _, pullback = jax.vjp(lambda a: blas.gemm(alpha, a, b, beta, c), a)
     yield f"Residuals for `a` alone: {[jnp.shape(x) for x in jax.tree.leaves(pullback)]}"
     baselines = {"jax.custom_vjp": eager_rule}
-    yield gradient_case(f"gemm, n = {n}, eager, for a", blas.gemm, baselines, args, 1.5, argnums=[1], jit=False)
+    yield gradient_case(
+        f"gemm, n = {n}, eager, for a", blas.gemm, baselines, args, 1.5, argnums=[1], jit=False
+    )
     for size in [1, 5] if quick else range(1, 6):
         for subset in itertools.combinations(range(5), size):
             name = f"gemm, n = {n}, for " + " ".join(NAMES[i] for i in subset)

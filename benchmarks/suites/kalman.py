@@ -18,7 +18,9 @@ START = np.log([15099.0, 1469.1])  # the variances of the observations and of th
 PRIOR = np.zeros(1), np.array([[1e7]])
 
 
-def log_likelihood(theta: Any, ys: Any, logpdf: Function = gaussian_logpdf, solve: Function = solve_pd) -> Any:
+def log_likelihood(
+    theta: Any, ys: Any, logpdf: Function = gaussian_logpdf, solve: Function = solve_pd
+) -> Any:
     r, q = jnp.exp(theta)[:, None, None]
 
     def step(state: Any, y: Any) -> Any:

@@ -73,7 +73,9 @@ def factorizations(n: int) -> dict[str, Row]:
             lambda t, a: t.logdet(a),
             2.2,
         ),
-        "cholesky": Row(linalg.cholesky, [p], {"plain": jnl.cholesky}, lambda t, a: t.linalg.cholesky(a), 1.3),
+        "cholesky": Row(
+            linalg.cholesky, [p], {"plain": jnl.cholesky}, lambda t, a: t.linalg.cholesky(a), 1.3
+        ),
         "inv_pd": Row(
             linalg.inv_pd,
             [p],
@@ -93,7 +95,12 @@ def factorizations(n: int) -> dict[str, Row]:
             },
             lambda t, a, b: t.linalg.solve(symmetric(a), b),
         ),
-        "solve": Row(linalg.solve, [near_identity, b], {"plain": jnl.solve}, lambda t, a, b: t.linalg.solve(a, b)),
+        "solve": Row(
+            linalg.solve,
+            [near_identity, b],
+            {"plain": jnl.solve},
+            lambda t, a, b: t.linalg.solve(a, b),
+        ),
         "det": Row(linalg.det, [near_identity], {"plain": jnl.det}, lambda t, a: t.linalg.det(a)),
         "least_squares": Row(
             linalg.least_squares,
@@ -102,18 +109,37 @@ def factorizations(n: int) -> dict[str, Row]:
             lambda t, a, b: t.linalg.lstsq(a, b[:, None]).solution[:, 0],
             3,
         ),
-        "eigvalsh": Row(linalg.eigvalsh, [p], {"plain": jnl.eigvalsh}, lambda t, a: t.linalg.eigvalsh(a), 1.1),
-        "eigh": Row(lambda a: _phase_free_eigh(*linalg.eigh(a)), [p], {"plain": lambda a: _phase_free_eigh(*jnl.eigh(a))}, lambda t, a: _phase_free_eigh(*t.linalg.eigh(symmetric(a)))),
-        "svdvals": Row(linalg.svdvals, [g], {"plain": jnl.svdvals}, lambda t, a: t.linalg.svdvals(a)),
-        "svd": Row(lambda a: _phase_free_svd(*linalg.svd(a)), [g], {"plain": lambda a: _phase_free_svd(*jnl.svd(a))}, lambda t, a: _phase_free_svd(*t.linalg.svd(a))),
-        "polar": Row(linalg.polar, [near_identity], {"svd": lambda a: _polar(jnl, a)}, lambda t, a: _polar(t.linalg, a)),
+        "eigvalsh": Row(
+            linalg.eigvalsh, [p], {"plain": jnl.eigvalsh}, lambda t, a: t.linalg.eigvalsh(a), 1.1
+        ),
+        "eigh": Row(
+            lambda a: _phase_free_eigh(*linalg.eigh(a)),
+            [p],
+            {"plain": lambda a: _phase_free_eigh(*jnl.eigh(a))},
+            lambda t, a: _phase_free_eigh(*t.linalg.eigh(symmetric(a))),
+        ),
+        "svdvals": Row(
+            linalg.svdvals, [g], {"plain": jnl.svdvals}, lambda t, a: t.linalg.svdvals(a)
+        ),
+        "svd": Row(
+            lambda a: _phase_free_svd(*linalg.svd(a)),
+            [g],
+            {"plain": lambda a: _phase_free_svd(*jnl.svd(a))},
+            lambda t, a: _phase_free_svd(*t.linalg.svd(a)),
+        ),
+        "polar": Row(
+            linalg.polar,
+            [near_identity],
+            {"svd": lambda a: _polar(jnl, a)},
+            lambda t, a: _polar(t.linalg, a),
+        ),
         "funmh": hermitian(lambda a: linalg.funmh(jnp.tanh, a), jnp.tanh),
         "expmh": hermitian(linalg.expmh, jnp.exp),
         "logmh": hermitian(linalg.logmh, jnp.log),
         "sqrtmh": hermitian(linalg.sqrtmh, jnp.sqrt),
         "invsqrtmh": hermitian(linalg.invsqrtmh, jax.lax.rsqrt),
         "powmh": hermitian(lambda a: linalg.powmh(a, 0.3), lambda w: w**0.3),
-    }  # fmt: skip
+    }
 
 
 def exponential(n: int, radius: float) -> Row:
@@ -132,13 +158,21 @@ def equations(n: int) -> dict[str, Row]:
     return {
         "sqrtm": Row(linalg.sqrtm, [a], {"Denman-Beavers": _denman_beavers}),
         "solve_sylvester": Row(linalg.solve_sylvester, [a, b, q], {"kron": sylvester}),
-        "solve_continuous_lyapunov": Row(linalg.solve_continuous_lyapunov, [a, q], {"kron": lambda a, q: sylvester(a, a.T, q)}),
-        "solve_discrete_lyapunov": Row(linalg.solve_discrete_lyapunov, [a / 2, q], {"kron": lambda a, q: _kronecker(jnp.eye(n * n) - jnp.kron(a, a), q)}),
-    }  # fmt: skip
+        "solve_continuous_lyapunov": Row(
+            linalg.solve_continuous_lyapunov, [a, q], {"kron": lambda a, q: sylvester(a, a.T, q)}
+        ),
+        "solve_discrete_lyapunov": Row(
+            linalg.solve_discrete_lyapunov,
+            [a / 2, q],
+            {"kron": lambda a, q: _kronecker(jnp.eye(n * n) - jnp.kron(a, a), q)},
+        ),
+    }
 
 
 def _case(name: str, row: Row) -> Case:
-    return gradient_case(name, row.ours, row.plain, row.args, row.target, torch=row.torch, tolerance=1e-6)
+    return gradient_case(
+        name, row.ours, row.plain, row.args, row.target, torch=row.torch, tolerance=1e-6
+    )
 
 
 def run(quick: bool) -> Iterator[Case | str]:
@@ -155,14 +189,25 @@ def run(quick: bool) -> Iterator[Case | str]:
         yield _case(f"{name}, n = 48", row)
     a = jax.ShapeDtypeStruct((1024, 1024), float)
     ours, theirs = (
-        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda a, f=f: jax.vjp(f, a)[1], a)))
+        sum(
+            x.size * x.dtype.itemsize
+            for x in jax.tree.leaves(jax.eval_shape(lambda a, f=f: jax.vjp(f, a)[1], a))
+        )
         for f in (linalg.expm, jsl.expm)
     )
-    yield f"Residuals of expm, n = 1024: {ours / 1e6:.0f} MB, and {theirs / 1e6:.0f} MB in plain JAX."
+    yield f"Residuals of expm, n = 1024: {ours / 1e6:.0f} MB; plain JAX, {theirs / 1e6:.0f} MB."
 
     for n in 1, 2, 4, 8:
-        gaussian = Row(linalg.gaussian_logpdf, [normal(n), normal(n, seed=1), positive_definite(n)], SPELLINGS)
-        rows = factorizations(n) | equations(n) | {"expm": exponential(n, 1), "gaussian_logpdf": gaussian}
+        gaussian = Row(
+            linalg.gaussian_logpdf, [normal(n), normal(n, seed=1), positive_definite(n)], SPELLINGS
+        )
+        rows = (
+            factorizations(n)
+            | equations(n)
+            | {"expm": exponential(n, 1), "gaussian_logpdf": gaussian}
+        )
         for name, row in rows.items():
             plain = {key: in_scan(f) for key, f in row.plain.items()}
-            yield gradient_case(f"{name}, n = {n}, scan of 100", in_scan(row.ours), plain, repeated(row.args, 100))
+            yield gradient_case(
+                f"{name}, n = {n}, scan of 100", in_scan(row.ours), plain, repeated(row.args, 100)
+            )

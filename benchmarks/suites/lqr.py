@@ -51,12 +51,18 @@ def run(quick: bool) -> Iterator[Case | str]:
         return value, gradient.ravel()
 
     options = {"ftol": 0, "gtol": 1e-7}
-    result = scipy.optimize.minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+    result = scipy.optimize.minimize(
+        loss, start.ravel(), jac=True, method="L-BFGS-B", options=options
+    )
     p = scipy.linalg.solve_discrete_are(a, b, np.eye(len(a)), np.eye(len(start)))
     best = np.linalg.solve(np.eye(len(start)) + b.T @ p @ b, b.T @ p @ a)
     error = require_agreement("The fitted and Riccati gains", best.ravel(), result.x, 1e-5)
     yield f"After {result.nit} steps the gain matches SciPy's Riccati solution to {error:.0e}."
 
     spellings = {"kron": _kronecker, "doubling": _doubling}
-    baselines = {name: jax.value_and_grad(functools.partial(cost, solve=f)) for name, f in spellings.items()}
-    yield Case(f"LQR cost, {len(a)} states", jax.value_and_grad(cost), baselines, [best / 2, a, b], 0.95)
+    baselines = {
+        name: jax.value_and_grad(functools.partial(cost, solve=f)) for name, f in spellings.items()
+    }
+    yield Case(
+        f"LQR cost, {len(a)} states", jax.value_and_grad(cost), baselines, [best / 2, a, b], 0.95
+    )

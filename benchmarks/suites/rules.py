@@ -48,4 +48,6 @@ def run(quick: bool) -> Iterator[Case | str]:
         for jit in False, True:
             for wanted, argnums in {"w": [2], "a b": [0, 1], "a b w": [0, 1, 2]}.items():
                 name = f"n = {n}, {'jit' if jit else 'eager'}, for {wanted}"
-                yield gradient_case(name, lazy(CachedThunk), others, args, None, argnums=argnums, jit=jit)
+                yield gradient_case(
+                    name, lazy(CachedThunk), others, args, None, argnums=argnums, jit=jit
+                )

@@ -31,7 +31,9 @@ def test_every_flag(name, rng):
 
     args = arguments(name, rng, complex, n=3)
     directions = [normal(rng, x.shape, x.dtype) for x in args]
-    (y, dy), pullback = jax.jit(lambda: (jax.jvp(total, [args], [directions]), jax.vjp(total, args)[1]))()
+    (y, dy), pullback = jax.jit(
+        lambda: (jax.jvp(total, [args], [directions]), jax.vjp(total, args)[1])
+    )()
     step = jax.jit(lambda t: total([x + t * v for x, v in zip(args, directions)]))
     assert_close(dy, (step(1e-5) - step(-1e-5)) / 2e-5, 1e-8)
     (dxs,) = jax.jit(lambda pullback: pullback(y))(pullback)
@@ -40,7 +42,9 @@ def test_every_flag(name, rng):
 
 @pytest.mark.parametrize("name", ["gemm", "syrk", "trsm"])
 def test_at_zero_alpha_and_beta(name, rng):
-    check_rule(getattr(blas, name), *(x if x.ndim else 0.0 for x in arguments(name, rng, n=2)), modes="rev")
+    check_rule(
+        getattr(blas, name), *(x if x.ndim else 0.0 for x in arguments(name, rng, n=2)), modes="rev"
+    )
 
 
 # The products and solves in the backward pass, as a function of which arguments are wanted.
@@ -60,12 +64,18 @@ COSTS = {
 def test_no_subset_pays_for_another(name, rng):
     args = arguments(name, rng)
     for wanted in list(itertools.product([0, 1], repeat=len(args)))[1:]:
-        y, pullback = jax.eval_shape(lambda args, w=wanted: vjp(getattr(blas, name), args, np.flatnonzero(w).tolist()), args)
+        y, pullback = jax.eval_shape(
+            lambda args, w=wanted: vjp(getattr(blas, name), args, np.flatnonzero(w).tolist()), args
+        )
         counts = count_primitives(lambda pullback, dy: pullback(dy), pullback, y)
         products, solves = COSTS[name](*wanted)
         assert counts["triangular_solve"] == solves
         # An outer product of vectors may be spelled without `dot_general`.
-        assert products - (name[-1] == "v" and wanted[name == "gemv"]) <= counts["dot_general"] <= products
+        assert (
+            products - (name[-1] == "v" and wanted[name == "gemv"])
+            <= counts["dot_general"]
+            <= products
+        )
 
 
 def test_gemm_keeps_only_alpha_and_b_for_a(rng):
@@ -79,7 +89,11 @@ def test_gemm_keeps_only_alpha_and_b_for_a(rng):
         ("herk", {}, lambda k, a: k * a @ a.T.conj()),
         ("syr2k", {}, lambda k, a, b: k * (a @ b.T + b @ a.T)),
         ("trmm", {}, lambda k, a, b: k * jnp.tril(a) @ b),
-        ("trmm", {"lower": False, "unit_diagonal": True}, lambda k, a, b: k * (jnp.triu(a, 1) @ b + b)),
+        (
+            "trmm",
+            {"lower": False, "unit_diagonal": True},
+            lambda k, a, b: k * (jnp.triu(a, 1) @ b + b),
+        ),
         ("trsm", {"trans": "C"}, lambda k, a, b: k * jnp.linalg.solve(jnp.tril(a).T.conj(), b)),
     ],
 )
@@ -91,5 +105,7 @@ def test_large_enough_for_panels(name, flags, plain, rng):
         y, pullback = jax.vjp(f, *args)
         return y, *pullback(dy)
 
-    for got, expected in zip(jax.jit(lambda: run(lambda *args: getattr(blas, name)(*args, **flags)))(), run(plain)):
+    for got, expected in zip(
+        jax.jit(lambda: run(lambda *args: getattr(blas, name)(*args, **flags)))(), run(plain)
+    ):
         assert_close(got, expected)

@@ -18,7 +18,11 @@ CHOICES |= dict.fromkeys(["trans", "trans_a", "trans_b"], "NTC")
 
 
 def all_flags(name):
-    choices = {key: CHOICES[key] for key in inspect.signature(getattr(blas, name)).parameters if key in CHOICES}
+    choices = {
+        key: CHOICES[key]
+        for key in inspect.signature(getattr(blas, name)).parameters
+        if key in CHOICES
+    }
     if name.endswith("k"):  # what the reference BLAS allows
         choices["trans"] = "NC" if name.startswith("he") else "NT"
     return [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
@@ -27,7 +31,11 @@ def all_flags(name):
 def oriented(name, args, flags):
     """The catalog's arguments, transposed to suit the flags."""
     turn = {1: flags.get("trans", flags.get("trans_a", "N")) != "N" and not name.startswith("tr")}
-    turn[2] = flags.get("trans_b", "N") != "N" or flags.get("side") == "R" or (name.endswith("2k") and turn[1])
+    turn[2] = (
+        flags.get("trans_b", "N") != "N"
+        or flags.get("side") == "R"
+        or (name.endswith("2k") and turn[1])
+    )
     turn[4] = flags.get("side") == "R"
     return [x.mT if turn.get(i) else x for i, x in enumerate(args)]
 
@@ -41,7 +49,9 @@ def reference(name, args, flags):
     if name == "asum" and is_complex:
         return dzasum(*args)
     real_name = name.replace("her", "syr").replace("hem", "sym").removesuffix("c")
-    f = get_blas_funcs({"dot": "dotu", "ger": "geru"}.get(name, name) if is_complex else real_name, dtype=dtype)
+    f = get_blas_funcs(
+        {"dot": "dotu", "ger": "geru"}.get(name, name) if is_complex else real_name, dtype=dtype
+    )
     options = {key: "NTCLR".index(x) % 3 if isinstance(x, str) else x for key, x in flags.items()}
     if "unit_diagonal" in options:
         options["diag"] = options.pop("unit_diagonal")
@@ -55,7 +65,9 @@ def reference(name, args, flags):
     result = f(*args, **options)
     if name.endswith("k"):
         half = np.tril(result, -1) if flags["lower"] else np.triu(result, 1)
-        result = half + (adjoint(half) if name.startswith("he") else half.T) + np.diag(result.diagonal())
+        result = (
+            half + (adjoint(half) if name.startswith("he") else half.T) + np.diag(result.diagonal())
+        )
     return result
 
 
@@ -64,7 +76,9 @@ def reference(name, args, flags):
 def test_against_scipy(name, dtype, rng):
     args, f = arguments(name, rng, dtype), getattr(blas, name)
     cases = [(oriented(name, args, flags), flags) for flags in all_flags(name)]
-    results = jax.jit(lambda all_args: [f(*a, **flags) for a, (_, flags) in zip(all_args, cases)])([a for a, _ in cases])
+    results = jax.jit(lambda all_args: [f(*a, **flags) for a, (_, flags) in zip(all_args, cases)])(
+        [a for a, _ in cases]
+    )
     for result, case in zip(results, cases):
         assert result.real.dtype == args[-1].real.dtype
         assert_close(result, reference(name, *case), 100 * np.finfo(dtype).eps)
@@ -100,7 +114,16 @@ def test_c_is_not_read_when_beta_is_zero(name, rng):
         assert_close(got, right)
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [(np.float64, 1e300), (np.float64, 1e-300), (np.float32, 1e37), (np.float32, 1e-36), (np.float16, 1e4)])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [
+        (np.float64, 1e300),
+        (np.float64, 1e-300),
+        (np.float32, 1e37),
+        (np.float32, 1e-36),
+        (np.float16, 1e4),
+    ],
+)
 def test_nrm2_neither_overflows_nor_underflows(dtype, scale):
     value, gradient = jax.value_and_grad(blas.nrm2)((np.array([3, 4]) * scale).astype(dtype))
     assert value.dtype == dtype
@@ -115,18 +138,28 @@ def test_norms_at_zero_and_infinity():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("name", ["dot", "nrm2", "asum", "gemv", "ger", "symm", "syrk", "trmm", "trsm"])
+@pytest.mark.parametrize(
+    "name", ["dot", "nrm2", "asum", "gemv", "ger", "symm", "syrk", "trmm", "trsm"]
+)
 def test_half_precision(name, dtype, rng):
     args = [abs(x).astype(dtype) for x in arguments(name, rng)]  # so that sums do not cancel
     f = jax.jit(jax.value_and_grad(lambda args: (getattr(blas, name)(*args) ** 2).sum()))
-    for got, expected in zip(jax.tree.leaves(f(args)), jax.tree.leaves(f([x.astype(float) for x in args]))):
+    for got, expected in zip(
+        jax.tree.leaves(f(args)), jax.tree.leaves(f([x.astype(float) for x in args]))
+    ):
         assert got.dtype == dtype
         assert_close(got.astype(float), expected, 16 * float(jnp.finfo(dtype).eps))
 
 
 def test_promotion_and_loose_input():
     ints, singles = np.array([[1, 2], [3, 4]], np.int32), np.float32([[1, 2], [3, 4]])
-    for alpha, a, b in [(2, ints, ints), (2.0, ints, singles), (2j, singles, singles), (np.float64(2), singles, ints), (2, ints.tolist(), singles)]:
+    for alpha, a, b in [
+        (2, ints, ints),
+        (2.0, ints, singles),
+        (2j, singles, singles),
+        (np.float64(2), singles, ints),
+        (2, ints.tolist(), singles),
+    ]:
         expected = alpha * jnp.asarray(a) @ jnp.asarray(b).T
         result = blas.gemm(alpha, a, b, trans_b="t")
         assert result.dtype == expected.dtype and (result == expected).all()
@@ -137,7 +170,10 @@ def test_promotion_and_loose_input():
 
 def test_precision_reaches_every_product(rng):
     def loss(a):
-        return sum(f(1.0, a, a, precision="highest").sum() for f in (blas.gemm, blas.symm, blas.trmm, blas.syr2k))
+        return sum(
+            f(1.0, a, a, precision="highest").sum()
+            for f in (blas.gemm, blas.symm, blas.trmm, blas.syr2k)
+        )
 
     text = str(jax.make_jaxpr(jax.grad(loss))(normal(rng, (3, 3))))
     assert text.count("dot_general") == text.count("precision=(Precision.HIGHEST") > 0

@@ -18,7 +18,9 @@ SCALAR = jax.ShapeDtypeStruct((), np.float64)
 
 
 def scaled(folder, k=2.0, **options):
-    return memoize(lambda x: jax.jit(lambda x: jax.nn.relu(x * k))(x).sum(), store=folder, **options)
+    return memoize(
+        lambda x: jax.jit(lambda x: jax.nn.relu(x * k))(x).sum(), store=folder, **options
+    )
 
 
 def entries(folder):
@@ -28,7 +30,12 @@ def entries(folder):
 @pytest.mark.parametrize("k", [2.0, np.full(2000, 2.0)], ids=["literal", "array"])
 def test_an_edited_function_never_gets_old_results(tmp_path, k):
     edited = k + (np.arange(np.size(k)) == np.size(k) // 2).reshape(np.shape(k))
-    for constant, options, hits in [(k, {}, 0), (k, {}, 1), (edited, {}, 0), (k, {"version": 2}, 0)]:
+    for constant, options, hits in [
+        (k, {}, 0),
+        (k, {}, 1),
+        (edited, {}, 0),
+        (k, {"version": 2}, 0),
+    ]:
         f = scaled(tmp_path, constant, **options)
         assert f(1.0) == np.sum(constant) and f.cache_info().hits == hits
 
@@ -46,13 +53,17 @@ def test_untraceable_code_needs_a_version(tmp_path):
         memoize(np.sin, store=tmp_path, result_shape=SCALAR)
     with pytest.raises(ValueError, match="version="):
         memoize(lambda x: jax.pure_callback(np.sin, SCALAR, x), store=tmp_path)(1.0)
-    f = memoize(lambda x, how: x, store=tmp_path, result_shape=SCALAR, version=1, static_argnames="how")
+    f = memoize(
+        lambda x, how: x, store=tmp_path, result_shape=SCALAR, version=1, static_argnames="how"
+    )
     with pytest.raises(ValueError, match="repr"):
         f(1.0, object())
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "text", "other entry", "pickle"])
+@pytest.mark.parametrize(
+    "damage", ["empty", "truncated", "flipped", "text", "other entry", "pickle"]
+)
 def test_a_damaged_file_is_computed_again(tmp_path, damage, wrap):
     scaled(tmp_path)(1.0)
     (file,) = entries(tmp_path)
@@ -63,7 +74,15 @@ def test_a_damaged_file_is_computed_again(tmp_path, damage, wrap):
         np.savez(file, np.array([{}]), format=1, name=file.name)
     else:
         flipped = data.replace(np.float64(2).tobytes(), np.float64(3).tobytes())
-        file.write_bytes({"empty": b"", "truncated": data[:-30], "flipped": flipped, "text": b"hello", "other entry": other.read_bytes()}[damage])
+        file.write_bytes(
+            {
+                "empty": b"",
+                "truncated": data[:-30],
+                "flipped": flipped,
+                "text": b"hello",
+                "other entry": other.read_bytes(),
+            }[damage]
+        )
     with pytest.warns(RuntimeWarning, match="cannot read"):
         assert wrap(scaled(tmp_path))(1.0) == 2
     f = scaled(tmp_path)
@@ -99,7 +118,8 @@ def test_clearing_deletes_only_its_own_entries(tmp_path):
 
 WORKER = """
 import os, signal, sys, pathlib, jax, thunks
-f = thunks.memoize(lambda x: jax.nn.softplus(x) + jax.numpy.arange(3), store=pathlib.Path(sys.argv[1]))
+folder = pathlib.Path(sys.argv[1])
+f = thunks.memoize(lambda x: jax.nn.softplus(x) + jax.numpy.arange(3), store=folder)
 for x in range(20):
     if sys.argv[2] == "die" and x == 10:
         os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)

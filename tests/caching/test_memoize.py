@@ -49,7 +49,13 @@ class Cube:
 def test_eager_and_compiled_calls_share_entries(options):
     cube = Cube(**options)
     compiled = jax.jit(cube.f)
-    assert [cube.f(2.0), compiled(2.0), compiled(3.0), cube.f(np.float64(3)), cube.f(x=jnp.array(2.0))] == [8, 8, 27, 27, 8]
+    assert [
+        cube.f(2.0),
+        compiled(2.0),
+        compiled(3.0),
+        cube.f(np.float64(3)),
+        cube.f(x=jnp.array(2.0)),
+    ] == [8, 8, 27, 27, 8]
     assert cube.runs == 2 and cube.f.cache_info() == (3, 2, 16, 2)
     cube.f.clear_cache(disk=True)
     assert cube.f.cache_info() == (0, 0, 16, 0)
@@ -138,7 +144,14 @@ def test_keys_are_bitwise(options, wrap):
 @wraps
 def test_every_dtype_survives(options, wrap):
     f = memoize(lambda tree: tree, **options)
-    tree = [jnp.array([True, False]), jnp.bfloat16(1.5), jnp.array([1 - 2j]), jnp.zeros((0, 2)), jnp.int8(-3), jax.random.key(1)]
+    tree = [
+        jnp.array([True, False]),
+        jnp.bfloat16(1.5),
+        jnp.array([1 - 2j]),
+        jnp.zeros((0, 2)),
+        jnp.int8(-3),
+        jax.random.key(1),
+    ]
     for _ in range(2):
         for got, expected in zip(wrap(f)(tree), tree):
             assert got.dtype == expected.dtype and (got == expected).all()
@@ -154,7 +167,9 @@ def test_a_python_scalar_stays_weak():
 
 
 def test_static_arguments(options):
-    f = memoize(lambda x, n, *, how: getattr(jnp, how)(x) * n, static_argnames=["n", "how"], **options)
+    f = memoize(
+        lambda x, n, *, how: getattr(jnp, how)(x) * n, static_argnames=["n", "how"], **options
+    )
     assert [f(2, 1, how="square"), f(2, n=1, how="square"), f(2, 3, how="negative")] == [4, 4, -6]
     assert f.cache_info().misses == 2 and f(2, 1.0, how="square").dtype == float
 
@@ -175,7 +190,9 @@ def test_a_closed_over_tracer_is_part_of_the_key(options):
 @wraps
 def test_numpy_function_with_a_rule(options, wrap):
     calls = []
-    sine = memoize(lambda x: calls.append(type(x)) or np.sin(x), result_shape=SCALAR, version=1, **options)
+    sine = memoize(
+        lambda x: calls.append(type(x)) or np.sin(x), result_shape=SCALAR, version=1, **options
+    )
     f = thunks.custom_vjp(sine)
     f.defrule(lambda x: (f(x), lambda dy: (dy * jnp.cos(x),)))
     x = jnp.array([1.0, 2.0, 1.0])
@@ -187,7 +204,9 @@ def test_numpy_function_with_a_rule(options, wrap):
         jax.jit(lambda w: memoize(lambda x: w * x, result_shape=SCALAR)(1.0))(1.0)
 
 
-@pytest.mark.parametrize("limit", [{"maxsize": 2}, {"max_bytes": 16}, {"maxsize": 2, "store": "DEVICE"}])
+@pytest.mark.parametrize(
+    "limit", [{"maxsize": 2}, {"max_bytes": 16}, {"maxsize": 2, "store": "DEVICE"}]
+)
 def test_least_recently_used_goes_first(limit):
     cube = Cube(**limit)
     for x, runs in [(1.0, 1), (2.0, 2), (1.0, 2), (3.0, 3), (1.0, 3), (2.0, 4)]:
@@ -210,7 +229,12 @@ def test_donating_a_result_loses_nothing():
 @pytest.mark.parametrize("store", ["host", "device"])
 def test_threads_that_miss_together_compute_once(store):
     calls, start = [], threading.Barrier(8)
-    f = memoize(lambda x: calls.append(1) or threading.Event().wait(0.1) or x, result_shape=SCALAR, store=store, maxsize=4)
+    f = memoize(
+        lambda x: calls.append(1) or threading.Event().wait(0.1) or x,
+        result_shape=SCALAR,
+        store=store,
+        maxsize=4,
+    )
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda _: (start.wait(), f(1.0))[1], range(8))) == [1] * 8
     assert len(calls) == 1 and f.cache_info()[:2] == (7, 1)
@@ -233,7 +257,9 @@ def test_a_miss_that_raises_stores_nothing(wrap):
 
 
 def test_the_device_store_makes_no_callback():
-    assert "callback" not in jax.jit(memoize(jnp.sin, store="device", maxsize=4)).lower(1.0).as_text()
+    assert (
+        "callback" not in jax.jit(memoize(jnp.sin, store="device", maxsize=4)).lower(1.0).as_text()
+    )
 
 
 def test_settings_are_part_of_the_key():
@@ -270,7 +296,10 @@ def test_clearing_frees_this_function_alone():
         (lambda: memoize(lambda x: x, static_argnames="x")([]), "not hashable"),
         (lambda: memoize(lambda x: np.sin(x))(1.0), "result_shape"),
         (lambda: memoize(np.sin, result_shape=SCALAR)(np.ones(2)), "returned shapes"),
-        (lambda: jax.vmap(memoize(lambda x: lax.psum(x, "i")), axis_name="i")(np.ones(2)), "collective"),
+        (
+            lambda: jax.vmap(memoize(lambda x: lax.psum(x, "i")), axis_name="i")(np.ones(2)),
+            "collective",
+        ),
     ],
 )
 def test_bad_input(attempt, message):

@@ -9,7 +9,14 @@ import pytest
 import scipy.linalg as sl
 
 from tests.catalog import arguments
-from tests.helpers import adjoint, assert_close, count_primitives, normal, positive_definite, with_spectrum
+from tests.helpers import (
+    adjoint,
+    assert_close,
+    count_primitives,
+    normal,
+    positive_definite,
+    with_spectrum,
+)
 from thunks import linalg
 from thunks.testing import check_rule
 
@@ -45,18 +52,25 @@ def test_a_shared_covariance_makes_no_batch_of_matrices(batch, rng):
     assert "7,3,3]" not in str(jax.make_jaxpr(gradient)(cov))
 
 
-@pytest.mark.parametrize("name", ["solve", "solve_pd", "solve_sylvester", "solve_discrete_lyapunov"])
+@pytest.mark.parametrize(
+    "name", ["solve", "solve_pd", "solve_sylvester", "solve_discrete_lyapunov"]
+)
 def test_arguments_share_the_adjoint_solve_and_the_factors(name, rng):
     args = arguments(name, rng)
     y, pullback = jax.vjp(getattr(linalg, name), *args)
     counts = count_primitives(pullback, y)
     assert not counts["lu"] + counts["cholesky"] + counts["schur"]
-    assert counts["triangular_solve"] == (4 if counts["custom_linear_solve"] else 2)  # both of its directions
+    assert counts["triangular_solve"] == (
+        4 if counts["custom_linear_solve"] else 2
+    )  # both of its directions
 
 
 def cofactors(a):
     n = len(a)
-    minors = [[np.linalg.det(np.delete(np.delete(a, i, 0), j, 1)) * (-1) ** (i + j) for j in range(n)] for i in range(n)]
+    minors = [
+        [np.linalg.det(np.delete(np.delete(a, i, 0), j, 1)) * (-1) ** (i + j) for j in range(n)]
+        for i in range(n)
+    ]
     return np.array(minors)
 
 
@@ -68,7 +82,9 @@ def test_det_at_every_rank(n, dtype, rng):
     v = normal(rng, (n, n), dtype)
     matrices = [normal(rng, (n, r), dtype) @ normal(rng, (r, n), dtype) for r in range(n + 1)]
     matrices += [np.eye(n, k=1, dtype=dtype), np.triu(v, 1), np.ones((n, n), dtype)]
-    np.testing.assert_allclose(jax.vmap(gradient)(np.stack(matrices)), [*map(cofactors, matrices)], atol=1e-10)
+    np.testing.assert_allclose(
+        jax.vmap(gradient)(np.stack(matrices)), [*map(cofactors, matrices)], atol=1e-10
+    )
     for a in matrices:
         expected = (cofactors(a + 1e-5 * v) - cofactors(a - 1e-5 * v)) / 2e-5
         np.testing.assert_allclose(hessian(a, v), expected, atol=1e-6)
@@ -83,21 +99,31 @@ def test_second_derivative_of_det_when_singular(modes):
 def test_cofactors_when_the_determinant_is_out_of_range():
     assert jax.grad(linalg.det)(np.diag([0.0, 2, 3, 4]))[0, 0] == 24
     for k in np.float32([1e-11, 1e11]):
-        assert_close(jax.grad(linalg.det)(k * np.eye(4, dtype=np.float32)), np.float64(k) ** 3 * np.eye(4), 1e-5)
+        assert_close(
+            jax.grad(linalg.det)(k * np.eye(4, dtype=np.float32)),
+            np.float64(k) ** 3 * np.eye(4),
+            1e-5,
+        )
     assert_close(linalg.det(np.diag([1e200, 1e200, 1e-200, -1e-200])), -1)
 
 
 def test_least_squares_with_tied_singular_values():
-    gradient = jax.grad(lambda a: linalg.least_squares(a, jnp.array([1.0, 2, 3])).sum())(np.eye(3, 2))
+    gradient = jax.grad(lambda a: linalg.least_squares(a, jnp.array([1.0, 2, 3])).sum())(
+        np.eye(3, 2)
+    )
     assert_close(gradient, [[-1, -2], [-1, -2], [3, 3]])
 
 
 @pytest.mark.parametrize(("m", "rank", "n"), [(3, 2, 4), (20, 18, 18), (19, 5, 22)])
 def test_least_squares_at_fixed_rank(m, rank, n, rng):
-    left, right, b, dleft, dright = (normal(rng, shape, complex) for shape in [(m, rank), (rank, n), (m,), (m, rank), (rank, n)])
+    left, right, b, dleft, dright = (
+        normal(rng, shape, complex) for shape in [(m, rank), (rank, n), (m,), (m, rank), (rank, n)]
+    )
 
     def f(t):
-        return linalg.least_squares((left + t * dleft) @ (right + t * dright), (1 + t) * b, rcond=1e-10)
+        return linalg.least_squares(
+            (left + t * dleft) @ (right + t * dright), (1 + t) * b, rcond=1e-10
+        )
 
     assert_close(f(0.0), sl.lstsq(left @ right, b, cond=1e-10)[0])
     check_rule(f, 0.01)
@@ -107,4 +133,6 @@ def test_least_squares_is_backward_stable(rng):
     u, v = (np.linalg.qr(normal(rng, (m, 20)))[0] for m in (40, 20))
     a, x = u * np.logspace(0, -10, 20) @ v, normal(rng, 20)
     assert_close(linalg.least_squares(a, a @ x), x, 1e-5)
-    assert_close(linalg.least_squares(a, a @ x, rcond=1e-4), sl.lstsq(a, a @ x, cond=1e-4)[0], 1e-10)
+    assert_close(
+        linalg.least_squares(a, a @ x, rcond=1e-4), sl.lstsq(a, a @ x, cond=1e-4)[0], 1e-10
+    )

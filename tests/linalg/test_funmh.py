@@ -21,8 +21,16 @@ FUNCTIONS = {
     "sqrt": (linalg.sqrtmh, mpmath.sqrt, 4),
     "invsqrt": (linalg.invsqrtmh, lambda x: x**-0.5, 0.1),
     "pow": (lambda a: linalg.powmh(a, 2.5), lambda x: x**2.5, 4),
-    "steep": (lambda a: linalg.funmh(lambda w: jnp.tanh(50 * w), a), lambda x: mpmath.tanh(50 * x), 0.01),
-    "cancelling": (lambda a: linalg.funmh(lambda w: jnp.exp(w) - 1, a), lambda x: mpmath.exp(x) - 1, 0),
+    "steep": (
+        lambda a: linalg.funmh(lambda w: jnp.tanh(50 * w), a),
+        lambda x: mpmath.tanh(50 * x),
+        0.01,
+    ),
+    "cancelling": (
+        lambda a: linalg.funmh(lambda w: jnp.exp(w) - 1, a),
+        lambda x: mpmath.exp(x) - 1,
+        0,
+    ),
 }
 
 
@@ -36,7 +44,10 @@ def exact_derivatives(f, a, e):
     with mpmath.workdps(80):
         h = mpmath.mpf(10) ** -25
         up, here, down = at(h), at(0), at(-h)
-        return [np.array(x.tolist(), float) for x in ((up - down) / (2 * h), (up - 2 * here + down) / h**2)]
+        return [
+            np.array(x.tolist(), float)
+            for x in ((up - down) / (2 * h), (up - 2 * here + down) / h**2)
+        ]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -52,7 +63,9 @@ def test_at_every_gap(name, rng):
     for gap in [0, *np.logspace(-16, 0, 33)]:
         a = with_spectrum(rng, [x, x + gap, x + 2.5 * gap, x + 1.5])
         a = (a + a.T) / 2
-        for got, expected, tolerance in zip(derivatives(a), exact_derivatives(exact, a, e), [1e-11, 1e-8]):
+        for got, expected, tolerance in zip(
+            derivatives(a), exact_derivatives(exact, a, e), [1e-11, 1e-8]
+        ):
             assert_close(got, expected, tolerance)
 
 
@@ -87,7 +100,11 @@ def test_kinks_and_periods():
 
 def test_third_derivative_away_from_ties():
     f = jax.grad(jax.grad(jax.grad(lambda t: linalg.expmh(jnp.array([[1, t], [t, -1]])).trace())))
-    assert_close(jax.jit(f)(0.5), float(mpmath.diff(lambda t: 2 * mpmath.cosh(mpmath.sqrt(1 + t * t)), 0.5, 3)), 1e-9)
+    assert_close(
+        jax.jit(f)(0.5),
+        float(mpmath.diff(lambda t: 2 * mpmath.cosh(mpmath.sqrt(1 + t * t)), 0.5, 3)),
+        1e-9,
+    )
 
 
 @pytest.mark.parametrize("f", [linalg.invsqrtmh, lambda a: linalg.powmh(a, 0.3, rtol=1e-10)])

@@ -34,8 +34,12 @@ def test_expm_is_as_accurate_as_scipy(rng):
     matrices, e = np.stack(list(hard_matrices(rng))), normal(rng, (4, 4))
     for a, *ours in zip(matrices, *jax.jvp(linalg.expm, (matrices,), (e + 0 * matrices,))):
         with mpmath.workdps(80):
-            block = np.array(mpmath.expm(mpmath.matrix(np.block([[a, e], [0 * a, a]]).tolist())).tolist(), float)
-        for got, theirs, exact in zip(ours, (sl.expm(a), sl.expm_frechet(a, e)[1]), (block[:4, :4], block[:4, 4:])):
+            block = np.array(
+                mpmath.expm(mpmath.matrix(np.block([[a, e], [0 * a, a]]).tolist())).tolist(), float
+            )
+        for got, theirs, exact in zip(
+            ours, (sl.expm(a), sl.expm_frechet(a, e)[1]), (block[:4, :4], block[:4, 4:])
+        ):
             assert_close(got, exact, max(1e-14, 10 * abs(theirs - exact).max() / abs(exact).max()))
 
 
@@ -45,7 +49,10 @@ def test_expm_with_many_squarings(rng):
 
 
 def test_closed_form_gradients():
-    assert_close(jax.grad(lambda a: linalg.sqrtm(a).sum())(np.diag([4.0, 9])), [[1 / 4, 1 / 5], [1 / 5, 1 / 6]])
+    assert_close(
+        jax.grad(lambda a: linalg.sqrtm(a).sum())(np.diag([4.0, 9])),
+        [[1 / 4, 1 / 5], [1 / 5, 1 / 6]],
+    )
     gradient = jax.grad(lambda a: linalg.solve_sylvester(a, np.diag([3, 4]), np.ones((2, 2))).sum())
     assert_close(gradient(np.array([[1.0, 1], [0, 2]])), [[-1 / 12] * 2, [-47 / 900] * 2])
 
@@ -58,7 +65,9 @@ def test_sqrtm_of_awkward_matrices():
     assert np.isnan(linalg.sqrtm([[0, 1], [0, 0]])).any()
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("solve_sylvester", float), ("solve_discrete_lyapunov", complex)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("solve_sylvester", float), ("solve_discrete_lyapunov", complex)]
+)
 def test_equations_large_enough_for_schur(name, dtype, rng):
     args = arguments(name, rng, dtype, n=9)
     if name == "solve_sylvester":
@@ -69,7 +78,13 @@ def test_equations_large_enough_for_schur(name, dtype, rng):
 @pytest.mark.parametrize("kind", ["random", "cycle", "jordan", "zero", "tiny"])
 def test_schur_without_lapack(kind, rng):
     x = normal(rng, (12, 12))
-    a = {"random": x, "cycle": np.roll(np.eye(12), 1, 0), "jordan": np.eye(12, k=-1), "zero": 0 * x, "tiny": 1e-200 * x}[kind] + 0j
+    a = {
+        "random": x,
+        "cycle": np.roll(np.eye(12), 1, 0),
+        "jordan": np.eye(12, k=-1),
+        "zero": 0 * x,
+        "tiny": 1e-200 * x,
+    }[kind] + 0j
     t, u = jax.jit(by_qr_iteration)(a)
     assert not np.tril(t, -1).any()
     assert_close(u @ adjoint(u), np.eye(12), 1e-13)

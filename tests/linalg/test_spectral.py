@@ -41,7 +41,9 @@ def test_svd_squares_nothing(k):
         u, _, vh = linalg.svd(a)
         return (u @ vh)[0, 1]
 
-    assert_close(jax.grad(f)(np.float32(k * np.diag([3, 1]))), np.array([[0, 0.25], [-0.25, 0]]) / k, 1e-5)
+    assert_close(
+        jax.grad(f)(np.float32(k * np.diag([3, 1]))), np.array([[0, 0.25], [-0.25, 0]]) / k, 1e-5
+    )
 
 
 def second_order(f, a, rng):
@@ -54,14 +56,20 @@ def second_order(f, a, rng):
         return (y.real + y.imag).sum()
 
     value, h = jax.jit(loss), 1e-4
-    expected = sum(i * j * value(a + h * (i * u + j * v)) for i in (1, -1) for j in (1, -1)) / (4 * h * h)
+    expected = sum(i * j * value(a + h * (i * u + j * v)) for i in (1, -1) for j in (1, -1)) / (
+        4 * h * h
+    )
 
     @jax.jit
     def derivatives(a):
         def slope(a):
             return (jax.grad(loss)(a) * u).sum().real
 
-        return slope(a), (jax.grad(slope)(a) * v).sum().real, jax.jvp(lambda a: jax.jvp(loss, (a,), (u,))[1], (a,), (v,))[1]
+        return (
+            slope(a),
+            (jax.grad(slope)(a) * v).sum().real,
+            jax.jvp(lambda a: jax.jvp(loss, (a,), (u,))[1], (a,), (v,))[1],
+        )
 
     slope, *curvatures = derivatives(a)
     assert_close(slope, (value(a + 1e-6 * u) - value(a - 1e-6 * u)) / 2e-6, 1e-7)
@@ -74,14 +82,22 @@ def test_eigh_with_unused_ties(rotate, rng):
     second_order(top_eigenpair, with_spectrum(rng, w, complex) if rotate else np.diag(w), rng)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((5, 5), complex), ((7, 5), float), ((5, 6), complex)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((5, 5), complex), ((7, 5), float), ((5, 6), complex)]
+)
 def test_svd_with_unused_ties_and_zeros(shape, dtype, rng):
-    second_order(top_triple, np.eye(*shape, dtype=dtype) @ np.diag([3.0, 1, 1, 0, 0, 0][: shape[1]]), rng)
+    second_order(
+        top_triple, np.eye(*shape, dtype=dtype) @ np.diag([3.0, 1, 1, 0, 0, 0][: shape[1]]), rng
+    )
 
 
 @pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4)])
 def test_polar_at_ties(shape, rng):
-    second_order(lambda a: jnp.concatenate([x.ravel() for x in linalg.polar(a)]), 2 * np.eye(*shape, dtype=complex), rng)
+    second_order(
+        lambda a: jnp.concatenate([x.ravel() for x in linalg.polar(a)]),
+        2 * np.eye(*shape, dtype=complex),
+        rng,
+    )
 
 
 def test_the_extra_columns_of_a_full_svd_span_a_smooth_subspace(rng):

@@ -15,7 +15,10 @@ from thunks import linalg
 def gaussian(x, mean, cov):
     r = x - mean
     if np.iscomplexobj(cov):  # the same density, on real and imaginary parts
-        r, cov = np.concatenate([r.real, r.imag]), np.block([[cov.real, -cov.imag], [cov.imag, cov.real]]) / 2
+        r, cov = (
+            np.concatenate([r.real, r.imag]),
+            np.block([[cov.real, -cov.imag], [cov.imag, cov.real]]) / 2,
+        )
     return multivariate_normal(cov=cov).logpdf(r)
 
 
@@ -47,13 +50,18 @@ SCIPY = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "n", "k"), [(np.float64, 1, 1), (np.complex64, 3, 5), (np.float64, 21, 18), (np.complex128, 18, 21)])
+@pytest.mark.parametrize(
+    ("dtype", "n", "k"),
+    [(np.float64, 1, 1), (np.complex64, 3, 5), (np.float64, 21, 18), (np.complex128, 18, 21)],
+)
 @pytest.mark.parametrize("name", LINALG)
 def test_against_scipy(name, dtype, n, k, rng):
     args = arguments(name, rng, dtype, n=n, k=k)
     exact = [x.astype(np.promote_types(x.dtype, float)) for x in args]
     expected = (SCIPY.get(name) or getattr(sl, name))(*exact)
-    for got, right in zip(jax.tree.leaves(jax.jit(function(name))(*args)), jax.tree.leaves(expected), strict=True):
+    for got, right in zip(
+        jax.tree.leaves(jax.jit(function(name))(*args)), jax.tree.leaves(expected), strict=True
+    ):
         assert got.real.dtype == args[0].real.dtype
         assert_close(got, right, 1e-4 if dtype == np.complex64 else 1e-11)
 
@@ -78,7 +86,9 @@ def test_results_scale_in_float32(name, rng):
 
         y, pullback = jax.vjp(f, *(k * x for x in args))
         weights = jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape)
-        return y / k**degree, *(dx * k ** (1 - degree / 2) for dx in pullback(weights * k ** (-degree / 2)))
+        return y / k**degree, *(
+            dx * k ** (1 - degree / 2) for dx in pullback(weights * k ** (-degree / 2))
+        )
 
     for k in np.float32([1e-20, 1e20]):
         for got, expected in zip(run(k), run(np.float32(1))):
@@ -133,7 +143,9 @@ def test_outside_the_domain_is_nan(name):
     assert np.isnan(f(a).ravel()[0]) and np.isnan(jax.grad(lambda a: f(a).sum())(a)).any()
 
 
-@pytest.mark.parametrize("name", ["det", "expm", "least_squares", "polar", "sqrtm", "sqrtmh", "solve_sylvester"])
+@pytest.mark.parametrize(
+    "name", ["det", "expm", "least_squares", "polar", "sqrtm", "sqrtmh", "solve_sylvester"]
+)
 def test_nan_is_not_swallowed(name, rng):
     first, *rest = arguments(name, rng, n=20, k=18)
     first[0, 0] = np.nan

@@ -37,10 +37,17 @@ def test_report_after_the_function_was_jitted_and_called(style):
     report = thunks.explain(lambda a, b, p: model(model(a, b, p), b, p).sum(), *ARGS)
     first, second = report.rules
     assert first == second and first.name == "model"
-    assert first.cotangents == {"a": "forced", "b": "skipped", "p['c']": "wasted", "p['d']": "skipped"}
+    assert first.cotangents == {
+        "a": "forced",
+        "b": "skipped",
+        "p['c']": "wasted",
+        "p['d']": "skipped",
+    }
     assert [r.shape for r in first.residuals] == [(4, 8)] * (1 if style == "defrule" else 2)
     assert first.residuals[0].nbytes == 256
-    assert report.advice == ("model: the cotangent of p['c'] was computed but not wanted: make this a thunk",)
+    assert report.advice == (
+        "model: the cotangent of p['c'] was computed but not wanted: make this a thunk",
+    )
     assert "256 bytes" in str(report) and report.advice[0] in str(report)
 
 

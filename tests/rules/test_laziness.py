@@ -60,7 +60,10 @@ def test_only_wanted_thunks_run(style, wrap):
 def test_laziness_is_leaf_by_leaf(style):
     def rule(p, n):
         missing = thunks.not_implemented("no rule for b")
-        return p["a"] * p["b"], lambda dy: (Thunk(lambda: {"a": dy * p["b"], "b": missing}), missing)
+        return p["a"] * p["b"], lambda dy: (
+            Thunk(lambda: {"a": dy * p["b"], "b": missing}),
+            missing,
+        )
 
     f = define(style, lambda p, n: p["a"] * p["b"], rule)
     assert jax.grad(lambda a: f({"a": a, "b": 3.0}, 1.0))(2.0) == 3
@@ -82,7 +85,10 @@ def test_only_residuals_that_are_read_are_kept(wrap):
 
     f = wrap(define("defrule", jnp.matmul, rule))
     a, b = jnp.ones((2, 3)), jnp.ones((3, 5))
-    for pullback, kept in [(jax.vjp(lambda a: f(a, b), a)[1], b), (jax.vjp(lambda b: f(a, b), b)[1], a)]:
+    for pullback, kept in [
+        (jax.vjp(lambda a: f(a, b), a)[1], b),
+        (jax.vjp(lambda b: f(a, b), b)[1], a),
+    ]:
         assert [x.shape for x in jax.tree.leaves(pullback)] == [kept.shape]
 
 
@@ -134,7 +140,9 @@ def test_unused_outputs_bring_no_nan(wrap, symbolic_zeros, count):
     def rule(x):
         def pullback(dys):
             slopes = 0.5 / jnp.sqrt(x), *range(1, count)
-            return (sum(jnp.where(True, dy, 0) * s for dy, s in zip(dys, slopes) if dy is not None),)
+            return (
+                sum(jnp.where(True, dy, 0) * s for dy, s in zip(dys, slopes) if dy is not None),
+            )
 
         return fun(x), pullback
 
@@ -179,7 +187,9 @@ def test_optimize_remat_runs_the_plain_function_when_residuals_are_dead(batch):
 
 
 def test_a_shared_matrix_is_summed_over_the_batch_in_one_product(rng):
-    f = define("defrule", jnp.matmul, lambda a, x: (a @ x, lambda dy: (dy[:, None] @ x[None], None)))
+    f = define(
+        "defrule", jnp.matmul, lambda a, x: (a @ x, lambda dy: (dy[:, None] @ x[None], None))
+    )
     a, xs = rng.normal(size=(3, 3)), rng.normal(size=(7, 3))
     grad = jax.grad(lambda a: jnp.sin(jax.vmap(f, (None, 0))(a, xs)).sum())
     np.testing.assert_allclose(grad(a), np.cos(xs @ a.T).T @ xs)

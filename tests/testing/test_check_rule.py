@@ -33,7 +33,9 @@ def test_right_rules_pass_over_seeds_and_scales(first):
     for seed in range(first, first + 25):
         x = 10.0 ** (seed % 13 - 6) * np.random.default_rng(seed).normal(size=3)
         dtype = np.float32 if seed % 3 == 0 else np.float64
-        check_rule(RIGHT[first // 25], x.astype(dtype), seed=seed, order=1 + (seed % 5 == 0), modes="rev")
+        check_rule(
+            RIGHT[first // 25], x.astype(dtype), seed=seed, order=1 + (seed % 5 == 0), modes="rev"
+        )
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.complex64])
@@ -46,10 +48,14 @@ def test_low_precision_without_x64(dtype, rng):
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 def test_a_kernel_that_only_runs_in_float32(scale, rng):
     def on_host(fn, x):
-        return jax.pure_callback(fn, jax.ShapeDtypeStruct(x.shape, np.float32), x, vmap_method="expand_dims")
+        return jax.pure_callback(
+            fn, jax.ShapeDtypeStruct(x.shape, np.float32), x, vmap_method="expand_dims"
+        )
 
     def rule(factor):
-        return vjp(functools.partial(on_host, np.sin), lambda dy, x: (factor * dy * on_host(np.cos, x),))
+        return vjp(
+            functools.partial(on_host, np.sin), lambda dy, x: (factor * dy * on_host(np.cos, x),)
+        )
 
     x = np.float32(scale * rng.normal(size=3))
     check_rule(rule(1), x)
@@ -61,7 +67,9 @@ def test_what_is_not_floating_point_is_held_fixed():
     def f(x, index, flag, key, text, *, power):
         return (x[index] * jax.random.normal(key)) ** power * flag * len(text), index
 
-    check_rule(f, np.arange(3.0), np.array([2, 1]), True, jax.random.key(0), "ab", kwargs={"power": 2})
+    check_rule(
+        f, np.arange(3.0), np.array([2, 1]), True, jax.random.key(0), "ab", kwargs={"power": 2}
+    )
 
 
 def test_python_control_flow():
@@ -83,10 +91,14 @@ def test_argnums_modes_and_order():
 
 
 def test_many_arguments_are_sampled():
-    check_rule(lambda *xs: sum(k * x for k, x in enumerate(xs)), *np.arange(8.0), order=1, modes="rev")
+    check_rule(
+        lambda *xs: sum(k * x for k, x in enumerate(xs)), *np.arange(8.0), order=1, modes="rev"
+    )
 
 
-@pytest.mark.parametrize("structure", ["hermitian", {"a": "Positive Definite"}, ["hermitian"], {0: "symmetric"}])
+@pytest.mark.parametrize(
+    "structure", ["hermitian", {"a": "Positive Definite"}, ["hermitian"], {0: "symmetric"}]
+)
 def test_hermitian_structure(structure):
     f = vjp(lambda a: a[1, 0], lambda dy, a: (dy * jnp.array([[0, 0.5], [0.5, 0]]),))
     a = np.array([[2.0, 1], [1, 2]])

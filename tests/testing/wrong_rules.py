@@ -44,7 +44,12 @@ def wrong_for_one_subset():
 
     def fwd(*args):
         x, y, w = (p.value for p in args)
-        return x * y * w, (x, y, w, 1.01 if [p.perturbed for p in args] == [True, False, True] else 1.0)
+        return x * y * w, (
+            x,
+            y,
+            w,
+            1.01 if [p.perturbed for p in args] == [True, False, True] else 1.0,
+        )
 
     def bwd(residuals, dy):
         x, y, w, k = residuals
@@ -109,10 +114,26 @@ WRONG = {
     "0.2% too large, float32": (sine(lambda dx, x: 1.002 * dx), [single(x)], "constant factor"),
     "30% too large, bfloat16": (sine(lambda dx, x: 1.3 * dx), [x.astype(jnp.bfloat16)], "factor"),
     "flipped sign": (sine(lambda dx, x: -dx), [x], "sign is flipped"),
-    "one entry of 4,000 off by 1%": (sine(lambda dx, x: dx.at[1234].mul(1.01)), [many], r"entry \(1234,\)"),
-    "one entry of 4,000 zero, float32": (sine(lambda dx, x: dx.at[77].set(0)), [single(many)], r"entry \(77,\)"),
-    "zero for a small function": (vjp(lambda x: 1e-4 * jnp.sin(x), lambda dy, x: (0 * dy,)), [single(x)], "zero everywhere"),
-    "zero JVP, 2,000 float32 outputs": (jvp(jnp.sin, lambda dx, x: 0 * dx), [single(many[:2000])], "zero everywhere"),
+    "one entry of 4,000 off by 1%": (
+        sine(lambda dx, x: dx.at[1234].mul(1.01)),
+        [many],
+        r"entry \(1234,\)",
+    ),
+    "one entry of 4,000 zero, float32": (
+        sine(lambda dx, x: dx.at[77].set(0)),
+        [single(many)],
+        r"entry \(77,\)",
+    ),
+    "zero for a small function": (
+        vjp(lambda x: 1e-4 * jnp.sin(x), lambda dy, x: (0 * dy,)),
+        [single(x)],
+        "zero everywhere",
+    ),
+    "zero JVP, 2,000 float32 outputs": (
+        jvp(jnp.sin, lambda dx, x: 0 * dx),
+        [single(many[:2000])],
+        "zero everywhere",
+    ),
     "NaN against NaN": (jvp(jnp.sqrt, lambda dx, x: dx * jnp.nan), [np.zeros(2)], "NaN"),
     "NaN in one entry": (sine(lambda dx, x: dx.at[2].set(jnp.nan)), [x], r"entry \(2,\)(.|\n)*NaN"),
     "tiny cotangent beside a huge one": (
@@ -126,21 +147,46 @@ WRONG = {
         "`y`",
     ),
     "tiny entry beside huge ones": (
-        vjp(lambda x: weights * jnp.sin(x), lambda dy, x: ((dy * weights * jnp.cos(x)).at[6].mul(2),)),
+        vjp(
+            lambda x: weights * jnp.sin(x),
+            lambda dy, x: ((dy * weights * jnp.cos(x)).at[6].mul(2),),
+        ),
         [many[:20]],
         r"entry \(6,\)",
     ),
-    "wrong at scale 1e-6": (vjp(lambda x: x**3, lambda dy, x: (2 * dy * x**2,)), [1e-6 * x], "factor of 0.666"),
-    "wrong at scale 1e6": (vjp(jnp.log, lambda dy, x: (1.01 * dy / x,)), [1e6 * abs(x)], "factor of 1.01"),
-    "an epsilon in a denominator": (vjp(jnp.log, lambda dy, x: (dy / (x + 1e-5),)), [abs(x)], "`x`"),
-    "transposed cotangent": (vjp(lambda a, b: a @ b, lambda dy, a, b: (b @ dy.T, a.T @ dy)), [a, b], r"`a`(.|\n)*transpose"),
-    "swapped cotangents": (vjp(lambda x, y: x * y, lambda dy, x, y: (dy * x, dy * y)), [x, y], "`x`"),
+    "wrong at scale 1e-6": (
+        vjp(lambda x: x**3, lambda dy, x: (2 * dy * x**2,)),
+        [1e-6 * x],
+        "factor of 0.666",
+    ),
+    "wrong at scale 1e6": (
+        vjp(jnp.log, lambda dy, x: (1.01 * dy / x,)),
+        [1e6 * abs(x)],
+        "factor of 1.01",
+    ),
+    "an epsilon in a denominator": (
+        vjp(jnp.log, lambda dy, x: (dy / (x + 1e-5),)),
+        [abs(x)],
+        "`x`",
+    ),
+    "transposed cotangent": (
+        vjp(lambda a, b: a @ b, lambda dy, a, b: (b @ dy.T, a.T @ dy)),
+        [a, b],
+        r"`a`(.|\n)*transpose",
+    ),
+    "swapped cotangents": (
+        vjp(lambda x, y: x * y, lambda dy, x, y: (dy * x, dy * y)),
+        [x, y],
+        "`x`",
+    ),
     "conjugated cotangent": (sine(lambda dx, x: dx.conj()), [z], "conjugate"),
     "imaginary part dropped": (sine(lambda dx, x: dx.real + 0j), [z], "`x`"),
     "complex cotangent for a real input": (sine(lambda dx, x: dx + 0j), [x], "dtype"),
     "cotangent in float32": (sine(lambda dx, x: dx.astype(single)), [x], "dtype"),
     "one leaf of a pytree": (
-        vjp(lambda p: p["u"] * p["v"], lambda dy, p: ({"u": dy * p["v"], "v": 1.001 * dy * p["u"]},)),
+        vjp(
+            lambda p: p["u"] * p["v"], lambda dy, p: ({"u": dy * p["v"], "v": 1.001 * dy * p["u"]},)
+        ),
         [{"u": x, "v": y}],
         r"`p\['v'\]`",
     ),
@@ -149,21 +195,49 @@ WRONG = {
         [x],
         "`x`",
     ),
-    "value differs under differentiation": (rule(jnp.sin, lambda x: (jnp.sin(x) + 5e-6, lambda dy: (dy * jnp.cos(x),))), [x], "value of output 0"),
+    "value differs under differentiation": (
+        rule(jnp.sin, lambda x: (jnp.sin(x) + 5e-6, lambda dy: (dy * jnp.cos(x),))),
+        [x],
+        "value of output 0",
+    ),
     "clips large cotangents": (sine(lambda dx, x: jnp.clip(dx, -100, 100)), [x], "not linear"),
-    "drops small cotangents": (sine(lambda dx, x: jnp.where(abs(dx) < 1e-4, 0, dx)), [x], "not linear"),
+    "drops small cotangents": (
+        sine(lambda dx, x: jnp.where(abs(dx) < 1e-4, 0, dx)),
+        [x],
+        "not linear",
+    ),
     "changes with each call": (remembers(), [x], "called twice"),
     "leaks a tracer": (leaks(), [x], "[Ll]eak"),
     "wrong for one subset": (wrong_for_one_subset(), [x, y, x], r"subset \(x, w\)"),
-    "one thunk relies on another": (rule(lambda x, y: x * y, depends_on_order), [x, y], r"subset \(y\)"),
+    "one thunk relies on another": (
+        rule(lambda x, y: x * y, depends_on_order),
+        [x, y],
+        r"subset \(y\)",
+    ),
     "wrong for one output alone": (
         rule(lambda x: (jnp.sin(x), jnp.cos(x)), wrong_for_one_output, symbolic_zeros=True),
         [x],
         "output 1 is used alone",
     ),
-    "wrong only under vmap": (sine(lambda dx, x: dx * jnp.cos(identity(lax.stop_gradient(x))) / jnp.cos(lax.stop_gradient(x))), [x], "vmap"),
-    "wrong only under jit": (sine(lambda dx, x: 2 * dx if "Dynamic" in type(x).__name__ else dx), [x], "jit"),
-    "wrong only at second order": (vjp(jnp.sin, lambda dy, x: (dy * lax.stop_gradient(jnp.cos(x)),)), [x], "order 2"),
+    "wrong only under vmap": (
+        sine(
+            lambda dx, x: (
+                dx * jnp.cos(identity(lax.stop_gradient(x))) / jnp.cos(lax.stop_gradient(x))
+            )
+        ),
+        [x],
+        "vmap",
+    ),
+    "wrong only under jit": (
+        sine(lambda dx, x: 2 * dx if "Dynamic" in type(x).__name__ else dx),
+        [x],
+        "jit",
+    ),
+    "wrong only at second order": (
+        vjp(jnp.sin, lambda dy, x: (dy * lax.stop_gradient(jnp.cos(x)),)),
+        [x],
+        "order 2",
+    ),
     "wrong only in forward mode": (wrong_forward_rule(), [x], "forward mode"),
 }
 

@@ -57,7 +57,11 @@ class cached_property(Generic[T]):
 
         def compute() -> T:
             # An object that holds no tracer gets a concrete value, which outlives any trace.
-            with contextlib.nullcontext() if is_eager() or holds_tracers(instance) else eval_context():
+            with (
+                contextlib.nullcontext()
+                if is_eager() or holds_tracers(instance)
+                else eval_context()
+            ):
                 return self._fn(instance)
 
         return self._slot(instance, name).get(compute, name)

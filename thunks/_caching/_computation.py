@@ -16,7 +16,17 @@ from jax import lax
 from thunks._caching import _bytes
 from thunks._caching._fingerprint import Fingerprint
 from thunks._caching._table import CacheInfo
-from thunks._jax import Aval, Jaxpr, Primitive, ad, batching, eval_jaxpr, expand_before_lowering, mlir, trace
+from thunks._jax import (
+    Aval,
+    Jaxpr,
+    Primitive,
+    ad,
+    batching,
+    eval_jaxpr,
+    expand_before_lowering,
+    mlir,
+    trace,
+)
 from thunks._rules._cotangents import Record
 from thunks._rules._primitive import derivative_p
 from thunks._rules._pullback import Arrays, Pullback, restrict, scatter, select
@@ -55,10 +65,14 @@ class Computation:
 
     def __post_init__(self) -> None:
         self.in_avals = [v.aval for v in self.jaxpr.invars[len(self.consts) :]]
-        self.out_avals = [v.aval.strip_weak_type() for v in self.jaxpr.outvars]
+        self.out_avals: list[Aval] = [v.aval.strip_weak_type() for v in self.jaxpr.outvars]
         self.out_layouts = [_bytes.layout(a) for a in self.out_avals]
         self.out_size = _bytes.size(self.out_avals)
-        self.key = self.fingerprint.digest if self.fingerprint.is_complete else (self.fingerprint.digest, self.hidden)
+        self.key = (
+            self.fingerprint.digest
+            if self.fingerprint.is_complete
+            else (self.fingerprint.digest, self.hidden)
+        )
         self.root_key = self.root_key or self.key
         # Not a bound method: a cycle would keep the executable until the collector ran.
         self.compiled = jax.jit(functools.partial(eval_jaxpr, self.jaxpr, ()))
@@ -74,7 +88,9 @@ class Computation:
     def lookup(self, *args: Any) -> Arrays:
         return _lookup_p.bind(*self.store.state(self), *args, computation=self)
 
-    def derive(self, kind: Hashable, fn: Callable[..., Arrays], avals: Sequence[Aval]) -> "Computation":
+    def derive(
+        self, kind: Hashable, fn: Callable[..., Arrays], avals: Sequence[Aval]
+    ) -> "Computation":
         if self.on_host:
             raise TypeError(
                 f"{self.name}: JAX cannot differentiate a function that has a result_shape. Wrap "
@@ -83,7 +99,15 @@ class Computation:
         if kind not in self.derived:
             jaxpr, consts = trace(fn, avals)
             fingerprint = Fingerprint(self, kind, jaxpr, consts)
-            self.derived[kind] = Computation(self.name, self.store, jaxpr, consts, fingerprint, self.hidden, root_key=self.root_key)
+            self.derived[kind] = Computation(
+                self.name,
+                self.store,
+                jaxpr,
+                consts,
+                fingerprint,
+                self.hidden,
+                root_key=self.root_key,
+            )
         return self.derived[kind]
 
 
@@ -110,12 +134,16 @@ def _impl(*operands: Any, computation: Computation) -> Arrays:
     return computation.store.eager(computation, _split(operands, computation)[1])
 
 
-def _batch(axis: Any, operands: Arrays, dims: Arrays, *, computation: Computation) -> tuple[Any, Any]:
+def _batch(
+    axis: Any, operands: Arrays, dims: Arrays, *, computation: Computation
+) -> tuple[Any, Any]:
     if not any(mask := tuple(d is not None for d in dims)):
         results = _lookup_p.bind(*operands, computation=computation)
         return results, [None] * len(results)
     operands = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims)]
-    rows = computation.derived.setdefault(mask, jax.jit(functools.partial(_rows, computation, mask)))
+    rows = computation.derived.setdefault(
+        mask, jax.jit(functools.partial(_rows, computation, mask))
+    )
     return rows(*operands), [0] * len(computation.out_avals)
 
 
@@ -143,17 +171,31 @@ def _jvp(operands: Arrays, tangents: Arrays, *, computation: Computation) -> tup
 
     def push(operands: Arrays, dxs: Arrays) -> Arrays:
         def jvp(*xs: Any) -> Arrays:
-            return jax.jvp(of_wanted(xs[:count], [True] * len(out_avals)), select(xs, wanted), list(xs[count:]))[1]
+            return jax.jvp(
+                of_wanted(xs[:count], [True] * len(out_avals)), select(xs, wanted), list(xs[count:])
+            )[1]
 
         forward = c.derive(("jvp", wanted), jvp, [*c.in_avals, *in_avals])
         return _lookup_p.bind(*operands, *dxs, computation=forward)
 
     dys: Arrays = [None] * len(out_avals)
     if in_avals and out_avals:
-        pullback = Pullback(c.name, [*map(jax.typeof, operands)], in_avals, out_avals, pull, push, True, lambda used: Record({}, ()))
+        pullback = Pullback(
+            c.name,
+            [*map(jax.typeof, operands)],
+            in_avals,
+            out_avals,
+            pull,
+            push,
+            True,
+            lambda used: Record({}, ()),
+        )
         dys = derivative_p.bind(*operands, *select(dxs, wanted), pullback=pullback)
     dys = scatter(dys, inexact)
-    return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) if dy is None else dy for y, dy in zip(results, dys)]
+    return results, [
+        ad.Zero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
+        for y, dy in zip(results, dys)
+    ]
 
 
 def _abstract_eval(*avals: Aval, computation: Computation) -> tuple[Arrays, Any]:

@@ -5,13 +5,13 @@ Stored results are filed under it, so a change to this file makes users' folders
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from thunks._caching._bytes import to_bytes
-from thunks._jax import ClosedJaxpr, Jaxpr, Literal, trace
+from thunks._jax import Aval, ClosedJaxpr, Jaxpr, Literal, trace
 from thunks._rules._pullback import Pullback
 
 # Beside a jaxpr, the parameters of these say how to transform it, not what it computes.
@@ -65,7 +65,14 @@ class Fingerprint:
                 self._write(getattr(v.aval, "shape", ()), str(getattr(v.aval, "dtype", "")))
 
         def use(atoms: Any) -> None:
-            self._add([np.asarray(a.val, a.aval.dtype) if isinstance(a, Literal) else names[a] for a in atoms])
+            self._add(
+                [
+                    np.asarray(a.val, cast(Aval, a.aval).dtype)
+                    if isinstance(a, Literal)
+                    else names[a]
+                    for a in atoms
+                ]
+            )
 
         aliases = 0
         define([*jaxpr.constvars, *jaxpr.invars])
@@ -88,4 +95,7 @@ class Fingerprint:
 
 def _only_weakens(eqn: Any) -> bool:
     """Ignoring these lets a Python scalar share entries with an array of the same dtype."""
-    return not isinstance(eqn.invars[0], Literal) and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
+    return (
+        not isinstance(eqn.invars[0], Literal)
+        and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
+    )

@@ -57,7 +57,11 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
         except Exception as error:  # a damaged archive can raise nearly anything
-            warnings.warn(f"memoize: cannot read {file} ({error}). Computing {c.name} again.", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                f"memoize: cannot read {file} ({error}). Computing {c.name} again.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
             return None
 
     def write(self, c: Computation, arguments: bytes, data: bytes) -> None:
@@ -75,7 +79,11 @@ class Folder:
         except OSError as error:
             with contextlib.suppress(OSError):
                 unfinished.unlink()
-            warnings.warn(f"memoize: cannot write {file} ({error}). This result of {c.name} is kept in memory only.", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                f"memoize: cannot write {file} ({error}). The result is kept in memory only.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def clear(self) -> None:
         for file in self._path.glob("*"):

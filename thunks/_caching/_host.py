@@ -47,7 +47,9 @@ class HostStore:
             entry = self._compute_once(c, args, arguments)
         arrays = entry.arrays
         if arrays is None or any(x.is_deleted() for x in arrays):
-            arrays = entry.arrays = _bytes.unpack(np.frombuffer(entry.data, np.uint8).copy(), c.out_avals)
+            arrays = entry.arrays = _bytes.unpack(
+                np.frombuffer(entry.data, np.uint8).copy(), c.out_avals
+            )
         return arrays
 
     def _compute_once(self, c: Computation, args: Arrays, arguments: bytes) -> _Entry:

@@ -28,7 +28,9 @@ class Cached(Protocol[P, R_co]):
 @overload
 def lru_cache(maxsize: Callable[P, R], *, trace_context_in_key: bool = True) -> Cached[P, R]: ...
 @overload
-def lru_cache(maxsize: int | None = 128, *, trace_context_in_key: bool = True) -> Callable[[Callable[P, R]], Cached[P, R]]: ...
+def lru_cache(
+    maxsize: int | None = 128, *, trace_context_in_key: bool = True
+) -> Callable[[Callable[P, R]], Cached[P, R]]: ...
 def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
     """Caches a Python-level helper on its hashable arguments.
 
@@ -50,11 +52,15 @@ def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
     if callable(maxsize):
         return lru_cache(trace_context_in_key=trace_context_in_key)(maxsize)
     if maxsize is not None and not hasattr(maxsize, "__index__"):
-        raise TypeError(f"lru_cache: maxsize is {maxsize!r}. Pass an integer, or None for no limit.")
+        raise TypeError(
+            f"lru_cache: maxsize is {maxsize!r}. Pass an integer, or None for no limit."
+        )
     limit = None if maxsize is None else max(0, int(maxsize))
 
     def decorate(fn: Callable[..., Any]) -> Any:
-        cached: Any = _guarded(fn, limit) if trace_context_in_key else functools.lru_cache(limit)(fn)
+        cached: Any = (
+            _guarded(fn, limit) if trace_context_in_key else functools.lru_cache(limit)(fn)
+        )
         cached.clear_cache = cached.cache_clear
         register_backend_cache(cached, f"thunks.lru_cache of {name_of(fn)}")
         return register(cached)

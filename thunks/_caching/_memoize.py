@@ -1,13 +1,13 @@
 """`memoize`: checking its options, and turning a call into a computation and its operands."""
 
 import functools
-import numbers
 import os
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
+import numpy as np
 
 from thunks._caching._computation import Computation, Store
 from thunks._caching._device import DeviceStore
@@ -33,10 +33,37 @@ class Memoized(Protocol[P, R_co]):
 
 
 @overload
-def memoize(fn: Callable[P, R], *, store: str | os.PathLike[str] = "host", maxsize: int | None = None, max_bytes: int | None = None, version: str | int | None = None, static_argnames: str | Sequence[str] = (), result_shape: Any = None) -> Memoized[P, R]: ...
+def memoize(
+    fn: Callable[P, R],
+    *,
+    store: str | os.PathLike[str] = "host",
+    maxsize: int | None = None,
+    max_bytes: int | None = None,
+    version: str | int | None = None,
+    static_argnames: str | Sequence[str] = (),
+    result_shape: Any = None,
+) -> Memoized[P, R]: ...
 @overload
-def memoize(fn: None = None, *, store: str | os.PathLike[str] = "host", maxsize: int | None = None, max_bytes: int | None = None, version: str | int | None = None, static_argnames: str | Sequence[str] = (), result_shape: Any = None) -> Callable[[Callable[P, R]], Memoized[P, R]]: ...
-def memoize(fn: Any = None, *, store: str | os.PathLike[str] = "host", maxsize: int | None = None, max_bytes: int | None = None, version: str | int | None = None, static_argnames: str | Sequence[str] = (), result_shape: Any = None) -> Any:
+def memoize(
+    fn: None = None,
+    *,
+    store: str | os.PathLike[str] = "host",
+    maxsize: int | None = None,
+    max_bytes: int | None = None,
+    version: str | int | None = None,
+    static_argnames: str | Sequence[str] = (),
+    result_shape: Any = None,
+) -> Callable[[Callable[P, R]], Memoized[P, R]]: ...
+def memoize(
+    fn: Any = None,
+    *,
+    store: str | os.PathLike[str] = "host",
+    maxsize: int | None = None,
+    max_bytes: int | None = None,
+    version: str | int | None = None,
+    static_argnames: str | Sequence[str] = (),
+    result_shape: Any = None,
+) -> Any:
     """Caches a pure function on the values of its arguments, under `jit`, `grad` and `vmap` too.
 
     Keys are bitwise: structure, shapes, dtypes and bits, so 0.0 and -0.0 differ. Hit or miss is
@@ -87,8 +114,12 @@ def memoize(fn: Any = None, *, store: str | os.PathLike[str] = "host", maxsize: 
 
 
 def _limit(name: str, value: Any) -> int | None:
-    if value is not None and not (isinstance(value, numbers.Real) and value >= 0 and value % 1 == 0):
-        raise ValueError(f"memoize: {name} is {value!r}. Pass a whole number, or None for no limit.")
+    if value is not None and not (
+        isinstance(value, int | float | np.integer) and value >= 0 and value % 1 == 0
+    ):
+        raise ValueError(
+            f"memoize: {name} is {value!r}. Pass a whole number, or None for no limit."
+        )
     return None if value is None else int(value)
 
 
@@ -110,7 +141,9 @@ def _qualified_name(fn: Any) -> str:
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
 
 
-def _memoized(fn: Callable[..., Any], store: Store, static: tuple[str, ...], result_shape: Any) -> Any:
+def _memoized(
+    fn: Callable[..., Any], store: Store, static: tuple[str, ...], result_shape: Any
+) -> Any:
     name, signature = name_of(fn), signature_of(fn)
     has_kwargs = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     if unknown := [key for key in static if key not in signature.parameters and not has_kwargs]:
@@ -118,7 +151,11 @@ def _memoized(fn: Callable[..., Any], store: Store, static: tuple[str, ...], res
             f"memoize: static_argnames has {unknown[0]!r}, which is no argument of {name}. Choose "
             f"from {', '.join(signature.parameters)}."
         )
-    positions = {i for i, (key, p) in enumerate(signature.parameters.items()) if key in static and p.kind < p.VAR_POSITIONAL}
+    positions = {
+        i
+        for i, (key, p) in enumerate(signature.parameters.items())
+        if key in static and p.kind < p.VAR_POSITIONAL
+    }
     traces: dict[Hashable, Traced] = {}
 
     @functools.wraps(fn)
@@ -128,7 +165,10 @@ def _memoized(fn: Callable[..., Any], store: Store, static: tuple[str, ...], res
             bound = signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
         if static:
-            given = [*((i, x) for i, x in enumerate(args) if i in positions), *((k, kwargs.pop(k)) for k in static if k in kwargs)]
+            given = [
+                *((i, x) for i, x in enumerate(args) if i in positions),
+                *((k, kwargs.pop(k)) for k in static if k in kwargs),
+            ]
             statics = tuple((where, x, repr(x)) for where, x in given)  # repr tells 1 from 1.0
             args = tuple(None if i in positions else x for i, x in enumerate(args))
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
@@ -136,7 +176,9 @@ def _memoized(fn: Callable[..., Any], store: Store, static: tuple[str, ...], res
             key = tree, (*map(jax.typeof, leaves),), statics, numerical_settings()
             traced = traces.get(key)
         except TypeError as error:
-            raise _bad_argument(name, signature.bind_partial(*args, **kwargs).arguments, error) from None
+            raise _bad_argument(
+                name, signature.bind_partial(*args, **kwargs).arguments, error
+            ) from None
 
         eager = is_eager()
         if traced is None or (not eager and closes_over_tracers(fn, statics)):
@@ -165,4 +207,6 @@ def _bad_argument(name: str, arguments: dict[str, Any], error: Exception) -> Typ
                     f"{name}: `{key}` holds a {type(leaf).__name__}, which is no array. List it "
                     "in memoize's static_argnames."
                 )
-    return TypeError(f"{name}: a static argument is not hashable ({error}). Take it out of static_argnames.")
+    return TypeError(
+        f"{name}: a static argument is not hashable ({error}). Take it out of static_argnames."
+    )

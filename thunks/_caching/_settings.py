@@ -12,7 +12,9 @@ _NUMERICAL = operator.attrgetter(
     "jax_threefry_partitionable",
     "jax_random_seed_offset",
 )
-_OTHERS = operator.attrgetter("jax_default_device", "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion")
+_OTHERS = operator.attrgetter(
+    "jax_default_device", "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion"
+)
 
 
 def numerical_settings() -> Hashable:

@@ -21,7 +21,9 @@ class Table:
         self._maxsize, self._max_bytes = maxsize, max_bytes
         self._lock = threading.RLock()  # a key's `__eq__`, or a finalizer, may come back here
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._pending: weakref.WeakValueDictionary[Hashable, Slot[Any]] = weakref.WeakValueDictionary()
+        self._pending: weakref.WeakValueDictionary[Hashable, Slot[Any]] = (
+            weakref.WeakValueDictionary()
+        )
         self._bytes = self._hits = self._misses = 0
 
     def get(self, key: Hashable) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from thunks._caching._computation import Computation, Store
 from thunks._caching._fingerprint import Fingerprint
-from thunks._jax import Aval, Tracer, eval_jaxpr, trace
+from thunks._jax import Aval, Tracer, eval_jaxpr, flatten, trace
 from thunks._rules._call import name_of
 from thunks._rules._pullback import Arrays, scatter, select
 from thunks._slot import holds_tracers
@@ -69,7 +69,9 @@ def trace_call(
             f"memoize: JAX cannot trace {name}. If it uses NumPy, pass result_shape=; if it "
             "branches on an argument, list that in static_argnames."
         ) from error
-    if any(hasattr(effect, "name") for effect in jaxpr.effects) or any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in consts):
+    if any(hasattr(effect, "name") for effect in jaxpr.effects) or any(
+        isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in consts
+    ):
         raise TypeError(
             f"memoize: {name} uses a collective or a mutable reference, so its arguments do not "
             "determine its result. Move that out of the function."
@@ -98,17 +100,33 @@ class _Structure(NamedTuple):
         return f"{node[0].__name__}({node[1]!r}, {[*map(_Structure, self.tree.children())]})"
 
 
-def _on_host(name: str, call: Callable[[Arrays], Any], store: Store, avals: Sequence[Aval], hidden: Any, result_shape: Any) -> Traced:
-    declared, out_tree = jax.tree.flatten(result_shape)
+def _on_host(
+    name: str,
+    call: Callable[[Arrays], Any],
+    store: Store,
+    avals: Sequence[Aval],
+    hidden: Any,
+    result_shape: Any,
+) -> Traced:
+    declared, out_tree = flatten(result_shape)
     if not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in declared):
-        raise TypeError(f"memoize: result_shape is {result_shape!r}. Pass jax.ShapeDtypeStruct(shape, dtype).")
-    shapes = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in declared]
+        raise TypeError(
+            f"memoize: result_shape is {result_shape!r}. Pass jax.ShapeDtypeStruct(shape, dtype)."
+        )
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in declared
+    ]
 
     def run(*leaves: Any) -> Arrays:
-        results = out_tree.flatten_up_to(call([np.array(x, a.dtype) for x, a in zip(leaves, avals)]))
+        results = out_tree.flatten_up_to(
+            call([np.array(x, a.dtype) for x, a in zip(leaves, avals)])
+        )
         results = [np.asarray(y, s.dtype) for y, s in zip(results, shapes)]
         if (got := [y.shape for y in results]) != (want := [s.shape for s in shapes]):
-            raise ValueError(f"memoize: {name} returned shapes {got}, but result_shape says {want}. Make them agree.")
+            raise ValueError(
+                f"memoize: {name} returned shapes {got}, but result_shape says {want}. "
+                "Make them agree."
+            )
         return results
 
     jaxpr, consts = trace(lambda *leaves: jax.pure_callback(run, shapes, *leaves), avals)

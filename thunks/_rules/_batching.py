@@ -28,7 +28,9 @@ def batch(
 
     def transposed_pull(used: Mask) -> Map:
         avals = [a.to_ct_aval() for a in select(base.out_avals, used)]
-        return lambda res, dxs: transpose(lambda dys: base.pull(res, scatter(dys, used)), avals)(dxs)
+        return lambda res, dxs: transpose(lambda dys: base.pull(res, scatter(dys, used)), avals)(
+            dxs
+        )
 
     in_avals, count = widen(base.in_avals, in_mask), len(base.out_avals)
 
@@ -59,7 +61,8 @@ def batch(
         used = [dy is not None for dy in dys]
         push, mask = transposed_pull(used), select(out_mask, used)
         return transpose(
-            lambda dxs: _map_and_sum(push, axis, (residuals, dxs), (res_mask, in_mask), mask), in_avals
+            lambda dxs: _map_and_sum(push, axis, (residuals, dxs), (res_mask, in_mask), mask),
+            in_avals,
         )(select(dys, used))
 
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:

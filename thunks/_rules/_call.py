@@ -65,7 +65,9 @@ class Call:
         return [a.template.fill(iter(operands[a.start : a.stop])) for a in arguments]
 
     def statics(self, operands: Sequence[Any]) -> list[Any]:
-        return self.values(operands, [a for a in self.arguments if a.is_static and not a.is_keyword])
+        return self.values(
+            operands, [a for a in self.arguments if a.is_static and not a.is_keyword]
+        )
 
     def options(self, operands: Sequence[Any]) -> dict[str, Any]:
         passed = [a for a in self.arguments if a.is_keyword]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from thunks._jax import Aval, SymbolicZero, Tracer, valid_jaxtype, varying_axes
+from thunks._jax import Aval, SymbolicZero, Tracer, flatten, valid_jaxtype, varying_axes
 from thunks._rules._call import Call
 from thunks._thunk import CachedThunk, Thunk, force, site, watch
 
@@ -96,7 +96,7 @@ def _one_for_each_argument(call: Call, cotangents: Any) -> Sequence[Any]:
 
 
 def _children(dx: Any, tree: Any, function: str, name: str) -> list[Any]:
-    children, node = jax.tree.flatten(dx, is_leaf=lambda x: x is not dx)
+    children, node = flatten(dx, is_leaf=lambda x: x is not dx)
     if node.node_data() != tree.node_data() or len(children) != len(tree.children()):
         raise TypeError(
             f"{function}: the cotangent of `{name}` must have its argument's tree structure, but "

@@ -59,7 +59,9 @@ class custom_vjp(Generic[P, R]):
         self._forward: Callable[..., Any] | None = None
 
         parameters = self._signature.parameters
-        positions = {nondiff_argnums} if isinstance(nondiff_argnums, int) else {*nondiff_argnums}
+        positions: set[int] = (
+            {nondiff_argnums} if isinstance(nondiff_argnums, int) else {*nondiff_argnums}
+        )
         for name in [nondiff_argnames] if isinstance(nondiff_argnames, str) else nondiff_argnames:
             if name not in parameters:
                 raise ValueError(
@@ -112,7 +114,8 @@ class custom_vjp(Generic[P, R]):
     def clear_cache(self) -> None:
         """Drops what was traced or compiled for this function, and for no other."""
         for function in self, self.fun:
-            jax.jit(function).clear_cache()  # JAX keys these caches on the function
+            # JAX keys these caches on the function, not on the `jit` around it.
+            jax.jit(function).clear_cache()  # type: ignore[attr-defined]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         reverse = self._reverse

@@ -140,7 +140,11 @@ class PullbackRule:
     def _cotangent(self, outputs: Outputs, dys: Arrays) -> Any:
         """The cotangent of the whole value. An integer output gets integer zeros, or `None`."""
         leaves = list(zip(scatter(dys, outputs.inexact), outputs.avals))
-        return _with_nones(outputs.tree, leaves) if self.symbolic_zeros else _with_zeros(outputs.tree, leaves)
+        return (
+            _with_nones(outputs.tree, leaves)
+            if self.symbolic_zeros
+            else _with_zeros(outputs.tree, leaves)
+        )
 
 
 def _trace(
@@ -169,4 +173,6 @@ def _with_nones(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
     children = [_with_nones(t, list(itertools.islice(rest, t.num_leaves))) for t in tree.children()]
     leaf = jax.tree.structure(0)
     registry = jax.tree_util.default_registry
-    return tree.from_node_data_and_children(registry, node, [leaf] * len(children)).unflatten(children)
+    return tree.from_node_data_and_children(registry, node, [leaf] * len(children)).unflatten(
+        children
+    )

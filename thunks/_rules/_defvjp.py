@@ -30,7 +30,9 @@ class VJPRule:
         def forward(*operands: Any) -> Arrays:
             inputs: Arrays = operands
             if self.symbolic_zeros:
-                inputs = [x if s else CustomVJPPrimal(x, w) for x, s, w in zip(operands, static, wanted)]
+                inputs = [
+                    x if s else CustomVJPPrimal(x, w) for x, s, w in zip(operands, static, wanted)
+                ]
             value, saved = pair(call, call.invoke(self.fwd, inputs), "fwd", "residuals")
             template, residuals = Template.split(saved, valid_jaxtype)
             if arrays_in(template.leaves):
@@ -65,7 +67,10 @@ class VJPRule:
         passes = []
 
         def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Arrays]:
-            wanted = [p.perturbed and not isinstance(a, jax.ref.AbstractRef) for p, a in zip(primals, call.avals)]
+            wanted = [
+                p.perturbed and not isinstance(a, jax.ref.AbstractRef)
+                for p, a in zip(primals, call.avals)
+            ]
             forward = self(call, [p.value for p in primals], wanted)
             passes.append((forward.pull, forward.outputs.inexact, wanted))
             return forward.value, forward.residuals
@@ -90,4 +95,6 @@ class VJPRule:
             return zeros(aval)
 
         leaves = zip(scatter(dys, outputs.inexact), outputs.avals)
-        return outputs.tree.unflatten(zero(a.to_ct_aval()) if dy is None else dy for dy, a in leaves)
+        return outputs.tree.unflatten(
+            zero(a.to_ct_aval()) if dy is None else dy for dy, a in leaves
+        )

@@ -27,7 +27,9 @@ ReverseRule = Callable[[Call, Arrays, Sequence[bool]], Forward]
 ForwardRule = Callable[..., Any]
 
 
-def apply(call: Call, operands: Arrays, reverse: ReverseRule | None, forward: ForwardRule | None) -> Any:
+def apply(
+    call: Call, operands: Arrays, reverse: ReverseRule | None, forward: ForwardRule | None
+) -> Any:
     """The function's value, with the rules attached."""
     trees: list[Any] = []
 
@@ -66,14 +68,17 @@ def apply(call: Call, operands: Arrays, reverse: ReverseRule | None, forward: Fo
         # JAX runs a staged rule after its `vmap` has ended, and with the axis names unbound.
         is_late = bool(trees)
         ys, dys = _with_axes(differentiate) if is_late and named_batch_axes() else differentiate()
-        return ys, [SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy for y, dy in zip(ys, dys)]
+        return ys, [
+            SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
+            for y, dy in zip(ys, dys)
+        ]
 
     def with_rule(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         def named(*operands: Any) -> list[Any]:
             return fn(*operands)
 
         named.__name__ = named.__qualname__ = call.name
-        function = jax.custom_jvp(named)
+        function: Any = jax.custom_jvp(named)
         function.defjvp(jvp, symbolic_zeros=True)
         return function
 
@@ -81,12 +86,12 @@ def apply(call: Call, operands: Arrays, reverse: ReverseRule | None, forward: Fo
         return _shield(with_rule(primal), operands) if is_staging() else primal(*operands)
 
     leaves = with_rule(guarded if PARTIAL_EVAL_DROPS_RULES else primal)(*closed_over, *operands)
-    return trees[0].unflatten(leaves)
+    return jax.tree.unflatten(trees[0], leaves)
 
 
 def _with_axes(fn: Callable[[], Any]) -> Any:
     jaxpr, shapes = jax.make_jaxpr(fn, axis_env=named_batch_axes(), return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(eval_jaxpr(jaxpr.jaxpr, jaxpr.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), eval_jaxpr(jaxpr.jaxpr, jaxpr.consts))
 
 
 def _shield(function: Callable[..., list[Any]], operands: Arrays) -> list[Any]:
@@ -149,7 +154,9 @@ def _wanted(call: Call, tangents: Arrays) -> list[bool]:
     return wanted
 
 
-def _pullback(call: Call, wanted: Sequence[bool], result: Forward, forward: ForwardRule | None) -> Pullback:
+def _pullback(
+    call: Call, wanted: Sequence[bool], result: Forward, forward: ForwardRule | None
+) -> Pullback:
     count, pull = len(result.residuals), result.pull
     out_avals = [a.to_tangent_aval() for a in select(result.outputs.avals, result.outputs.inexact)]
 
@@ -180,7 +187,9 @@ def _pullback(call: Call, wanted: Sequence[bool], result: Forward, forward: Forw
     )
 
 
-def _run_jvp(call: Call, rule: ForwardRule, operands: Arrays, dxs: Arrays) -> tuple[Any, Outputs, Arrays]:
+def _run_jvp(
+    call: Call, rule: ForwardRule, operands: Arrays, dxs: Arrays
+) -> tuple[Any, Outputs, Arrays]:
     """Runs a `defjvp` rule, and returns the tangents of the inexact outputs."""
     dxs = [zeros(a.to_tangent_aval()) if dx is None else dx for dx, a in zip(dxs, call.avals)]
     primals, tangents = (tuple(call.values(xs, call.differentiable)) for xs in (operands, dxs))

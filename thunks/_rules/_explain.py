@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._jax import Jaxpr, Literal, jaxprs_in_params, trace
+from thunks._jax import Aval, Jaxpr, Literal, jaxprs_in_params, trace
 from thunks._rules._call import Template, name_of
 from thunks._rules._cotangents import ThunkUse
 from thunks._rules._primitive import derivative_p
@@ -97,7 +97,9 @@ class Report:
         return "\n".join([*table, *([""] if self.advice else []), *self.advice])
 
 
-def explain(f: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any) -> Report:
+def explain(
+    f: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any
+) -> Report:
     """Reports what each rule does in the gradient of `f(*args, **kwargs)`, without running it.
 
     Arguments may be `jax.ShapeDtypeStruct`s. The report is plain data, and prints as a table.
@@ -156,13 +158,20 @@ def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleRepo
         if eqn.primitive is derivative_p:
             pullback = eqn.params["pullback"]
             record = pullback.record(tuple(v in read for v in eqn.outvars))
-            kept = {id(atom): atom.aval for atom in eqn.invars[: pullback.residual_count]}
+            kept: dict[int, Aval] = {
+                id(atom): atom.aval for atom in eqn.invars[: pullback.residual_count]
+            }
             residuals = tuple(
                 Residual(a.shape, str(a.dtype), math.prod(a.shape) * a.dtype.itemsize)
                 for a in kept.values()
             )
             yield RuleReport(
-                pullback.name, dict(record.cotangents), record.thunks, residuals, repeats, recomputed
+                pullback.name,
+                dict(record.cotangents),
+                record.thunks,
+                residuals,
+                repeats,
+                recomputed,
             )
         inner = functools.partial(
             _rules_in,

@@ -87,7 +87,9 @@ def _differentiated(base: Pullback, moving: Sequence[bool]) -> Pullback:
     )
 
 
-def _along(fn: Any, residuals: Arrays, moving: Sequence[bool], dresiduals: Arrays, xs: Arrays) -> Arrays:
+def _along(
+    fn: Any, residuals: Arrays, moving: Sequence[bool], dresiduals: Arrays, xs: Arrays
+) -> Arrays:
     of_moving = restrict(lambda *residuals: fn(residuals, xs), residuals, moving)
     return jax.jvp(of_moving, select(residuals, moving), list(dresiduals))[1]
 

@@ -86,7 +86,9 @@ def derive_push(
     return push
 
 
-def restrict(fn: Callable[..., Any], args: Sequence[Any], mask: Sequence[bool]) -> Callable[..., Any]:
+def restrict(
+    fn: Callable[..., Any], args: Sequence[Any], mask: Sequence[bool]
+) -> Callable[..., Any]:
     """`fn` as a function of the arguments in `mask`, with the others fixed."""
     return lambda *xs: fn(*(x if m else a for a, x, m in zip(args, scatter(xs, mask), mask)))
 

@@ -13,7 +13,9 @@ _forward_p = Primitive("thunks_forward")
 _forward_p.multiple_results = True
 
 
-def forward_or_plain(forward: Callable[..., Arrays], plain: Callable[..., Arrays], operands: Arrays) -> Arrays:
+def forward_or_plain(
+    forward: Callable[..., Arrays], plain: Callable[..., Arrays], operands: Arrays
+) -> Arrays:
     """`forward(*operands)`, whose leading results are those of `plain(*operands)`."""
     avals = [jax.typeof(x) for x in operands]
     (full, consts), (lean, lean_consts) = trace(forward, avals), trace(plain, avals)
@@ -38,11 +40,23 @@ def _batch(axis: Any, args: Arrays, dims: Arrays, *, full: Jaxpr, lean: Jaxpr) -
     masks, out_mask = (mask[:split], mask[split:]), [False] * len(full.outvars)
 
     def forward(*args: Any) -> Arrays:
-        ys, out_mask[:] = map_rows(lambda xs, _: eval_jaxpr(full, (), *xs), axis, (args[:split], args[split:]), masks, out_mask)
+        ys, out_mask[:] = map_rows(
+            lambda xs, _: eval_jaxpr(full, (), *xs),
+            axis,
+            (args[:split], args[split:]),
+            masks,
+            out_mask,
+        )
         return ys
 
     def plain(*args: Any) -> Arrays:
-        return map_rows(lambda _, xs: eval_jaxpr(lean, (), *xs), axis, (args[:split], args[split:]), masks, out_mask)[0]
+        return map_rows(
+            lambda _, xs: eval_jaxpr(lean, (), *xs),
+            axis,
+            (args[:split], args[split:]),
+            masks,
+            out_mask,
+        )[0]
 
     return forward_or_plain(forward, plain, args), [0 if m else None for m in out_mask]
 
@@ -55,7 +69,11 @@ def _eliminate_dead_code(used: Sequence[bool], *context: Any) -> tuple[list[bool
         return [False] * len(eqn.invars), None
     if any(used[count:]):
         return [True] * len(eqn.invars), eqn
-    plain = eqn.replace(invars=eqn.invars[split:] * 2, outvars=eqn.outvars[:count], params={"full": lean, "lean": lean})
+    plain = eqn.replace(
+        invars=eqn.invars[split:] * 2,
+        outvars=eqn.outvars[:count],
+        params={"full": lean, "lean": lean},
+    )
     return [False] * split + [True] * len(lean.invars), plain
 
 

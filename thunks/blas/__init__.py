@@ -12,7 +12,26 @@ from thunks.blas._triangular import trmm, trmv, trsm, trsv
 from thunks.blas._vectors import asum, axpy, dot, dotc, nrm2, scal
 
 __all__ = [
-    "asum", "axpy", "dot", "dotc", "nrm2", "scal",
-    "gemv", "ger", "gerc", "hemv", "symv", "trmv", "trsv",
-    "gemm", "hemm", "her2k", "herk", "symm", "syr2k", "syrk", "trmm", "trsm",
-]  # fmt: skip  # noqa: RUF022
+    "asum",
+    "axpy",
+    "dot",
+    "dotc",
+    "gemm",
+    "gemv",
+    "ger",
+    "gerc",
+    "hemm",
+    "hemv",
+    "her2k",
+    "herk",
+    "nrm2",
+    "scal",
+    "symm",
+    "symv",
+    "syr2k",
+    "syrk",
+    "trmm",
+    "trmv",
+    "trsm",
+    "trsv",
+]  # fmt: skip

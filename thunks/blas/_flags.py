@@ -48,6 +48,13 @@ def identity_like(a: Array) -> Array:
     return jnp.eye(a.shape[-1], dtype=a.dtype).reshape((1,) * (a.ndim - 2) + (a.shape[-1],) * 2)
 
 
+def triangular(a: Array, lower: bool, unit_diagonal: bool) -> Array:
+    """The full matrix that one triangle of `a` stands for."""
+    return (
+        triangle(a, lower, strict=True) + identity_like(a) if unit_diagonal else triangle(a, lower)
+    )
+
+
 def mirror(a: Array, lower: bool, hermitian: bool = True) -> Array:
     """The full symmetric or Hermitian matrix that one triangle of `a` stands for."""
     if hermitian and jnp.iscomplexobj(a):

@@ -1,4 +1,4 @@
-"""Products of general matrices: gemm, and gemv, ger and gerc as its special cases."""
+"""Products of general matrices: gemm, gemv, and ger and gerc as special cases of gemm."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,7 +26,9 @@ def accumulate(y: Array, beta: Array | None, c: Array | None) -> Array:
 
 
 @named("gemm")
-def product(alpha: Array, a: Array, b: Array, beta: Array | None, c: Array | None, *, precision: Precision) -> Array:
+def product(
+    alpha: Array, a: Array, b: Array, beta: Array | None, c: Array | None, *, precision: Precision
+) -> Array:
     return accumulate(alpha * matmul(a, b, precision), beta, c)
 
 
@@ -35,7 +37,9 @@ def product(alpha: Array, a: Array, b: Array, beta: Array | None, c: Array | Non
 # The forward pass has AB already, so dα needs no product, and no division by α. The sums are
 # left to the projection of each cotangent onto its argument's shape.
 @product.defrule
-def _product_rule(alpha: Array, a: Array, b: Array, beta: Array, c: Array | None, *, precision: Precision) -> tuple[Array, Pullback]:
+def _product_rule(
+    alpha: Array, a: Array, b: Array, beta: Array, c: Array, *, precision: Precision
+) -> tuple[Array, Pullback]:
     ab = matmul(a, b, precision)
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
@@ -51,8 +55,59 @@ def _product_rule(alpha: Array, a: Array, b: Array, beta: Array, c: Array | None
     return accumulate(alpha * ab, beta, c), pullback
 
 
-def column(x: Array | None) -> Array:
-    return None if x is None else x[..., None]  # type: ignore[return-value]
+def _apply(
+    a: Array, x: Array, transpose: bool, precision: Precision, like: Array | None = None
+) -> Array:
+    """A x or Aᵀ x, for a column x. XLA would copy all of A to transpose it."""
+    return (
+        matmul(x.mT, a, precision, like=like).mT
+        if transpose
+        else matmul(a, x, precision, like=like)
+    )
+
+
+@named("gemv")
+def _matvec(alpha: Array, a: Array, x: Array, *, transpose: bool, precision: Precision) -> Array:
+    return alpha * _apply(a, x, transpose, precision)
+
+
+# As for gemm, with a column x:  dα = Σ dy ∘ Ax    dA = (α dy) xᵀ    dx = Aᵀ (α dy).
+@_matvec.defrule
+def _matvec_rule(
+    alpha: Array, a: Array, x: Array, *, transpose: bool, precision: Precision
+) -> tuple[Array, Pullback]:
+    ax = _apply(a, x, transpose, precision)
+
+    def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
+        scaled = CachedThunk(lambda: alpha * dy)
+
+        @Thunk
+        def da() -> Array:
+            left, right = (x, scaled()) if transpose else (scaled(), x)
+            return matmul(left, right.mT, precision, like=a)
+
+        return (
+            Thunk(lambda: dy * ax),
+            da,
+            Thunk(lambda: _apply(a, scaled(), not transpose, precision, x)),
+        )
+
+    return alpha * ax, pullback
+
+
+def matvec(
+    alpha: Array,
+    a: Array,
+    x: Array,
+    beta: Array | None,
+    y: Array | None,
+    trans: str,
+    precision: Precision,
+) -> Array:
+    """gemv on checked operands."""
+    a = a.conj() if trans == "C" else a
+    ax = _matvec(alpha, a, x[..., None], transpose=trans != "N", precision=precision)
+    return accumulate(ax, beta, None if y is None else y[..., None])[..., 0]
 
 
 def optional(beta: ArrayLike, c: ArrayLike | None) -> tuple[ArrayLike | None, str]:
@@ -86,7 +141,9 @@ def gemm(
         beta=optional(beta, c),
         c=(c, "mn"),
     )
-    return product(k, orient(left, trans_a), orient(right, trans_b), scale, start, precision=precision)
+    return product(
+        k, orient(left, trans_a), orient(right, trans_b), scale, start, precision=precision
+    )
 
 
 @op
@@ -107,19 +164,46 @@ def gemv(
     """
     trans = letter("gemv", "trans", trans)
     k, matrix, vector, scale, start = operands(
-        "gemv", alpha=(alpha, "11"), a=(a, axes("mn", trans)), x=(x, "n"), beta=optional(beta, y), y=(y, "m")
+        "gemv",
+        alpha=(alpha, "11"),
+        a=(a, axes("mn", trans)),
+        x=(x, "n"),
+        beta=optional(beta, y),
+        y=(y, "m"),
     )
-    return product(k, orient(matrix, trans), column(vector), scale, column(start), precision=precision)[..., 0]
+    return matvec(k, matrix, vector, scale, start, trans, precision)
 
 
-def _outer(name: str, trans: str, alpha: ArrayLike, x: ArrayLike, y: ArrayLike, a: ArrayLike | None, precision: Precision) -> Array:
+def _outer(
+    name: str,
+    trans: str,
+    alpha: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    a: ArrayLike | None,
+    precision: Precision,
+) -> Array:
     k, u, v, start = operands(name, alpha=(alpha, "1"), x=(x, "m"), y=(y, "n"), a=(a, "mn"))
-    outer = product(jnp.ones((), k.dtype), column(k * u), orient(column(v), trans), None, None, precision=precision)
+    outer = product(
+        jnp.ones((), k.dtype),
+        (k * u)[..., None],
+        orient(v[..., None], trans),
+        None,
+        None,
+        precision=precision,
+    )
     return outer if start is None else outer + start
 
 
 @op
-def ger(alpha: ArrayLike, x: ArrayLike, y: ArrayLike, a: ArrayLike | None = None, *, precision: Precision = None) -> Array:
+def ger(
+    alpha: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    a: ArrayLike | None = None,
+    *,
+    precision: Precision = None,
+) -> Array:
     """`alpha * outer(x, y) + a`.
 
     >>> print(thunks.blas.ger(2.0, jnp.array([1.0]), jnp.array([3.0, 4.0])))
@@ -129,7 +213,14 @@ def ger(alpha: ArrayLike, x: ArrayLike, y: ArrayLike, a: ArrayLike | None = None
 
 
 @op
-def gerc(alpha: ArrayLike, x: ArrayLike, y: ArrayLike, a: ArrayLike | None = None, *, precision: Precision = None) -> Array:
+def gerc(
+    alpha: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    a: ArrayLike | None = None,
+    *,
+    precision: Precision = None,
+) -> Array:
     """`alpha * outer(x, conj(y)) + a`.
 
     >>> print(thunks.blas.gerc(1.0, jnp.array([1.0]), jnp.array([2 + 1j])))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from thunks._jax import flatten
 from thunks._registry import register
 from thunks._rules._custom_vjp import custom_vjp
 
@@ -36,7 +37,7 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
         for key, x in signature.bind(*args, **kwargs).arguments.items():
             if x is None and signature.parameters[key].annotation == _ARRAYS[0]:
                 raise TypeError(f"{fn.__name__}: {key} is None. Pass an array.")
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = flatten((args, kwargs))
         arrays = [x for x in leaves if isinstance(x, jax.Array)]
         sharded = [t for t in map(jax.typeof, arrays) if any(t.sharding.spec)]
         if not sharded:
@@ -44,7 +45,9 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
 
         def of_arrays(*arrays: jax.Array) -> R:
             rest = iter(arrays)
-            args, kwargs = tree.unflatten(next(rest) if isinstance(x, jax.Array) else x for x in leaves)
+            args, kwargs = tree.unflatten(
+                next(rest) if isinstance(x, jax.Array) else x for x in leaves
+            )
             return fn(*args, **kwargs)
 
         return _explicitly_sharded(of_arrays, arrays, max(sharded, key=lambda t: t.ndim))
@@ -60,7 +63,10 @@ def _explicitly_sharded(fn: Callable[..., R], arrays: list[jax.Array], widest: A
     mesh = widest.sharding.mesh
 
     def like_widest(y: Any) -> NamedSharding:
-        spec = [s if m == n else None for s, m, n in zip(widest.sharding.spec, widest.shape, y.shape)]
+        spec = [
+            s if m == n else None
+            for s, m, n in zip(widest.sharding.spec, widest.shape[:-1], y.shape)
+        ]
         return NamedSharding(mesh, PartitionSpec(*spec))
 
     with jax.sharding.use_abstract_mesh(mesh):
@@ -95,7 +101,9 @@ def operands(name: str, *, inexact: bool = False, **arguments: tuple[Any, str]) 
     batches = {key: x.shape[: x.ndim - len(core[key])] for key, x in given.items()}
     fits = all(
         x.ndim >= len(core[key])
-        and all(sizes.setdefault(d, n) == n for d, n in zip(core[key], x.shape[len(batches[key]) :]))
+        and all(
+            sizes.setdefault(d, n) == n for d, n in zip(core[key], x.shape[len(batches[key]) :])
+        )
         for key, x in given.items()
     )
     try:
@@ -103,7 +111,9 @@ def operands(name: str, *, inexact: bool = False, **arguments: tuple[Any, str]) 
     except ValueError:
         fits = False
     if not fits:
-        got = ", ".join(f"{key} has shape {x.shape}" for key, x in given.items() if x.ndim or core[key])
+        got = ", ".join(
+            f"{key} has shape {x.shape}" for key, x in given.items() if x.ndim or core[key]
+        )
         want = ", ".join(f"{key} ({', '.join(['...', *core[key]])})" for key in given if core[key])
         raise ValueError(f"{name}: {got}. Pass {want}, with leading axes that broadcast.")
 

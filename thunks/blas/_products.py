@@ -24,15 +24,21 @@ def panels(n: int, inner: int | None = None) -> list[slice]:
     inner = n if inner is None else inner
     if not isinstance(n + inner, int) or n < 4 * SMALLEST_PANEL or 2 * inner < SMALLEST_PANEL:
         return [slice(0, n)]
-    most = 8 if jax.default_backend() == "cpu" else 4  # a GPU tunes each shape as it compiles
+    most = 6 if jax.default_backend() == "cpu" else 4  # a GPU tunes each shape as it compiles
     size = -(-n // min(most, n // SMALLEST_PANEL))
     return [slice(i, min(i + size, n)) for i in range(0, n, size)]
 
 
-def matmul(x: Array, y: Array, precision: Precision = HIGHEST, *, like: Array | None = None) -> Array:
+def matmul(
+    x: Array, y: Array, precision: Precision = HIGHEST, *, like: Array | None = None
+) -> Array:
     """`x @ y`, with the batch axes along which `like` was broadcast summed inside the product."""
     batch = range(max(x.ndim, y.ndim) - 2)
-    summed = [i for i in batch if like is not None and like.shape[i] == 1 and (x.shape[i], y.shape[i]) != (1, 1)]
+    summed = [
+        i
+        for i in batch
+        if like is not None and like.shape[i] == 1 and (x.shape[i], y.shape[i]) != (1, 1)
+    ]
     if not summed:
         return jnp.matmul(x, y, precision=precision)
     m, k, n = range(len(batch), len(batch) + 3)
@@ -41,18 +47,32 @@ def matmul(x: Array, y: Array, precision: Precision = HIGHEST, *, like: Array | 
     return jnp.expand_dims(product, summed)
 
 
-def triangle_of_product(x: Array, y: Array, lower: bool, strict: bool, precision: Precision, *, like: Array) -> Array:
+def triangle_of_product(
+    x: Array, y: Array, lower: bool, strict: bool, precision: Precision, *, like: Array
+) -> Array:
     """One triangle of `x @ y`, and zeros in the other."""
     n, rows = x.shape[-2], []
     for p in panels(n, x.shape[-1]):
         start, stop = (0, p.stop) if lower else (p.start, n)
         row = matmul(x[..., p, :], y[..., start:stop], precision, like=like)
         row = jnp.tril(row, p.start - strict) if lower else jnp.triu(row, int(strict))
-        rows.append(jnp.pad(row, [(0, 0)] * (row.ndim - 1) + [(start, n - stop)]) if stop - start != n else row)
+        rows.append(
+            jnp.pad(row, [(0, 0)] * (row.ndim - 1) + [(start, n - stop)])
+            if stop - start != n
+            else row
+        )
     return jnp.concatenate(rows, -2)
 
 
-def triangular_product(a: Array, b: Array, lower: bool, unit_diagonal: bool, precision: Precision, *, like: Array | None = None) -> Array:
+def triangular_product(
+    a: Array,
+    b: Array,
+    lower: bool,
+    unit_diagonal: bool,
+    precision: Precision,
+    *,
+    like: Array | None = None,
+) -> Array:
     """The product of one triangle of `a` with `b`."""
     n, rows = a.shape[-1], []
     for p in panels(n, b.shape[-1]):
@@ -61,12 +81,18 @@ def triangular_product(a: Array, b: Array, lower: bool, unit_diagonal: bool, pre
         offset = p.start - columns.start
         row = jnp.tril(row, offset) if lower else jnp.triu(row)
         if unit_diagonal:
-            row = jnp.where(jnp.broadcast_to(jnp.eye(*row.shape[-2:], offset, bool), row.shape), 1, row)
+            row = jnp.where(
+                jnp.broadcast_to(jnp.eye(row.shape[-2], row.shape[-1], offset, bool), row.shape),
+                1,
+                row,
+            )
         rows.append(matmul(row, b[..., columns, :], precision, like=like))
     return jnp.concatenate(rows, -2)
 
 
-def symmetric_product(x: Array, y: Array, precision: Precision = HIGHEST, hermitian: bool = True) -> Array:
+def symmetric_product(
+    x: Array, y: Array, precision: Precision = HIGHEST, hermitian: bool = True
+) -> Array:
     """`x @ y`, which the caller knows to be symmetric or Hermitian."""
 
     def row(p: slice, _: Array) -> tuple[Array, Array]:
@@ -74,7 +100,9 @@ def symmetric_product(x: Array, y: Array, precision: Precision = HIGHEST, hermit
         return product[..., : p.stop - p.start], product[..., p.stop - p.start :]
 
     shape = (*jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-    return fill_symmetric(jnp.zeros(shape, x.dtype), panels(x.shape[-2], x.shape[-1]), row, hermitian)
+    return fill_symmetric(
+        jnp.zeros(shape, x.dtype), panels(x.shape[-2], x.shape[-1]), row, hermitian
+    )
 
 
 def fill_symmetric(
@@ -104,18 +132,3 @@ def plus_adjoint(a: Array, hermitian: bool = True) -> Array:
     """`a + a^H`. JAX 0.10 takes four times as long on a large matrix in one piece."""
     rows = [a[..., p, :] + adjoint(a[..., p], hermitian) for p in panels(a.shape[-1])]
     return jnp.concatenate(rows, -2)
-
-
-def solve_triangular(a: Array, b: Array, lower: bool, *, transpose: bool = False, unit_diagonal: bool = False) -> Array:
-    """`a⁻¹ b` or `a⁻ᵀ b`. A matrix shared by a batch is solved with all its columns at once."""
-
-    if a.shape[-1] == 1:
-        return b / (jnp.ones_like(a) if unit_diagonal else a)
-
-    def solve(a: Array, b: Array) -> Array:
-        # LAPACK stores matrices by columns, so the transposed problem needs no copy.
-        return lax.linalg.triangular_solve(
-            a.T, b.T, lower=not lower, transpose_a=transpose, unit_diagonal=unit_diagonal
-        ).T
-
-    return jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)")(a, b)

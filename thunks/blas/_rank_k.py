@@ -23,14 +23,18 @@ def _rank_k(alpha: Array, a: Array, *, hermitian: bool, precision: Precision) ->
 # product serves both:
 #   dα = Σ dY ∘ A A*    dA = α (dY + dY*) A*ᵀ.
 @_rank_k.defrule
-def _rank_k_rule(alpha: Array, a: Array, *, hermitian: bool, precision: Precision) -> tuple[Array, Pullback]:
+def _rank_k_rule(
+    alpha: Array, a: Array, *, hermitian: bool, precision: Precision
+) -> tuple[Array, Pullback]:
     a_star = adjoint(a, hermitian)
     gram = symmetric_product(a, a_star, precision, hermitian)
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
         return (
             Thunk(lambda: dy * gram),
-            Thunk(lambda: matmul(alpha * plus_adjoint(dy, hermitian), a_star.mT, precision, like=a)),
+            Thunk(
+                lambda: matmul(alpha * plus_adjoint(dy, hermitian), a_star.mT, precision, like=a)
+            ),
         )
 
     return alpha * gram, pullback
@@ -44,7 +48,9 @@ def _rank_2k(alpha: Array, a: Array, b: Array, *, hermitian: bool, precision: Pr
 # Y = P + P* with P = α A B*, so dP = dY + dY*, which all three share:
 #   dα = Σ dP ∘ A B*    dA = (α dP) B*ᵀ    dB = (α dP)* A*ᵀ.
 @_rank_2k.defrule
-def _rank_2k_rule(alpha: Array, a: Array, b: Array, *, hermitian: bool, precision: Precision) -> tuple[Array, Pullback]:
+def _rank_2k_rule(
+    alpha: Array, a: Array, b: Array, *, hermitian: bool, precision: Precision
+) -> tuple[Array, Pullback]:
     def star(x: Array) -> Array:
         return adjoint(x, hermitian)
 
@@ -62,22 +68,54 @@ def _rank_2k_rule(alpha: Array, a: Array, b: Array, *, hermitian: bool, precisio
     return plus_adjoint(alpha * ab, hermitian), pullback
 
 
-def _update(name: str, alpha: ArrayLike, a: ArrayLike, b: ArrayLike | None, beta: ArrayLike, c: ArrayLike | None, trans: str, lower: bool, precision: Precision) -> Array:
-    hermitian, trans, lower = name.startswith("he"), letter(name, "trans", trans), boolean(name, "lower", lower)
-    for key, scalar in {"herk": [("alpha", alpha), ("beta", beta)], "her2k": [("beta", beta)]}.get(name, []):
+def _update(
+    name: str,
+    alpha: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike | None,
+    beta: ArrayLike,
+    c: ArrayLike | None,
+    trans: str,
+    lower: bool,
+    precision: Precision,
+) -> Array:
+    hermitian, trans, lower = (
+        name.startswith("he"),
+        letter(name, "trans", trans),
+        boolean(name, "lower", lower),
+    )
+    for key, scalar in {"herk": [("alpha", alpha), ("beta", beta)], "her2k": [("beta", beta)]}.get(
+        name, []
+    ):
         if jnp.iscomplexobj(scalar):
-            raise TypeError(f"{name}: {key} is complex, so the result would not be Hermitian. Pass a real {key}.")
+            raise TypeError(
+                f"{name}: {key} is complex, so the result would not be Hermitian. "
+                f"Pass a real {key}."
+            )
     nk = axes("nk", trans)
-    k, x, y, scale, start = operands(name, alpha=(alpha, "11"), a=(a, nk), b=(b, nk), beta=optional(beta, c), c=(c, "nn"))
+    k, x, y, scale, start = operands(
+        name, alpha=(alpha, "11"), a=(a, nk), b=(b, nk), beta=optional(beta, c), c=(c, "nn")
+    )
     if y is None:
         update = _rank_k(k, orient(x, trans), hermitian=hermitian, precision=precision)
     else:
-        update = _rank_2k(k, orient(x, trans), orient(y, trans), hermitian=hermitian, precision=precision)
+        update = _rank_2k(
+            k, orient(x, trans), orient(y, trans), hermitian=hermitian, precision=precision
+        )
     return accumulate(update, scale, None if start is None else mirror(start, lower, hermitian))
 
 
 @op
-def syrk(alpha: ArrayLike, a: ArrayLike, beta: ArrayLike = 0, c: ArrayLike | None = None, *, trans: str = "N", lower: bool = True, precision: Precision = None) -> Array:
+def syrk(
+    alpha: ArrayLike,
+    a: ArrayLike,
+    beta: ArrayLike = 0,
+    c: ArrayLike | None = None,
+    *,
+    trans: str = "N",
+    lower: bool = True,
+    precision: Precision = None,
+) -> Array:
     """`alpha * op(a) @ op(a).T + beta * c` for symmetric `c`, as a full matrix.
 
     >>> print(thunks.blas.syrk(1.0, jnp.array([[3.0, 4.0]])))
@@ -87,7 +125,16 @@ def syrk(alpha: ArrayLike, a: ArrayLike, beta: ArrayLike = 0, c: ArrayLike | Non
 
 
 @op
-def herk(alpha: ArrayLike, a: ArrayLike, beta: ArrayLike = 0, c: ArrayLike | None = None, *, trans: str = "N", lower: bool = True, precision: Precision = None) -> Array:
+def herk(
+    alpha: ArrayLike,
+    a: ArrayLike,
+    beta: ArrayLike = 0,
+    c: ArrayLike | None = None,
+    *,
+    trans: str = "N",
+    lower: bool = True,
+    precision: Precision = None,
+) -> Array:
     """`alpha * op(a) @ op(a)^H + beta * c` for Hermitian `c` and real scalars, as a full matrix.
 
     >>> print(thunks.blas.herk(1.0, jnp.array([[3, 4j]])))
@@ -97,7 +144,17 @@ def herk(alpha: ArrayLike, a: ArrayLike, beta: ArrayLike = 0, c: ArrayLike | Non
 
 
 @op
-def syr2k(alpha: ArrayLike, a: ArrayLike, b: ArrayLike, beta: ArrayLike = 0, c: ArrayLike | None = None, *, trans: str = "N", lower: bool = True, precision: Precision = None) -> Array:
+def syr2k(
+    alpha: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    beta: ArrayLike = 0,
+    c: ArrayLike | None = None,
+    *,
+    trans: str = "N",
+    lower: bool = True,
+    precision: Precision = None,
+) -> Array:
     """`p + p.T + beta * c` with `p = alpha * op(a) @ op(b).T`, as a full matrix.
 
     >>> print(thunks.blas.syr2k(1.0, jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]])))
@@ -107,7 +164,17 @@ def syr2k(alpha: ArrayLike, a: ArrayLike, b: ArrayLike, beta: ArrayLike = 0, c: 
 
 
 @op
-def her2k(alpha: ArrayLike, a: ArrayLike, b: ArrayLike, beta: ArrayLike = 0, c: ArrayLike | None = None, *, trans: str = "N", lower: bool = True, precision: Precision = None) -> Array:
+def her2k(
+    alpha: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    beta: ArrayLike = 0,
+    c: ArrayLike | None = None,
+    *,
+    trans: str = "N",
+    lower: bool = True,
+    precision: Precision = None,
+) -> Array:
     """`p + p^H + beta * c` with `p = alpha * op(a) @ op(b)^H` and real `beta`, as a full matrix.
 
     >>> print(thunks.blas.her2k(1j, jnp.array([[1.0]]), jnp.array([[3j]])))

@@ -7,7 +7,11 @@ Hermitian. (`thunks.blas` reads one triangle.) Input outside an op's domain give
 from thunks.linalg._cholesky import cholesky
 from thunks.linalg._det import det
 from thunks.linalg._eigh import eigh, eigvalsh
-from thunks.linalg._equations import solve_continuous_lyapunov, solve_discrete_lyapunov, solve_sylvester
+from thunks.linalg._equations import (
+    solve_continuous_lyapunov,
+    solve_discrete_lyapunov,
+    solve_sylvester,
+)
 from thunks.linalg._expm import expm
 from thunks.linalg._funmh import expmh, funmh, invsqrtmh, logmh, powmh, sqrtmh
 from thunks.linalg._gaussian import gaussian_logpdf
@@ -19,9 +23,28 @@ from thunks.linalg._sqrtm import sqrtm
 from thunks.linalg._svd import svd, svdvals
 
 __all__ = [
-    "cholesky", "gaussian_logpdf", "inv_pd", "logdet_pd", "solve_pd",
-    "det", "least_squares", "solve",
-    "eigh", "eigvalsh", "polar", "svd", "svdvals",
-    "expmh", "funmh", "invsqrtmh", "logmh", "powmh", "sqrtmh",
-    "expm", "sqrtm", "solve_continuous_lyapunov", "solve_discrete_lyapunov", "solve_sylvester",
-]  # fmt: skip  # noqa: RUF022
+    "cholesky",
+    "det",
+    "eigh",
+    "eigvalsh",
+    "expm",
+    "expmh",
+    "funmh",
+    "gaussian_logpdf",
+    "inv_pd",
+    "invsqrtmh",
+    "least_squares",
+    "logdet_pd",
+    "logmh",
+    "polar",
+    "powmh",
+    "solve",
+    "solve_continuous_lyapunov",
+    "solve_discrete_lyapunov",
+    "solve_pd",
+    "solve_sylvester",
+    "sqrtm",
+    "sqrtmh",
+    "svd",
+    "svdvals",
+]  # fmt: skip

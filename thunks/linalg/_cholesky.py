@@ -17,7 +17,8 @@ from jax.typing import ArrayLike
 
 from thunks.blas._flags import adjoint, boolean, identity_like, mirror
 from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import fill_symmetric, matmul, panels, solve_triangular
+from thunks.blas._products import fill_symmetric, matmul, panels
+from thunks.blas._substitution import solve_triangular
 from thunks.linalg._common import square
 
 
@@ -40,7 +41,11 @@ def _factor_rule(a: Array) -> tuple[Array, Pullback]:
         half, parts, divide = dl.conj() / 2, panels(l.shape[-1]), _block_divider(l)
 
         def row(p: slice, g22: Array) -> tuple[Array, Array]:
-            l21_h, g11, g12 = adjoint(l[..., p.stop :, p]), jnp.tril(half[..., p, p]), adjoint(half[..., p.stop :, p])
+            l21_h, g11, g12 = (
+                adjoint(l[..., p.stop :, p]),
+                jnp.tril(half[..., p, p]),
+                adjoint(half[..., p.stop :, p]),
+            )
             if p != parts[-1]:
                 g12 = divide(p, g12 - matmul(l21_h, g22))
                 g11 -= matmul(g12, adjoint(l21_h))
@@ -78,7 +83,15 @@ def _block_inverses(l: Array, parts: list[slice]) -> list[Array]:
     sizes = [p.stop - p.start for p in parts]
     eye = identity_like(l[..., parts[0], parts[0]])
     corner = (0,) * l.ndim
-    blocks = jnp.stack([lax.dynamic_update_slice(eye + jnp.zeros_like(l[..., parts[0], parts[0]]), l[..., p, p], corner) for p in parts], -3)
+    blocks = jnp.stack(
+        [
+            lax.dynamic_update_slice(
+                eye + jnp.zeros_like(l[..., parts[0], parts[0]]), l[..., p, p], corner
+            )
+            for p in parts
+        ],
+        -3,
+    )
     inverses = solve_triangular(blocks, eye[..., None, :, :], lower=True)
     return [inverses[..., i, :size, :size] for i, size in enumerate(sizes)]
 
@@ -94,7 +107,9 @@ def _block_divider(l: Array) -> Callable[[slice, Array], Array]:
 
 def divide(l: Array, b: Array, *, by_adjoint: bool = False) -> Array:
     """L⁻¹ b or L⁻ᴴ b."""
-    return solve_triangular(l.conj() if by_adjoint else l, b, lower=True, transpose=by_adjoint)
+    return solve_triangular(
+        l.conj() if by_adjoint else l, b, lower=True, transpose=by_adjoint, is_factor=True
+    )
 
 
 def log_determinant(l: Array) -> Array:
@@ -111,5 +126,9 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     [1. 1.]
     """
     matrix = square("cholesky", a)
-    l = factor(matrix if boolean("cholesky", "symmetrize_input", symmetrize_input) else mirror(matrix, lower=True))
+    l = factor(
+        matrix
+        if boolean("cholesky", "symmetrize_input", symmetrize_input)
+        else mirror(matrix, lower=True)
+    )
     return adjoint(l) if boolean("cholesky", "upper", upper) else l

@@ -32,7 +32,9 @@ def square(name: str, a: ArrayLike) -> Array:
     return matrices(name, a=(a, "nn"))[0]
 
 
-def solve_for(name: str, solver: Callable[[Array, Array], Array], a: ArrayLike, axes: str, b: ArrayLike) -> Array:
+def solve_for(
+    name: str, solver: Callable[[Array, Array], Array], a: ArrayLike, axes: str, b: ArrayLike
+) -> Array:
     """Applies `solver(a, b)` to a `b` that is a vector if it has one axis, and else matrices."""
     if jnp.asarray(b).ndim == 1:
         matrix, vector = matrices(name, a=(a, axes), b=(b, axes[0]))

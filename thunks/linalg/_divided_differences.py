@@ -28,7 +28,9 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _choose(series: Array, rise: Array, gap: Array, noise: Array, lead: Array, tail: Array) -> tuple[Array, Array]:
+def _choose(
+    series: Array, rise: Array, gap: Array, noise: Array, lead: Array, tail: Array
+) -> tuple[Array, Array]:
     """The better of `series` and `rise / gap`, and which. `tail` is the series less its `lead`."""
     small = jnp.finfo(gap.dtype).eps ** 0.25
     converged = (tail > 0) & (tail < small * abs(lead))
@@ -56,7 +58,9 @@ def _first(f: Elementwise, w: Array) -> tuple[Array, Array]:
     tail = abs(gap) * (plus(abs(f2)) + abs(gap) * plus(abs(f3)))
     value, use_series = _choose(series, minus(f0), gap, noise, lead, tail)
     rounding = noise / jnp.where(gap == 0, 1, abs(gap))
-    return value, lax.stop_gradient(4 * eps * abs(value) + jnp.where(use_series, jnp.minimum(abs(last), rounding), rounding))
+    return value, lax.stop_gradient(
+        4 * eps * abs(value) + jnp.where(use_series, jnp.minimum(abs(last), rounding), rounding)
+    )
 
 
 def first_differences(f: Elementwise, w: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -43,7 +42,9 @@ def _decompose_rule(a: Array) -> tuple[tuple[Array, Array], Pullback]:
         if dv is None:
             assert dw is not None
             return (symmetric_product(v.conj() * dw[..., None, :], v.mT),)
-        x = lax.custom_linear_solve(system, matmul(adjoint(v), dv.conj()), divide_by_gaps, divide_by_gaps)
+        x = lax.custom_linear_solve(
+            system, matmul(adjoint(v), dv.conj()), divide_by_gaps, divide_by_gaps
+        )
         x = hermitian_part(x) if dw is None else add_to_diagonal(hermitian_part(x), dw)
         return (symmetric_product(matmul(v, x), adjoint(v)).conj(),)
 

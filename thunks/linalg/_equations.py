@@ -48,12 +48,16 @@ def _factorize(a: Array, b: Array, discrete: bool, is_lyapunov: bool) -> Solver:
     return Partial(_by_kronecker, LU.of(lax.stop_gradient(system)))
 
 
-def implicit_solve(a: Array, b: Array, c: Array, solver: Solver, discrete: bool, transpose: bool) -> Array:
+def implicit_solve(
+    a: Array, b: Array, c: Array, solver: Solver, discrete: bool, transpose: bool
+) -> Array:
     """Runs the solver in such a way that JAX differentiates the equation, not the solver."""
     a, b = (a.mT, b.mT) if transpose else (a, b)
     return lax.custom_linear_solve(
         lambda x: matmul(matmul(a, x), b) - x if discrete else matmul(a, x) + matmul(x, b),
-        jnp.broadcast_to(c, (*jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, b, c))), *c.shape[-2:])),
+        jnp.broadcast_to(
+            c, (*jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, b, c))), *c.shape[-2:])
+        ),
         lambda _, c: solver(c, transpose),
         lambda _, c: solver(c, not transpose),
     )
@@ -69,7 +73,9 @@ def _solve(a: Array, b: Array, c: Array, *, solver: Solver, discrete: bool) -> A
 #   dA = -dC Xᵀ    dB = -Xᵀ dC.
 # For A X B - X = C, likewise:  dA = -dC (X B)ᵀ  and  dB = -(A X)ᵀ dC.
 @_solve.defrule
-def _solve_rule(a: Array, b: Array, c: Array, *, solver: Solver, discrete: bool) -> tuple[Array, Pullback]:
+def _solve_rule(
+    a: Array, b: Array, c: Array, *, solver: Solver, discrete: bool
+) -> tuple[Array, Pullback]:
     x = implicit_solve(a, b, c, solver, discrete, transpose=False)
 
     def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
@@ -125,6 +131,8 @@ def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = Non
     [[4.]]
     """
     if method is not None and str(method).lower() not in ("direct", "bilinear"):
-        raise ValueError(f"solve_discrete_lyapunov: method is {method!r}. Choose None, 'direct' or 'bilinear'.")
+        raise ValueError(
+            f"solve_discrete_lyapunov: method is {method!r}. Choose None, 'direct' or 'bilinear'."
+        )
     matrix, c = matrices("solve_discrete_lyapunov", a=(a, "nn"), q=(q, "nn"))
     return _equation(matrix, None, -c, discrete=True)

@@ -62,12 +62,19 @@ def _approximate(a: Array) -> _Pade:
     for _ in range(5):
         sums = matmul(sums, abs(x))
     growth = jnp.maximum(growth, _norm(sums) ** (1 / 6) / 2**4)
-    spared = jnp.minimum(jnp.floor(jnp.log2(_THETA / growth)).clip(0, jnp.finfo(a.dtype).maxexp // 8), most)
+    spared = jnp.minimum(
+        jnp.floor(jnp.log2(_THETA / growth)).clip(0, jnp.finfo(a.dtype).maxexp // 8), most
+    )
     spared = jnp.nan_to_num(spared)
     k = _power_of_two(spared)
     x, powers = x * k, [x2 * k**2, x4 * k**4, x6 * k**6]
 
-    w, v = (matmul(powers[2], _combine(powers, i + 8)) + _combine(powers, i + 2) + _B[i] * identity_like(a) for i in (1, 0))
+    w, v = (
+        matmul(powers[2], _combine(powers, i + 8))
+        + _combine(powers, i + 2)
+        + _B[i] * identity_like(a)
+        for i in (1, 0)
+    )
     u = matmul(x, w)
     lu = LU.of(v - u)
     return _Pade(most - spared, x, powers, w, lu, lu.solve(2 * u) + identity_like(a))
@@ -76,7 +83,9 @@ def _approximate(a: Array) -> _Pade:
 def _square(pade: _Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[Array, Any]:
     """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
     x = pade.x
-    is_triangular = ~(jnp.tril(x, -1).any((-2, -1), keepdims=True) & jnp.triu(x, 1).any((-2, -1), keepdims=True))
+    is_triangular = ~(
+        jnp.tril(x, -1).any((-2, -1), keepdims=True) & jnp.triu(x, 1).any((-2, -1), keepdims=True)
+    )
     is_known = is_triangular & (identity_like(x) != 0)
 
     def refresh(r: Array, done: Array) -> Array:
@@ -88,10 +97,14 @@ def _square(pade: _Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple
         stepped = done + 1, refresh(matmul(r, r), done + 1), step(r, carry)
         if done.size == 1:
             return stepped
-        return jax.tree.map(lambda new, old: jnp.where(done < pade.squarings, new, old), stepped, state)
+        return jax.tree.map(
+            lambda new, old: jnp.where(done < pade.squarings, new, old), stepped, state
+        )
 
     done = jnp.zeros_like(pade.squarings)
-    state = lax.while_loop(lambda s: (s[0] < pade.squarings).any(), body, (done, refresh(pade.r, done), carry))
+    state = lax.while_loop(
+        lambda s: (s[0] < pade.squarings).any(), body, (done, refresh(pade.r, done), carry)
+    )
     return state[1:]
 
 
@@ -108,7 +121,12 @@ def _frechet(a: Array, e: Array, *, pade: _Pade) -> Array:
     m4 = matmul(x2, m2) + matmul(m2, x2)
     m6 = matmul(x4, m2) + matmul(m4, x2)
     m = [m2, m4, m6]
-    dw, dv = (matmul(x6, _combine(m, i + 8)) + matmul(m6, _combine(pade.powers, i + 8)) + _combine(m, i + 2) for i in (1, 0))
+    dw, dv = (
+        matmul(x6, _combine(m, i + 8))
+        + matmul(m6, _combine(pade.powers, i + 8))
+        + _combine(m, i + 2)
+        for i in (1, 0)
+    )
     du = matmul(x, dw) + matmul(e, pade.w)
     l = pade.lu.solve(du + dv + matmul(du - dv, pade.r))
     # Halving at each squaring scales E by 2⁻ˢ, without the underflow of doing so at once.
@@ -142,7 +160,9 @@ def _expm_jvp(primals: Any, tangents: Any, *, pade: _Pade, value: Array) -> tupl
 @_frechet.defrule
 def _frechet_rule(a: Array, e: Array, *, pade: _Pade) -> tuple[Array, Pullback]:
     def pullback(dl: Array) -> tuple[Thunk[Array], ...]:
-        return Thunk(lambda: _second(a, e, dl.mT).mT), Thunk(lambda: _frechet(a, dl.mT, pade=pade).mT)
+        return Thunk(lambda: _second(a, e, dl.mT).mT), Thunk(
+            lambda: _frechet(a, dl.mT, pade=pade).mT
+        )
 
     return _frechet(a, e, pade=pade), pullback
 

@@ -34,18 +34,24 @@ def _apply(a: Array, params: list[Array], *, f: Partial, basis: Basis) -> Array:
 
 
 @_apply.defrule
-def _apply_rule(a: Array, params: list[Array], *, f: Partial, basis: Basis) -> tuple[Array, Pullback]:
+def _apply_rule(
+    a: Array, params: list[Array], *, f: Partial, basis: Basis
+) -> tuple[Array, Pullback]:
     return _apply(a, params, f=f, basis=basis), lambda dy: _pull(a, params, dy, f=f, basis=basis)
 
 
-def _cotangents(f: Partial, basis: Basis, params: list[Array], dy: Array, d: Array | None = None) -> tuple[Array, list[Array]]:
+def _cotangents(
+    f: Partial, basis: Basis, params: list[Array], dy: Array, d: Array | None = None
+) -> tuple[Array, list[Array]]:
     """The pullback of the expansion above, at D = 0 or to first order in D."""
     v, w = basis
     b = matmul(matmul(v.mT, dy), v.conj())
 
     def paired(params: list[Array]) -> Array:
         total = (f(params, w) * diagonal(b)).sum()
-        return (total if d is None else total + (first_differences(Partial(f, params), w) * d * b).sum()).real
+        return (
+            total if d is None else total + (first_differences(Partial(f, params), w) * d * b).sum()
+        ).real
 
     dd = first_differences(Partial(f, params), w) * b
     if d is not None:
@@ -57,7 +63,9 @@ def _cotangents(f: Partial, basis: Basis, params: list[Array], dy: Array, d: Arr
 
 
 @named("funmh_pullback")
-def _pull(a: Array, params: list[Array], dy: Array, *, f: Partial, basis: Basis) -> tuple[Array, list[Array]]:
+def _pull(
+    a: Array, params: list[Array], dy: Array, *, f: Partial, basis: Basis
+) -> tuple[Array, list[Array]]:
     return _cotangents(f, basis, params, dy)
 
 
@@ -66,7 +74,9 @@ def _pull_jvp(primals: Any, tangents: Any, *, f: Partial, basis: Basis) -> tuple
     (a, params, dy), (da, *others) = primals, tangents
     v, w = lax.linalg.eigh(a)  # differentiable, for third derivatives away from ties
     d = matmul(matmul(adjoint(v), hermitian_part(da)), v)
-    _, change = jax.jvp(lambda *xs: _cotangents(f, (v, w), *xs), (params, dy, jnp.zeros_like(v)), (*others, d))
+    _, change = jax.jvp(
+        lambda *xs: _cotangents(f, (v, w), *xs), (params, dy, jnp.zeros_like(v)), (*others, d)
+    )
     return _pull(*primals, f=f, basis=basis), change
 
 
@@ -109,7 +119,9 @@ def funmh(f: Callable[..., Array], a: ArrayLike, *params: Any) -> Array:
     18.0
     """
     if not callable(f):
-        raise TypeError(f"funmh: `f` must be a function, got {type(f).__name__}. Write funmh(f, a).")
+        raise TypeError(
+            f"funmh: `f` must be a function, got {type(f).__name__}. Write funmh(f, a)."
+        )
     matrix = square("funmh", a)
     return _function("funmh", lambda w: f(w, *params), matrix, _basis(matrix))
 
@@ -178,5 +190,7 @@ def powmh(a: ArrayLike, p: ArrayLike, *, rtol: ArrayLike | None = None) -> Array
     batch = operands("powmh", a=(matrix, "nn"), p=(power, "11"))
     shape = jnp.broadcast_shapes(*(x.shape for x in batch))
     matrix = jnp.broadcast_to(matrix, shape)
-    power = jnp.broadcast_to(power.astype(jnp.result_type(power, matrix.real)), shape[:-2])[..., None]
+    power = jnp.broadcast_to(power.astype(jnp.result_type(power, matrix.real)), shape[:-2])[
+        ..., None
+    ]
     return _on_range("powmh", lambda w: w**power, matrix, rtol)

@@ -66,4 +66,11 @@ def gaussian_logpdf(x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> Array:
         return "n" if not stretches else "_" * min(v.ndim, 1)
 
     mean_axes = axes(centre, point) if centre.ndim else ""
-    return _logpdf(*matrices("gaussian_logpdf", x=(point, axes(point, centre)), mean=(centre, mean_axes), cov=(cov, "nn")))
+    return _logpdf(
+        *matrices(
+            "gaussian_logpdf",
+            x=(point, axes(point, centre)),
+            mean=(centre, mean_axes),
+            cov=(cov, "nn"),
+        )
+    )

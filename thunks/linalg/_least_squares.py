@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._flags import adjoint, identity_like
 from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul, solve_triangular, symmetric_product
+from thunks.blas._products import matmul, symmetric_product
+from thunks.blas._substitution import solve_triangular
 from thunks.linalg._common import any_in_batch, peak, solve_for
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first
@@ -68,7 +69,9 @@ def _factorize(a: Array, rcond: Array) -> _Pseudoinverse:
     r = jnp.triu(packed.mT[..., :n, :])
     y = jnp.tril(packed.mT, -1) + jnp.broadcast_to(jnp.eye(m, n, dtype=a.dtype), a.shape)
     r_inverse, scale = solve_triangular(r, identity_like(r), lower=False), peak(r)
-    norms = (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) for x in (r / scale, r_inverse * scale))
+    norms = (
+        jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) for x in (r / scale, r_inverse * scale)
+    )
     doubtful = ~(next(norms) * next(norms) * rcond < 1)
     left = lax.cond(
         any_in_batch(doubtful),
@@ -89,7 +92,9 @@ def _solve(a: Array, b: Array, *, pinv: _Pseudoinverse, transposed: bool) -> Arr
 # The second term vanishes at full row rank, and the third at full column rank. Every A⁺ is this
 # function again, on the same factors, so higher derivatives follow.
 @_solve.defrule
-def _solve_rule(a: Array, b: Array, *, pinv: _Pseudoinverse, transposed: bool) -> tuple[Array, Pullback]:
+def _solve_rule(
+    a: Array, b: Array, *, pinv: _Pseudoinverse, transposed: bool
+) -> tuple[Array, Pullback]:
     by_a = functools.partial(_solve, a, pinv=pinv, transposed=transposed)
     by_transpose = functools.partial(_solve, a.mT, pinv=pinv, transposed=not transposed)
     x = by_a(b)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks.blas._flags import adjoint, identity_like
-from thunks.blas._products import matmul, solve_triangular
+from thunks.blas._products import matmul
+from thunks.blas._substitution import solve_triangular
 from thunks.linalg._common import peak
 
 
@@ -19,7 +20,9 @@ class Schur(NamedTuple):
         """The factors, as constants."""
         a = lax.stop_gradient(a).astype(jnp.promote_types(a.dtype, jnp.complex64))
         by_qr = jnp.vectorize(by_qr_iteration, signature="(n,n)->(n,n),(n,n)")
-        return Schur(*lax.platform_dependent(a, cpu=lambda a: tuple(lax.linalg.schur(a)), default=by_qr))
+        return Schur(
+            *lax.platform_dependent(a, cpu=lambda a: tuple(lax.linalg.schur(a)), default=by_qr)
+        )
 
     def adjoint(self) -> "Schur":
         """The factors of Aᴴ. Reversing the basis makes Tᴴ upper triangular again."""
@@ -36,8 +39,8 @@ def by_qr_iteration(a: Array) -> tuple[Array, Array]:
     tolerance = jnp.finfo(a.dtype).eps * jnp.linalg.norm(a / scale)
 
     def deflate(state: Any) -> Any:
-        t, u, last, _ = state
-        return t, u, last - 1, 0
+        t, u, last, tries = state
+        return t, u, last - 1, 0 * tries
 
     def iterate(state: Any) -> Any:
         t, u, last, tries = state

@@ -1,5 +1,6 @@
 """The general linear solve."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._op import Pullback, named, op
 from thunks.blas._products import matmul
+from thunks.blas._substitution import solve_triangular
 from thunks.linalg._common import solve_for
 
 
@@ -24,19 +26,28 @@ class LU(NamedTuple):
         return LU(*lax.linalg.lu(a))
 
     def solve(self, b: Array, *, transpose: bool = False) -> Array:
-        def one(packed: Array, permutation: Array, b: Array) -> Array:
-            def divide(b: Array, lower: bool) -> Array:
-                return lax.linalg.triangular_solve(
-                    packed, b, left_side=True, lower=lower, unit_diagonal=lower, transpose_a=transpose
-                )
+        def divide(b: Array, lower: bool) -> Array:
+            return solve_triangular(
+                self.packed, b, lower, transpose=transpose, unit_diagonal=lower, is_factor=True
+            )
 
-            if transpose:
-                return jnp.zeros_like(b).at[permutation].add(divide(divide(b, False), True), unique_indices=True, mode="promise_in_bounds")
-            return divide(divide(b.at[permutation].get(unique_indices=True, mode="promise_in_bounds"), True), False)
+        if b.size == 0 or b.shape[-2] == 1:
+            return divide(b, lower=False)
+        if transpose:
+            return _scatter_rows(divide(divide(b, lower=False), lower=True), self.permutation)
+        return divide(divide(_gather_rows(b, self.permutation), lower=True), lower=False)
 
-        if b.size == 0:
-            return matmul(self.packed, b)
-        return jnp.vectorize(one, signature="(n,n),(n),(n,k)->(n,k)")(self.packed, self.permutation, b)
+
+@functools.partial(jnp.vectorize, signature="(n,k),(n)->(n,k)")
+def _gather_rows(b: Array, rows: Array) -> Array:
+    return b.at[rows].get(
+        unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+@functools.partial(jnp.vectorize, signature="(n,k),(n)->(n,k)")
+def _scatter_rows(b: Array, rows: Array) -> Array:
+    return _gather_rows(b, jnp.argsort(rows))  # which XLA runs faster than a scatter
 
 
 @named("solve")

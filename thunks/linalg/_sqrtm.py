@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from thunks.blas._flags import adjoint, identity_like
 from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul, solve_triangular
+from thunks.blas._products import matmul
+from thunks.blas._substitution import solve_triangular
 from thunks.linalg._common import diagonal, peak, square
 from thunks.linalg._equations import by_schur, implicit_solve
 from thunks.linalg._schur import Schur
@@ -45,7 +46,9 @@ def _sqrtm_rule(a: Array, *, root: Schur) -> tuple[Array, Pullback]:
     x, solver = _sqrtm(a, root=root), functools.partial(by_schur, root, root)
 
     def pullback(dx: Array) -> tuple[Array]:
-        defined = jnp.where(jnp.isnan(x), jnp.nan, 1)  # the complex root exists when no real one does
+        defined = jnp.where(
+            jnp.isnan(x), jnp.nan, 1
+        )  # the complex root exists when no real one does
         return (defined * implicit_solve(x, x, dx, solver, discrete=False, transpose=True),)
 
     return x, pullback

@@ -126,8 +126,15 @@ def svd(
     >>> print(jax.grad(lambda a: thunks.linalg.svd(a).S[0])(jnp.array([[2.0], [0.0]]))[0])
     [1.]
     """
-    full, with_vectors = boolean("svd", "full_matrices", full_matrices), boolean("svd", "compute_uv", compute_uv)
-    matrix = square("svd", a) if boolean("svd", "hermitian", hermitian) else matrices("svd", a=(a, "mn"))[0]
+    full, with_vectors = (
+        boolean("svd", "full_matrices", full_matrices),
+        boolean("svd", "compute_uv", compute_uv),
+    )
+    matrix = (
+        square("svd", a)
+        if boolean("svd", "hermitian", hermitian)
+        else matrices("svd", a=(a, "mn"))[0]
+    )
     part = slice(None) if subset_by_index is None else slice(*subset_by_index)
     if subset_by_index is not None and not 0 <= part.start < part.stop <= min(matrix.shape[-2:]):
         raise ValueError(

@@ -77,7 +77,9 @@ def check_rule(
             _check(problem, baselines, order, wanted, lenient)
             return
         for baseline, reference in zip(baselines, exact):
-            baseline.require("against the same rule in double precision", baseline.raw, reference.results)
+            baseline.require(
+                "against the same rule in double precision", baseline.raw, reference.results
+            )
 
 
 def _baselines(problem: Problem, modes: Sequence[str]) -> list[Baseline]:
@@ -91,7 +93,9 @@ def _baselines(problem: Problem, modes: Sequence[str]) -> list[Baseline]:
     return baselines
 
 
-def _check(problem: Problem, baselines: Sequence[Baseline], order: int, modes: Sequence[str], lenient: bool) -> None:
+def _check(
+    problem: Problem, baselines: Sequence[Baseline], order: int, modes: Sequence[str], lenient: bool
+) -> None:
     for baseline in baselines:
         if all(np.isfinite(x).all() for x in baseline.results):  # NaN is reported below
             baseline.check_linearity()
@@ -126,7 +130,9 @@ def _check_against_differences(problem: Problem, modes: Sequence[str], lenient: 
         with blame(problem.name, problem.mode(mode), _ADVICE):
             try:
                 if mode == "reverse":
-                    cotangents = [[wide(dx) for dx in pull(problem.xs, problem.dys, used)] for used in uses]
+                    cotangents = [
+                        [wide(dx) for dx in pull(problem.xs, problem.dys, used)] for used in uses
+                    ]
                 else:
                     push(problem.xs, problem.dxs)
                 checked.append(mode)
@@ -145,7 +151,11 @@ def _check_against_differences(problem: Problem, modes: Sequence[str], lenient: 
 
 def _is_absent(error: Exception) -> bool:
     """Whether JAX says that a derivative does not exist, rather than that a rule failed."""
-    phrases = "to a custom_vjp function", "do not support JVP", "Reverse-mode differentiation does not work"
+    phrases = (
+        "to a custom_vjp function",
+        "do not support JVP",
+        "Reverse-mode differentiation does not work",
+    )
     return any(phrase in str(error) for phrase in phrases)
 
 
@@ -158,7 +168,9 @@ def _lacks_forward_mode(problem: Problem) -> bool:
 
 
 def _is_inexact(x: Any) -> bool:
-    return isinstance(x, float | complex) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact))
+    return isinstance(x, float | complex) or (
+        hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
+    )
 
 
 def _pose(
@@ -206,20 +218,31 @@ def _pose(
             "such as 2.0 for 2."
         )
     if isinstance(structure, str) and not structured:
-        raise ValueError(f"check_rule: structure is {structure!r}, but no input is such a matrix. Pass one.")
+        raise ValueError(
+            f"check_rule: structure is {structure!r}, but no input is such a matrix. Pass one."
+        )
 
     def fn(*xs: Any) -> list[Any]:
         given = dict(zip(places, map(jnp.asarray, xs)))
-        value = f(*tree.unflatten(given.get(place, x) for place, (_, x) in enumerate(flat)), **kwargs)
+        value = f(
+            *jax.tree.unflatten(tree, (given.get(place, x) for place, (_, x) in enumerate(flat))),
+            **kwargs,
+        )
         return [jnp.asarray(y) for y in jax.tree.leaves(value) if _is_inexact(y)]
 
     ys = fn(*xs)
     if not ys:
-        raise ValueError(f"check_rule: {name} has no floating-point output, so no derivative. Return one.")
+        raise ValueError(
+            f"check_rule: {name} has no floating-point output, so no derivative. Return one."
+        )
     if not all(np.isfinite(wide(y)).all() for y in ys):
-        raise RuleError(f"{name}: the value is NaN or infinite. Choose a point inside the function's domain.")
+        raise RuleError(
+            f"{name}: the value is NaN or infinite. Choose a point inside the function's domain."
+        )
     try:
-        intermediates = [v.aval for eqn in equations(jax.make_jaxpr(fn)(*xs).jaxpr) for v in eqn.outvars]
+        intermediates = [
+            v.aval for eqn in equations(jax.make_jaxpr(fn)(*xs).jaxpr) for v in eqn.outvars
+        ]
         traceable = True
     except jax.errors.JAXTypeError:  # Python control flow, or NumPy
         intermediates, traceable = [], False
@@ -238,7 +261,9 @@ def _widen(problem: Problem) -> Problem | None:
     vars(widened).update(dys=[*map(wide, problem.dys)], dxs=[*map(wide, problem.dxs)])
     with contextlib.suppress(Exception):
         jaxpr = jax.make_jaxpr(widened.pull)(widened.xs, widened.dys).jaxpr
-        opaque = any("callback" in (n := eqn.primitive.name) or "ffi" in n for eqn in equations(jaxpr))
+        opaque = any(
+            "callback" in (n := eqn.primitive.name) or "ffi" in n for eqn in equations(jaxpr)
+        )
         avals = [v.aval for eqn in equations(jaxpr) for v in eqn.outvars]
         is_random = any("random" in eqn.primitive.name for eqn in equations(jaxpr))
         if not opaque and not is_random and coarsest_eps([*avals, *widened.xs]) <= eps:

@@ -44,16 +44,30 @@ class Baseline:
     def _slack(self, results: Arrays, shaken: Arrays, resolution: float) -> list[float]:
         """Rounding in the computation, plus what rounding the inputs does to the result."""
         return [
-            self.problem.rounding * (largest(x) + resolution) + 16 * largest(np.nan_to_num(wide(x) - wide(s)))
+            self.problem.rounding * (largest(x) + resolution)
+            + 16 * largest(np.nan_to_num(wide(x) - wide(s)))
             for x, s in zip(results, shaken)
         ]
 
-    def require(self, when: str, actual: Arrays, expected: Arrays | None = None, only: Sequence[int] | None = None) -> None:
+    def require(
+        self,
+        when: str,
+        actual: Arrays,
+        expected: Arrays | None = None,
+        only: Sequence[int] | None = None,
+    ) -> None:
         indices = range(len(self.results)) if only is None else only
         for k, got in zip(indices, actual):
             want = wide((self.results if expected is None else expected)[k])
             tolerance = self.problem.rtol * abs(want) + self.slack[k]
-            require_close(self.problem.name, self.labels[k], f"{self.mode} mode {when}", want, wide(got), tolerance)
+            require_close(
+                self.problem.name,
+                self.labels[k],
+                f"{self.mode} mode {when}",
+                want,
+                wide(got),
+                tolerance,
+            )
 
     def check_value(self) -> None:
         """The value under differentiation is the plain call's."""
@@ -62,7 +76,9 @@ class Baseline:
             raise RuleError(f"{problem.name}: the value has type {got} in {mode}'s {want}.")
         for j, (y, value) in enumerate(zip(problem.ys, self.values)):
             tolerance = problem.rtol * abs(wide(y)) + self.value_slack[j]
-            require_close(problem.name, f"the value of output {j}", mode, wide(y), wide(value), tolerance)
+            require_close(
+                problem.name, f"the value of output {j}", mode, wide(y), wide(value), tolerance
+            )
 
     def check_types(self) -> None:
         models = self.problem.xs if self.is_reverse else self.problem.ys
@@ -82,15 +98,23 @@ class Baseline:
         for label, *calls in zip(self.labels, apply(self.along), apply(self.along)):
             first, second = map(wide, calls)
             mode = f"{self.mode} mode when it is called twice"
-            require_close(problem.name, label, mode, first, second, problem.rounding * largest(first))
-        other = [np.roll(u, 1, 0) * 0.5 if u.ndim and self.is_reverse else u * 0.5 for u in self.along]
+            require_close(
+                problem.name, label, mode, first, second, problem.rounding * largest(first)
+            )
+        other = [
+            np.roll(u, 1, 0) * 0.5 if u.ndim and self.is_reverse else u * 0.5 for u in self.along
+        ]
         other = [np.asarray(w, u.dtype) for u, w in zip(self.along, other)]
         both = apply([np.asarray(u + w, u.dtype) for u, w in zip(self.along, other)])
-        self.require("for a sum: it is not linear", [wide(s) - wide(w) for s, w in zip(both, apply(other))])
+        self.require(
+            "for a sum: it is not linear", [wide(s) - wide(w) for s, w in zip(both, apply(other))]
+        )
         big = 2.0**20 if problem.eps < 1e-6 else 4.0
         for k in -big, 1 / big:
             scaled = apply([np.asarray(k * u, u.dtype) for u in self.along])
-            self.require(f"for a multiple by {k:g}: it is not linear", [wide(x) / k for x in scaled])
+            self.require(
+                f"for a multiple by {k:g}: it is not linear", [wide(x) / k for x in scaled]
+            )
 
     def check_subsets(self) -> None:
         problem = self.problem
@@ -102,7 +126,9 @@ class Baseline:
                 return problem.fn(*(given.get(i, x) for i, x in enumerate(xs)))
 
             with blame(problem.name, f"{self.mode} mode {_when(problem, subset)}"):
-                return self.take(fn, pick(xs, subset), along if self.is_reverse else pick(along, subset))[1]
+                return self.take(
+                    fn, pick(xs, subset), along if self.is_reverse else pick(along, subset)
+                )[1]
 
         run = problem.jit(lambda xs, along: [restricted(xs, along, s) for s in subsets])
         for subset, results in zip(subsets, run(problem.xs, self.along)):
@@ -114,8 +140,14 @@ class Baseline:
 
     def check_leaks(self) -> None:
         problem = self.problem
-        with blame(problem.name, f"{self.mode} mode, checked for leaked tracers,"), jax.checking_leaks():
-            jax.eval_shape(lambda xs: self.take(jax.jit(lambda *xs: problem.fn(*xs)), xs, self.along), problem.xs)
+        with (
+            blame(problem.name, f"{self.mode} mode, checked for leaked tracers,"),
+            jax.checking_leaks(),
+        ):
+            jax.eval_shape(
+                lambda xs: self.take(jax.jit(lambda *xs: problem.fn(*xs)), xs, self.along),
+                problem.xs,
+            )
 
     def check_jit(self) -> None:
         problem = self.problem
@@ -129,14 +161,22 @@ class Baseline:
         self.require("of the jitted function, as in grad(jit(f))", outside)
 
     def check_vmap(self) -> None:
-        """The point under test is the second row of four, which no mix-up of rows leaves in place."""
+        """The point under test is the second row of four, which most mix-ups of rows move."""
         problem = self.problem
         try:
             jax.eval_shape(jax.vmap(problem.fn), *(np.stack([x] * 4) for x in problem.xs))
         except Exception:  # then vmap is no concern of the rule's
             return
-        xs = [np.stack(rows) for rows in zip(problem.nearby(0.01), problem.xs, problem.nearby(0.02), problem.nearby(0.03))]
-        along = [np.stack([problem.random(u), u, problem.random(u), problem.random(u)]) for u in self.along]
+        xs = [
+            np.stack(rows)
+            for rows in zip(
+                problem.nearby(0.01), problem.xs, problem.nearby(0.02), problem.nearby(0.03)
+            )
+        ]
+        along = [
+            np.stack([problem.random(u), u, problem.random(u), problem.random(u)])
+            for u in self.along
+        ]
 
         def both(xs: Arrays, along: Arrays) -> list[Arrays]:
             inside = jax.vmap(lambda xs, along: self.take(problem.fn, xs, along)[1])(xs, along)
@@ -165,7 +205,9 @@ def _subsets(problem: Problem) -> list[tuple[int, ...]]:
         for mask in masks
     ]
     subsets += [(int(i),) for i in problem.rng.permutation(len(problem.leaves))[:8]]
-    return sorted({s for s in subsets if 0 < len(s) < len(problem.leaves)}, key=lambda s: (len(s), s))
+    return sorted(
+        {s for s in subsets if 0 < len(s) < len(problem.leaves)}, key=lambda s: (len(s), s)
+    )
 
 
 def _when(problem: Problem, subset: Sequence[int]) -> str:

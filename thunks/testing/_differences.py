@@ -43,7 +43,9 @@ def differentiate(
     return best, np.where(unresolved, np.maximum(bound, 4 * noise[0] / min(scale, 1)), bound)
 
 
-def _observed_noise(slopes: np.ndarray, steps: np.ndarray, size: np.ndarray, eps: float) -> np.ndarray:
+def _observed_noise(
+    slopes: np.ndarray, steps: np.ndarray, size: np.ndarray, eps: float
+) -> np.ndarray:
     """The noise that the smallest steps reveal, which cancellation makes far more than eps * size.
 
     Rounding may leave the function flat for a while. The jump that ends such a plateau is noise

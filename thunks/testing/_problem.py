@@ -37,7 +37,9 @@ class Problem:
 
     def mode(self, outer: str) -> str:
         if self.inner_mode:
-            return f"{outer}-over-{self.inner_mode} mode (order {self.inner_mode.count('-over-') + 2})"
+            return (
+                f"{outer}-over-{self.inner_mode} mode (order {self.inner_mode.count('-over-') + 2})"
+            )
         return f"{outer} mode"
 
     def jit(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,17 +59,29 @@ class Problem:
 
     @functools.cached_property
     def dxs(self) -> list[np.ndarray]:
-        return [leaf.project(wide(self.random(x))).astype(x.dtype) for leaf, x in zip(self.leaves, self.xs)]
+        return [
+            leaf.project(wide(self.random(x))).astype(x.dtype)
+            for leaf, x in zip(self.leaves, self.xs)
+        ]
 
     def random(self, like: Any) -> np.ndarray:
         """Entries near ±1, so that none is overlooked, with few bits, so that steps are exact."""
-        re, im = self.rng.integers(32, 96, (2, *like.shape)) / 64 * self.rng.choice([-1, 1], (2, *like.shape))
+        re, im = (
+            self.rng.integers(32, 96, (2, *like.shape))
+            / 64
+            * self.rng.choice([-1, 1], (2, *like.shape))
+        )
         return np.asarray(re + 1j * im if jnp.iscomplexobj(like) else re).astype(like.dtype)
 
     def nearby(self, distance: float) -> list[np.ndarray]:
         """The inputs, with each entry moved by about this fraction of itself."""
-        moves = (leaf.project(abs(wide(x)) * wide(self.random(x))) for leaf, x in zip(self.leaves, self.xs))
-        return [np.asarray(wide(x) + distance * move).astype(x.dtype) for x, move in zip(self.xs, moves)]
+        moves = (
+            leaf.project(abs(wide(x)) * wide(self.random(x)))
+            for leaf, x in zip(self.leaves, self.xs)
+        )
+        return [
+            np.asarray(wide(x) + distance * move).astype(x.dtype) for x, move in zip(self.xs, moves)
+        ]
 
     def pull(self, xs: Arrays, dys: Arrays, outputs: Sequence[int] | None = None) -> list[Any]:
         """The cotangents of all inputs, when only the given outputs are used."""

@@ -55,13 +55,15 @@ def probes(problem: Problem, i: int, claimed: np.ndarray | None) -> list[Probe]:
     """
     x = problem.xs[i]
     if x.size <= _ONE_BY_ONE:
-        groups = np.arange(x.size).reshape(x.shape)
+        groups: np.ndarray = np.arange(x.size).reshape(x.shape)
     elif claimed is None:
         groups = np.zeros(x.shape)
     else:
         groups = np.nan_to_num(np.log10(largest(claimed) / abs(claimed)) // 3).clip(0, 5)
     weights = np.ones(x.shape) if x.size <= _ONE_BY_ONE else wide(problem.random(x)).real
-    directions = [v for g in np.unique(groups) for v in _within(problem, i, weights * (groups == g))]
+    directions = [
+        v for g in np.unique(groups) for v in _within(problem, i, weights * (groups == g))
+    ]
     return [probe(problem, i, v) for v in {v.tobytes(): v for v in directions}.values()]
 
 
@@ -75,7 +77,12 @@ def _within(problem: Problem, i: int, v: np.ndarray) -> Iterator[np.ndarray]:
 def check_forward(problem: Problem, i: int, found: Sequence[Probe], push: Any) -> None:
     still = [np.zeros(x.shape, x.dtype) for x in problem.xs]
     results = [
-        [wide(dy) for dy in push(problem.xs, [*still[:i], p.direction.astype(still[i].dtype), *still[i + 1 :]])]
+        [
+            wide(dy)
+            for dy in push(
+                problem.xs, [*still[:i], p.direction.astype(still[i].dtype), *still[i + 1 :]]
+            )
+        ]
         for p in found
     ]
     for j in range(len(problem.ys)):
@@ -83,10 +90,14 @@ def check_forward(problem: Problem, i: int, found: Sequence[Probe], push: Any) -
         for p, dys in zip(found, results):
             tolerance = problem.rtol * abs(p.slopes[j]) + 2 * p.errors[j] + floor
             what = f"the tangent of output {j} for `{problem.leaves[i].label}`"
-            require_close(problem.name, what, problem.mode("forward"), p.slopes[j], dys[j], tolerance)
+            require_close(
+                problem.name, what, problem.mode("forward"), p.slopes[j], dys[j], tolerance
+            )
 
 
-def check_reverse(problem: Problem, i: int, found: Sequence[Probe], dx: np.ndarray, used: Sequence[int]) -> None:
+def check_reverse(
+    problem: Problem, i: int, found: Sequence[Probe], dx: np.ndarray, used: Sequence[int]
+) -> None:
     """Checks <dx, v> = <dy, J v> for each probed direction v."""
     dys = [wide(dy) for dy in problem.dys]
 
@@ -125,7 +136,15 @@ def check_reverse(problem: Problem, i: int, found: Sequence[Probe], dx: np.ndarr
     mode = problem.mode("reverse")
     if len(used) < len(dys):
         mode += f" when output {used[0]} is used alone"
-    raise mismatch(problem.name, f"the cotangent of `{problem.leaves[i].label}`", mode, index, right, actual, cause)
+    raise mismatch(
+        problem.name,
+        f"the cotangent of `{problem.leaves[i].label}`",
+        mode,
+        index,
+        right,
+        actual,
+        cause,
+    )
 
 
 def _indicator(entries: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -28,7 +28,9 @@ def projection(kind: str, x: np.ndarray, eps: float) -> Projection | None:
     """The projection onto the structure `kind`, if `x` has that structure."""
     key = str(kind).lower().replace(" ", "_").replace("-", "_")
     if key not in _PROJECTIONS:
-        raise ValueError(f"check_rule: structure has {kind!r}. Choose from {', '.join(_PROJECTIONS)}.")
+        raise ValueError(
+            f"check_rule: structure has {kind!r}. Choose from {', '.join(_PROJECTIONS)}."
+        )
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         return None
     limit = min(1e3 * eps, 0.05) * abs(x).max(initial=0)

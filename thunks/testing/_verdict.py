@@ -28,7 +28,9 @@ def blame(name: str, mode: str, advice: str = "") -> Iterator[None]:
         ) from error
 
 
-def mismatch(name: str, what: str, mode: str, index: Any, expected: Any, actual: Any, cause: str) -> RuleError:
+def mismatch(
+    name: str, what: str, mode: str, index: Any, expected: Any, actual: Any, cause: str
+) -> RuleError:
     lines = [
         f"{name}: {what} is wrong in {mode}.",
         f"  worst entry {tuple(map(int, index))}: expected {expected:.10g}, actual {actual:.10g}",
@@ -55,14 +57,20 @@ def likely_cause(actual: np.ndarray, factor: complex, agrees: Callable[[np.ndarr
         repairs["a transpose is missing or extra"] = actual.mT
         repairs["a conjugate transpose is missing or extra"] = actual.mT.conj()
     if np.isfinite(factor) and factor:
-        repairs[f"it is off by a constant factor of {np.real_if_close(factor, 1e7):.6g}"] = actual / factor
+        repairs[f"it is off by a constant factor of {np.real_if_close(factor, 1e7):.6g}"] = (
+            actual / factor
+        )
     return next((cause for cause, repaired in repairs.items() if agrees(repaired)), "")
 
 
-def require_close(name: str, what: str, mode: str, expected: Any, actual: Any, tolerance: Any) -> None:
+def require_close(
+    name: str, what: str, mode: str, expected: Any, actual: Any, tolerance: Any
+) -> None:
     ratio = excess(expected, actual, tolerance)
     if (ratio > 1).any():
         index = np.unravel_index(ratio.argmax(), ratio.shape)
         factor = actual[index] / expected[index]
-        cause = likely_cause(actual, factor, lambda x: bool((excess(expected, x, tolerance) <= 1).all()))
+        cause = likely_cause(
+            actual, factor, lambda x: bool((excess(expected, x, tolerance) <= 1).all())
+        )
         raise mismatch(name, what, mode, index, expected[index], actual[index], cause)

@@ -1,0 +1,76 @@
+"""How time, compile time and memory grow at ten times the size."""
+
+import gc
+import time
+import tracemalloc
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import thunks
+from benchmarks.cases import gradient_case, normal, positive_definite
+from benchmarks.harness import Case
+from benchmarks.suites.gaussian import SPELLINGS
+
+
+def _sines(xs: list[Any]) -> list[Any]:
+    return [jnp.sin(x) for x in xs]
+
+
+def _pullback(xs: list[Any], dys: list[Any]) -> Any:
+    return ([thunks.Thunk(lambda x=x, dy=dy: dy * jnp.cos(x)) for x, dy in zip(xs, dys)],)
+
+
+ours, theirs = thunks.custom_vjp(_sines), jax.custom_vjp(_sines)
+ours.defrule(lambda xs: (_sines(xs), lambda dys: _pullback(xs, dys)))
+theirs.defvjp(lambda xs: (_sines(xs), xs), lambda xs, dys: thunks.unthunk(_pullback(xs, dys)))
+
+
+def _chain(f: Any, count: int) -> Any:
+    def chained(xs: list[Any]) -> list[Any]:
+        for _ in range(count):
+            xs = f(xs)
+        return xs
+
+    return chained
+
+
+def _trace_seconds(f: Any, xs: list[Any]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        jax.make_jaxpr(jax.grad(lambda xs: sum(y.sum() for y in f(xs))))(xs)
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(3))
+
+
+def _growth(calls: int) -> str:
+    a = jnp.asarray(positive_definite(4))
+    gradient, sizes = jax.grad(thunks.linalg.logdet_pd), []
+    tracemalloc.start()
+    for count in calls // 4, calls:  # the first round fills JAX's bounded caches
+        for _ in range(count):
+            gradient(a)
+        gc.collect()
+        sizes.append((tracemalloc.get_traced_memory()[0], len(jax.live_arrays())))
+    tracemalloc.stop()
+    nbytes, arrays = (after - before for before, after in zip(*sizes))
+    return f"{calls} gradients of logdet_pd add {nbytes} Python bytes and {arrays} arrays."
+
+
+def run(quick: bool) -> Iterator[Case | str]:
+    for n in (4, 40) if quick else (400, 4000):
+        args = [normal(n), normal(n, seed=1), positive_definite(n)]
+        yield gradient_case(
+            f"gaussian_logpdf, n = {n}", thunks.linalg.gaussian_logpdf, SPELLINGS, args, None
+        )
+    traces = []
+    for count in (2, 20) if quick else (100, 1000):
+        for name, calls, leaves in (f"{count} leaves", 1, count), (f"{count} calls", count, 1):
+            f, g, xs = _chain(ours, calls), _chain(theirs, calls), list(normal(leaves, 4))
+            yield gradient_case(name, f, {"jax.custom_vjp": g}, [xs], None)
+            traces.append(f"{name} {_trace_seconds(f, xs):.2f} s ({_trace_seconds(g, xs):.2f} s)")
+    yield "Tracing the gradient, with jax.custom_vjp in brackets: " + ", ".join(traces) + "."
+    yield _growth(20 if quick else 10_000)

@@ -1,0 +1,53 @@
+"""Triangular solves, arranged so that XLA copies and gathers as little as it can."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from thunks.blas._flags import identity_like, orient, triangular
+from thunks.blas._products import matmul
+
+
+def solve_triangular(
+    a: Array,
+    b: Array,
+    lower: bool,
+    *,
+    transpose: bool = False,
+    unit_diagonal: bool = False,
+    is_factor: bool = False,
+) -> Array:
+    """`a⁻¹ b` or `a⁻ᵀ b`. A matrix shared by a batch is solved with all its columns at once.
+
+    LAPACK stores matrices by columns. So it can read its own results (`is_factor`) in place, and
+    of any other matrix, the transpose.
+    """
+    if a.shape[-1] == 1:
+        return b / (jnp.ones_like(a) if unit_diagonal else a)
+
+    def solve(a: Array, b: Array) -> Array:
+        left = b.shape[1] == 1
+        x = lax.linalg.triangular_solve(
+            a if is_factor else a.T,
+            b if left else b.T,
+            left_side=left,
+            lower=lower == is_factor,
+            transpose_a=transpose ^ is_factor ^ left,
+            unit_diagonal=unit_diagonal,
+        )
+        return x if left else x.T
+
+    batched = jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)")
+    mesh = jax.typeof(b).sharding.mesh
+    is_shared = any(m == 1 and n != 1 for m, n in zip(a.shape[:-2], b.shape))
+    if not is_shared or all(mesh.shape[axis] == 1 for axis in mesh.auto_axes):
+        return batched(a, b)
+
+    # XLA cannot split a solve's columns between devices, and would gather a sharded batch.
+    # Products it can split, and one step of refinement wins back a solve's accuracy.
+    t, inverse = (
+        orient(triangular(a, lower, unit_diagonal), "NT"[transpose]),
+        batched(a, identity_like(a)),
+    )
+    x = matmul(inverse, b)
+    return x + matmul(inverse, b - matmul(t, x))
