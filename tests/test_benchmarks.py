@@ -21,6 +21,7 @@ def benchmarks(*args, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, encoding="utf-8", timeout=240)
 
 
+@pytest.mark.slow
 def test_the_main_job_from_the_command_line(tmp_path):
     done = benchmarks("--quick", "--chart", "chart.png", "--json", "co2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -29,6 +30,7 @@ def test_the_main_job_from_the_command_line(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"co2.png", "chart.png"}
 
 
+@pytest.mark.slow
 def test_list_and_an_unknown_suite(tmp_path):
     assert "Mauna Loa" in benchmarks("--list", cwd=tmp_path).stdout
     assert "Choose from" in benchmarks("co3", cwd=tmp_path).stderr

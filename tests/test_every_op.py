@@ -28,6 +28,7 @@ def value_and_gradient(f):
 
 
 @every_op
+@pytest.mark.slow
 def test_batches_broadcast(name, rng):
     """In float32, with the first matrix shared where there are other arguments to batch."""
     f, args = function(name), arguments(name, rng, np.float32, (2,))

@@ -86,14 +86,21 @@ def is_eager() -> bool:
 
 
 def trace(
-    fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], *, prune: bool = True
+    fn: Callable[..., Sequence[Any]],
+    avals: Sequence[Aval],
+    *,
+    prune: bool = True,
+    lower: bool = False,
 ) -> tuple[Jaxpr, list[Any]]:
     """The jaxpr of `fn`, and the values that it closes over, which become its leading inputs.
 
-    With `prune`, dead code is removed, and so are the values that only dead code reads.
+    With `prune`, dead code is removed, and so are the values that only dead code reads. With
+    `lower`, the primitives that JAX expands before it compiles are expanded.
     """
     info = debug_info("thunks", fn, (), {}).with_unknown_names()
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(linear_util.wrap_init(fn, debug_info=info), avals)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(
+        linear_util.wrap_init(fn, debug_info=info), avals, lower=lower
+    )
     jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars], debug_info=info)
     if not prune:
         return jaxpr, list(consts)

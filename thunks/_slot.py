@@ -20,13 +20,22 @@ T = TypeVar("T")
 MISSING: Any = object()
 
 
+class Sealed:
+    """A cache that guards what it holds by itself, so that `arrays_in` need not look inside."""
+
+    __slots__ = ()
+
+
+_NOT_SEARCHED = type, ModuleType, FrameType, Sealed
+
+
 def arrays_in(value: object) -> list[jax.Array]:
     """The JAX arrays and tracers that `value` holds, in containers, attributes or closures."""
     arrays: list[jax.Array] = []
     seen, pending = set(), [value]
     while pending:
         item = pending.pop()
-        if id(item) in seen or isinstance(item, type | ModuleType | FrameType):
+        if id(item) in seen or isinstance(item, _NOT_SEARCHED):
             continue
         seen.add(id(item))
         if isinstance(item, jax.Array | Tracer):
@@ -75,7 +84,7 @@ def _entry(value: Any) -> _Entry | None:
 _awaited: dict[int, "Slot[Any]"] = {}  # the slot that each thread is waiting for
 
 
-class Slot(Generic[T]):
+class Slot(Sealed, Generic[T]):
     """Computes a value at most once while it stays valid. A hit takes no lock.
 
     With `nested`, a traced value is also served to the traces nested in its own, as if they

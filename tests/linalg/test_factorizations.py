@@ -115,6 +115,7 @@ def test_least_squares_with_tied_singular_values():
 
 
 @pytest.mark.parametrize(("m", "rank", "n"), [(3, 2, 4), (20, 18, 18), (19, 5, 22)])
+@pytest.mark.slow
 def test_least_squares_at_fixed_rank(m, rank, n, rng):
     left, right, b, dleft, dright = (
         normal(rng, shape, complex) for shape in [(m, rank), (rank, n), (m,), (m, rank), (rank, n)]

@@ -80,6 +80,7 @@ def test_closed_forms_at_ties():
         assert_close(jax.jit(f)(0.0), -0.125)
 
 
+@pytest.mark.slow
 def test_a_complex_function_with_a_closure_at_ties(rng):
     def evolve(a, t):
         return linalg.funmh(lambda w: jnp.exp(-1j * t * w), a)
@@ -108,6 +109,7 @@ def test_third_derivative_away_from_ties():
 
 
 @pytest.mark.parametrize("f", [linalg.invsqrtmh, lambda a: linalg.powmh(a, 0.3, rtol=1e-10)])
+@pytest.mark.slow
 def test_singular_input_at_fixed_rank(f, rng):
     check_rule(lambda x: f(x @ x.T), normal(rng, (4, 2)), modes="rev")
 

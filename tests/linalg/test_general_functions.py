@@ -43,6 +43,7 @@ def test_expm_is_as_accurate_as_scipy(rng):
             assert_close(got, exact, max(1e-14, 10 * abs(theirs - exact).max() / abs(exact).max()))
 
 
+@pytest.mark.slow
 def test_expm_with_many_squarings(rng):
     x = normal(rng, (3, 3))
     check_rule(linalg.expm, 20 * (x - x.T) + x, modes="rev")

@@ -225,6 +225,9 @@ def test_rows_that_differ_only_in_their_derivative():
     k = jnp.array([1.0, 2.0])
     np.testing.assert_array_equal(jax.vmap(lambda k: jax.jacfwd(f)(1.0, k))(k), k)
     assert jax.grad(lambda x: jax.vmap(f, (None, 0))(x, k) @ jnp.array([1.0, 10.0]))(1.0) == 21
+    for rows in jax.vmap(jax.jit(f), (None, 0)), jax.jit(jax.vmap(f, (None, 0))):
+        with pytest.raises(TypeError, match="Broadcast the shared arguments"):
+            jax.grad(lambda x, rows=rows: rows(x, k).sum())(1.0)
 
 
 @wraps

@@ -111,6 +111,7 @@ def test_every_mode(style, wrapper):
         if "map" not in pair and pair[1] != "shard_map" and pair != ("vmap", "scan")
     ],
 )
+@pytest.mark.slow
 def test_nested(outer, inner):
     f = WRAPPERS[outer](WRAPPERS[inner](make("defrule")))
     check_modes(f, [(reverse, reverse), (reverse, forward)])

@@ -29,6 +29,7 @@ RIGHT = [
 
 
 @pytest.mark.parametrize("first", range(0, 200, 25))
+@pytest.mark.slow
 def test_right_rules_pass_over_seeds_and_scales(first):
     for seed in range(first, first + 25):
         x = 10.0 ** (seed % 13 - 6) * np.random.default_rng(seed).normal(size=3)

@@ -30,6 +30,7 @@ from thunks._jax import (
 from thunks._rules._cotangents import Record
 from thunks._rules._primitive import derivative_p
 from thunks._rules._pullback import Arrays, Pullback, restrict, scatter, select
+from thunks._slot import Sealed
 
 
 class Store(Protocol):
@@ -50,7 +51,7 @@ class Store(Protocol):
 
 
 @dataclass(eq=False, repr=False)
-class Computation:
+class Computation(Sealed):
     """A function at fixed argument types, or one of its derivatives."""
 
     name: str

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from thunks._caching._bytes import to_bytes
-from thunks._jax import Aval, ClosedJaxpr, Jaxpr, Literal, trace
+from thunks._jax import Aval, ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, trace
 from thunks._rules._pullback import Pullback
 
 # Beside a jaxpr, the parameters of these say how to transform it, not what it computes.
@@ -32,7 +32,10 @@ class Fingerprint:
         self._hash.update(repr(words).encode())
 
     def _add(self, x: Any) -> None:
-        if isinstance(x, ClosedJaxpr | Jaxpr):
+        if isinstance(x, Jaxpr) and x.is_high and not x.constvars:
+            avals = [v.aval for v in x.invars]
+            self._add(trace(lambda *args: eval_jaxpr(x, (), *args), avals, lower=True))
+        elif isinstance(x, ClosedJaxpr | Jaxpr):
             self._add(list(getattr(x, "consts", ())))
             self._add_jaxpr(getattr(x, "jaxpr", x))
         elif isinstance(x, jax.Array | np.ndarray | np.generic):

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from thunks._slot import Slot
+from thunks._slot import Sealed, Slot
 
 
 class CacheInfo(NamedTuple):
@@ -16,7 +16,7 @@ class CacheInfo(NamedTuple):
     currsize: int
 
 
-class Table:
+class Table(Sealed):
     def __init__(self, maxsize: int | None, max_bytes: int | None = None) -> None:
         self._maxsize, self._max_bytes = maxsize, max_bytes
         self._lock = threading.RLock()  # a key's `__eq__`, or a finalizer, may come back here

@@ -25,7 +25,7 @@ def closes_over_tracers(fn: Callable[..., Any], statics: object) -> bool:
     """Whether a tracer is in reach of `fn`: in its closure, or in a global that it names."""
     inner = inspect.unwrap(fn)
     names = inner.__code__.co_names if inspect.isfunction(inner) else ()
-    return holds_tracers([inner, statics, [inner.__globals__.get(name) for name in names]])
+    return holds_tracers([fn, statics, [inner.__globals__.get(name) for name in names]])
 
 
 def trace_call(

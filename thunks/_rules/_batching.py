@@ -15,12 +15,15 @@ Map = Callable[[Arrays, Arrays], Arrays]
 
 
 def batch(
-    base: Pullback, axis: Any, res_mask: Mask, in_mask: Mask, value_mask: Mask
+    base: Pullback, axis: Any, res_mask: Mask, in_mask: Mask, call_mask: Mask
 ) -> tuple[Pullback, Mask]:
     """`base` for a batch, and which of its output tangents are batched.
 
-    The masks cover the residuals, the input tangents and, where known, the function's outputs.
+    The masks cover the residuals, the input tangents and, where they are known, the function's
+    outputs and operands.
     """
+    count = len(base.out_avals)
+    value_mask, operand_mask = call_mask[:count], call_mask[count:]
 
     def widen(avals: Sequence[Aval], mask: Mask) -> list[Aval]:
         mesh_axis = axis.explicit_mesh_axis
@@ -28,29 +31,36 @@ def batch(
 
     def transposed_pull(used: Mask) -> Map:
         avals = [a.to_ct_aval() for a in select(base.out_avals, used)]
-        return lambda res, dxs: transpose(lambda dys: base.pull(res, scatter(dys, used)), avals)(
-            dxs
-        )
 
-    in_avals, count = widen(base.in_avals, in_mask), len(base.out_avals)
+        def push(residuals: Arrays, dxs: Arrays) -> Arrays:
+            return transpose(lambda dys: base.pull(residuals, scatter(dys, used)), avals)(dxs)
 
-    # Each row has its own output tangents, as in a loop. But JAX expects an output that all rows
-    # share to have a shared tangent, so allow that where it is sound.
+        return push
+
+    def find_batched(*xs: Any) -> Arrays:
+        operands, push = (xs[: len(res_mask)], xs[len(res_mask) :]), transposed_pull([True] * count)
+        out_mask[:] = map_rows(push, axis, operands, (res_mask, in_mask), value_mask)[1]
+        return []
+
+    # Each row has its own output tangents, as in a loop. But when it is the call that is batched,
+    # JAX expects an output that all rows share to have a shared tangent. Allow that where it is sound.
+    residual_avals, in_avals = widen(base.residual_avals, res_mask), widen(base.in_avals, in_mask)
     out_mask = [any([*res_mask, *in_mask, *value_mask])] * count
-    collective = bool(value_mask) and not all(value_mask) and base.is_collective(axis)
-    if collective:
-        out_mask = list(value_mask)
-    elif any(value_mask) and not all(value_mask):
-
-        def find_batched(*xs: Any) -> Arrays:
-            operands = xs[: len(res_mask)], xs[len(res_mask) :]
-            push = transposed_pull([True] * count)
-            out_mask[:] = map_rows(push, axis, operands, (res_mask, in_mask), value_mask)[1]
-            return []
-
-        with contextlib.suppress(*NOT_LINEAR):
-            trace(find_batched, [*widen(base.residual_avals, res_mask), *in_avals])
-    partly_shared = any(out_mask) and not all(out_mask) and not collective
+    partly_shared = False
+    is_call_batched = any(operand_mask) and in_mask == [operand_mask[i] for i in base.wanted]
+    if is_call_batched and out_mask != value_mask:
+        if base.is_collective(axis):
+            out_mask = list(value_mask)
+        else:
+            with contextlib.suppress(*NOT_LINEAR):
+                trace(find_batched, [*residual_avals, *in_avals])
+            partly_shared = not all(out_mask)
+        if base.is_staged and out_mask != value_mask:
+            raise TypeError(
+                f"{base.name}: under vmap, an output is the same for all rows but its derivative "
+                "may not be, and a compiled function has room for only one cotangent. Broadcast "
+                "the shared arguments along the mapped axis first."
+            )
 
     def pull_summing_early(residuals: Arrays, dys: Arrays) -> Arrays:
         """Turns a batch of outer products, summed for a shared matrix, into one matrix product.
@@ -80,7 +90,7 @@ def batch(
 
     batched = dataclasses.replace(
         base,
-        residual_avals=widen(base.residual_avals, res_mask),
+        residual_avals=residual_avals,
         in_avals=in_avals,
         out_avals=widen(base.out_avals, out_mask),
         pull=pull,

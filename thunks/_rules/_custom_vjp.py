@@ -113,9 +113,10 @@ class custom_vjp(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Drops what was traced or compiled for this function, and for no other."""
-        for function in self, self.fun:
-            # JAX keys these caches on the function, not on the `jit` around it.
-            jax.jit(function).clear_cache()  # type: ignore[attr-defined]
+        # JAX keys these caches on the function, not on the `jit` around it.
+        for jitted in jax.jit(self), self.fun:
+            if isinstance(jitted, jax.stages.Wrapped):
+                jitted.clear_cache()  # type: ignore[attr-defined]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         reverse = self._reverse

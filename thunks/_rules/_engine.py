@@ -61,13 +61,16 @@ def apply(
                 "cannot give that a cotangent. Pass the value as an argument."
             )
 
+        is_staged = bool(trees)
+
         def differentiate() -> tuple[Arrays, Arrays]:
-            value, dys = _differentiate(call, operands[extra:], tangents[extra:], reverse, forward)
+            value, dys = _differentiate(
+                call, operands[extra:], tangents[extra:], reverse, forward, is_staged
+            )
             return flatten(value), dys
 
         # JAX runs a staged rule after its `vmap` has ended, and with the axis names unbound.
-        is_late = bool(trees)
-        ys, dys = _with_axes(differentiate) if is_late and named_batch_axes() else differentiate()
+        ys, dys = _with_axes(differentiate) if is_staged and named_batch_axes() else differentiate()
         return ys, [
             SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
             for y, dy in zip(ys, dys)
@@ -119,6 +122,7 @@ def _differentiate(
     tangents: Arrays,
     reverse: ReverseRule | None,
     forward: ForwardRule | None,
+    is_staged: bool,
 ) -> tuple[Any, Arrays]:
     wanted = _wanted(call, tangents)
     dxs = select(tangents, wanted)
@@ -129,11 +133,12 @@ def _differentiate(
         assert reverse is not None
         result = reverse(call, operands, wanted)
         value, outputs = result.value, result.outputs
-        pullback = _pullback(call, wanted, result, forward)
+        pullback = _pullback(call, wanted, result, forward, is_staged)
         ys = select(jax.tree.leaves(value), outputs.inexact)
         residuals = [*result.residuals, *(operands if forward else ())]
-        dys = derivative_p.bind(*residuals, *dxs, *ys, pullback=pullback) if dxs and ys else []
-        dys = dys or [None] * len(ys)
+        dys = [None] * len(ys)
+        if dxs and ys:
+            dys = derivative_p.bind(*residuals, *dxs, *ys, *operands, pullback=pullback)
     return value, scatter(dys, outputs.inexact)
 
 
@@ -155,7 +160,11 @@ def _wanted(call: Call, tangents: Arrays) -> list[bool]:
 
 
 def _pullback(
-    call: Call, wanted: Sequence[bool], result: Forward, forward: ForwardRule | None
+    call: Call,
+    wanted: Sequence[bool],
+    result: Forward,
+    forward: ForwardRule | None,
+    is_staged: bool,
 ) -> Pullback:
     count, pull = len(result.residuals), result.pull
     out_avals = [a.to_tangent_aval() for a in select(result.outputs.avals, result.outputs.inexact)]
@@ -183,6 +192,8 @@ def _pullback(
         has_jvp=forward is not None,
         record=result.record,
         is_homogeneous=result.is_homogeneous,
+        wanted=select(range(len(wanted)), wanted),
+        is_staged=is_staged,
         is_collective=is_collective,
     )
 

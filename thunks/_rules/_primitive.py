@@ -1,7 +1,7 @@
 """The linear primitive that stands for a rule's derivative.
 
-Its operands are the residuals, the input tangents and, optionally, the function's outputs. It
-never reads those last ones: they only tell `vmap` which outputs are batched, and dead-code
+Its operands are the residuals, the input tangents and, optionally, the function's outputs and
+operands. It never reads those last ones: they only tell `vmap` what is batched, and dead-code
 elimination removes them before anything is kept for a backward pass.
 """
 
@@ -34,7 +34,7 @@ def _transpose(dys: Arrays, *operands: Any, pullback: Pullback) -> Arrays:
     dys = [None if type(dy) is ad.Zero else dy for dy in dys]
     if all(dy is None for dy in dys):
         return [None] * len(operands)
-    residuals, dxs, outputs = _split(operands, pullback)
+    residuals, dxs, unread = _split(operands, pullback)
     linear = [ad.is_undefined_primal(x) for x in residuals]
     if any(linear):  # these residuals are tangents themselves, in a higher derivative
         pull = restrict(lambda *residuals: pullback.pull(residuals, dys), residuals, linear)
@@ -44,25 +44,25 @@ def _transpose(dys: Arrays, *operands: Any, pullback: Pullback) -> Arrays:
     else:
         pulled, dresiduals = pullback.pull(residuals, dys), ()
     dxs = [ct if ad.is_undefined_primal(dx) else None for ct, dx in zip(pulled, dxs)]
-    return [*scatter(dresiduals, linear), *dxs, *[None] * len(outputs)]
+    return [*scatter(dresiduals, linear), *dxs, *[None] * len(unread)]
 
 
 def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Pullback) -> tuple[Arrays, Arrays]:
     """The product rule: one term for moving tangents, and one for moving residuals."""
-    residuals, dxs, outputs = _split(operands, pullback)
+    residuals, dxs, _ = _split(operands, pullback)
     dresiduals, ddxs, _ = _split(tangents, pullback)
     dys = derivative_p.bind(*operands, pullback=pullback)
     ddys = [ad.Zero(aval) for aval in pullback.out_avals]
     if any(type(t) is not ad.Zero for t in ddxs):
         ddxs = [ad.instantiate_zeros(t) for t in ddxs]
-        ddys = derivative_p.bind(*residuals, *ddxs, *outputs, pullback=pullback)
+        ddys = derivative_p.bind(*residuals, *ddxs, pullback=pullback)
     if any(moving := [type(t) is not ad.Zero for t in dresiduals]):
         dresiduals = select(dresiduals, moving)
         if pullback.has_jvp:
             term = _along(pullback.push, residuals, moving, dresiduals, dxs)
         else:
             second = _differentiated(pullback, moving)
-            term = derivative_p.bind(*residuals, *dresiduals, *dxs, *outputs, pullback=second)
+            term = derivative_p.bind(*residuals, *dresiduals, *dxs, pullback=second)
         ddys = [ad.add_tangents(a, b) for a, b in zip(ddys, term)]
     return dys, ddys
 
@@ -102,8 +102,8 @@ def _batch(axis: Any, operands: Arrays, dims: Arrays, *, pullback: Pullback) -> 
 
 def _eliminate_dead_code(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
     eqn = context[-1]  # JAX 0.12 passes one more argument before it
-    residuals, dxs, outputs = _split(eqn.invars, eqn.params["pullback"])
-    read = [any(used)] * (len(residuals) + len(dxs)) + [False] * len(outputs)
+    residuals, dxs, unread = _split(eqn.invars, eqn.params["pullback"])
+    read = [any(used)] * (len(residuals) + len(dxs)) + [False] * len(unread)
     return read, eqn.replace(invars=[*residuals, *dxs]) if any(used) else None
 
 

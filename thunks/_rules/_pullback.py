@@ -31,6 +31,8 @@ class Pullback:
     record: Callable[[Used], Record]
     # Whether `pull` is known to be pure and zero at zero.
     is_homogeneous: Callable[[Used], bool] = lambda used: False
+    wanted: Sequence[int] = ()  # the positions of the operands that the input tangents belong to
+    is_staged: bool = False  # whether JAX has already fixed the types of the function's outputs
     # Whether the function communicates along a `vmap` axis.
     is_collective: Callable[[Any], bool] = lambda axis: False
 
