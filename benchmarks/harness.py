@@ -12,6 +12,7 @@ import numpy as np
 Function = Callable[..., Any]
 
 FEWEST_ROUNDS = 6  # fewer cannot bound a median with 95% confidence
+PEER_ROUNDS = 3
 SHORTEST_SAMPLE = 0.01  # seconds; a faster function is called in a loop
 PATIENCE = 15.0  # seconds for one row, once it has the fewest rounds
 
@@ -22,7 +23,7 @@ class Timing:
     compile_seconds: float | None
     temporary_bytes: int | None
     ratio: float = 1.0  # this time over ours: the median over the rounds
-    interval: tuple[float, float] = (1.0, 1.0)  # which holds that median with 95% confidence
+    interval: tuple[float, float] = (1.0, 1.0)  # 95% for that median; a peer's whole range
 
 
 @dataclass
@@ -73,7 +74,8 @@ class Case:
         loops = dict.fromkeys(calls, 1)
         start = time.perf_counter()
         for round_ in range(1000):
-            for name in np.random.default_rng(round_).permutation(list(calls)):
+            running = [name for name in calls if round_ < PEER_ROUNDS or name not in self.peers]
+            for name in np.random.default_rng(round_).permutation(running):
                 samples[name].append(_time(calls[name], loops[name]))
                 loops[name] = 1 if quick else max(1, int(SHORTEST_SAMPLE / min(samples[name])))
             if round_ + 1 < FEWEST_ROUNDS:
@@ -124,8 +126,10 @@ def _time(call: Callable[[], Any], loops: int) -> float:
 def _ratio(theirs: list[float], ours: list[float]) -> tuple[float, tuple[float, float]]:
     from scipy.stats import quantile_test
 
-    ratios = np.divide(theirs, ours)
-    low, high = quantile_test(ratios).confidence_interval(0.95)
+    ratios = np.divide(theirs, ours[: len(theirs)])
+    low, high = ratios.min(), ratios.max()
+    if len(ratios) >= FEWEST_ROUNDS:
+        low, high = quantile_test(ratios).confidence_interval(0.95)
     return float(np.median(ratios)), (float(low), float(high))
 
 

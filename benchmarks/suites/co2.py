@@ -145,7 +145,7 @@ def run(quick: bool) -> Iterator[Case | str]:
         f"match scikit-learn to {error:.0e}."
     )
 
-    result = fit(ours, t, y, 3 if quick else 25)
+    result = fit(ours, t, y, 3 if quick else 12)
     plot(result.x, t, ppm, "co2.png")
     yield f"After {result.nit} L-BFGS steps it is {-result.fun:.2f}. The fit is plotted in co2.png."
 

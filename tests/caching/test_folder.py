@@ -40,6 +40,16 @@ def test_an_edited_function_never_gets_old_results(tmp_path, k):
         assert f(1.0) == np.sum(constant) and f.cache_info().hits == hits
 
 
+def test_a_constant_changed_in_place_is_not_filed_under_its_old_value(tmp_path):
+    k = np.ones(3)
+    f = memoize(lambda x: (x * k).sum(), store=tmp_path)
+    f(1.0)
+    k += 1
+    f(2.0)
+    k -= 1
+    assert memoize(f.__wrapped__, store=tmp_path)(2.0) == 6
+
+
 def test_an_edited_rule_never_gets_old_gradients(tmp_path):
     for slope in 2.0, 3.0:
         f = thunks.custom_vjp(lambda x: x)

@@ -114,6 +114,13 @@ def test_singular_input_at_fixed_rank(f, rng):
     check_rule(lambda x: f(x @ x.T), normal(rng, (4, 2)), modes="rev")
 
 
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_a_power_that_has_no_derivative_spoils_no_other(outer):
+    """With a negative eigenvalue there is none for p."""
+    f = jax.grad(lambda t: linalg.powmh(jnp.array([[1, t], [t, -1]]), 2).trace())
+    assert_close(jax.jit(outer(f))(0.5), 4)
+
+
 def test_rtol():
     a = np.diag([1, 1e-6, -1e-6])
     assert_close(linalg.sqrtmh(a, rtol=1e-5), np.diag([1, 0, 0]))

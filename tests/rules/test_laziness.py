@@ -196,6 +196,11 @@ def test_a_shared_matrix_is_summed_over_the_batch_in_one_product(rng):
     assert "7,3,3" not in str(jax.make_jaxpr(grad)(a))
 
 
+def test_a_pullback_that_rounds_is_not_summed_early():
+    f = define("defrule", jnp.multiply, lambda w, x: (w * x, lambda dy: (dy.astype(int) * x, None)))
+    assert jax.grad(lambda w: 1.5 * jax.vmap(f, (None, 0))(w, jnp.ones(2)).sum())(1.0) == 2
+
+
 def test_clear_cache_frees_this_function_alone():
     f, g = (define("defrule", lambda x: lax.sin(x), lambda x: (x, lambda dy: (dy,))) for _ in "fg")
     jitted = [jax.jit(f), jax.jit(g)]

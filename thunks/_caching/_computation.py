@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from thunks._caching import _bytes
@@ -65,6 +66,8 @@ class Computation(Sealed):
     derived: dict[Hashable, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        # A NumPy constant that changed in place would no longer match the fingerprint.
+        self.consts = [x if isinstance(x, jax.Array) else np.array(x) for x in self.consts]
         self.in_avals = [v.aval for v in self.jaxpr.invars[len(self.consts) :]]
         self.out_avals: list[Aval] = [v.aval.strip_weak_type() for v in self.jaxpr.outvars]
         self.out_layouts = [_bytes.layout(a) for a in self.out_avals]
@@ -188,8 +191,8 @@ def _jvp(operands: Arrays, tangents: Arrays, *, computation: Computation) -> tup
             out_avals,
             pull,
             push,
-            True,
-            lambda used: Record({}, ()),
+            has_jvp=True,
+            record=lambda used: Record({}, ()),
         )
         dys = derivative_p.bind(*operands, *select(dxs, wanted), pullback=pullback)
     dys = scatter(dys, inexact)

@@ -89,7 +89,7 @@ class Fingerprint:
                 continue
             if name.startswith(_CALLS):
                 params = {k: x for k, x in params.items() if isinstance(x, ClosedJaxpr | Jaxpr)}
-            self.is_complete &= name != "ffi_call"
+            self.is_complete &= name not in ("ffi_call", "call_exported")
             self._add([name, params])
             use(eqn.invars)
             define(eqn.outvars)

@@ -43,7 +43,7 @@ def batch(
         return []
 
     # Each row has its own output tangents, as in a loop. But when it is the call that is batched,
-    # JAX expects an output that all rows share to have a shared tangent. Allow that where it is sound.
+    # JAX expects an output that all rows share to have a shared tangent. Allow that if it is sound.
     residual_avals, in_avals = widen(base.residual_avals, res_mask), widen(base.in_avals, in_mask)
     out_mask = [any([*res_mask, *in_mask, *value_mask])] * count
     partly_shared = False

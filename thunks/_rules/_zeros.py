@@ -6,6 +6,7 @@ Filling in arrays of zeros would cost flops, and turn `0 * inf` into NaN.
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from thunks._jax import Jaxpr, Literal, zeros
@@ -40,7 +41,9 @@ def eval_with_zeros(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
 
     for eqn in jaxpr.eqns:
         name, xs = eqn.primitive.name, [read(atom) for atom in eqn.invars]
-        if any(all(x is None for x in xs[part]) for part in _LINEAR_IN.get(name, ())):
+        rounds = not jnp.issubdtype(eqn.params.get("new_dtype", float), jnp.inexact)
+        parts = () if rounds else _LINEAR_IN.get(name, ())
+        if any(all(x is None for x in xs[part]) for part in parts):
             ys = [None] * len(eqn.outvars)
         elif name == "jit" and any(x is None for x in xs) and not eqn.params["jaxpr"].consts:
             ys = eval_with_zeros(eqn.params["jaxpr"].jaxpr, xs)

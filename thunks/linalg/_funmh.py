@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from thunks._jax import eval_jaxpr, trace
+from thunks._thunk import Thunk
 from thunks.blas._flags import adjoint
 from thunks.blas._op import Pullback, named, op, operands
 from thunks.blas._products import HIGHEST, matmul, symmetric_product
@@ -69,15 +70,28 @@ def _pull(
     return _cotangents(f, basis, params, dy)
 
 
-@_pull.defjvp
-def _pull_jvp(primals: Any, tangents: Any, *, f: Partial, basis: Basis) -> tuple[Any, Any]:
-    (a, params, dy), (da, *others) = primals, tangents
+# Second derivatives come from differentiating the expansion, which is smooth in D, at D = 0.
+@_pull.defrule
+def _pull_rule(
+    a: Array, params: list[Array], dy: Array, *, f: Partial, basis: Basis
+) -> tuple[Any, Pullback]:
     v, w = lax.linalg.eigh(a)  # differentiable, for third derivatives away from ties
-    d = matmul(matmul(adjoint(v), hermitian_part(da)), v)
-    _, change = jax.jvp(
-        lambda *xs: _cotangents(f, (v, w), *xs), (params, dy, jnp.zeros_like(v)), (*others, d)
-    )
-    return _pull(*primals, f=f, basis=basis), change
+
+    def of_change(change: Array) -> Any:
+        d = matmul(matmul(adjoint(v), hermitian_part(change)), v)
+        return _cotangents(f, (v, w), params, dy, d)
+
+    def pullback(weights: Any) -> tuple[Thunk[Any], ...]:
+        def through(fn: Callable[[Any], Any], x: Any) -> Thunk[Any]:
+            return Thunk(lambda: jax.vjp(fn, x)[1](weights)[0])
+
+        return (
+            through(of_change, jnp.zeros_like(a)),
+            through(lambda params: _cotangents(f, (v, w), params, dy), params),
+            through(lambda dy: _cotangents(f, (v, w), params, dy), dy),
+        )
+
+    return _pull(a, params, dy, f=f, basis=basis), pullback
 
 
 def _function(name: str, f: Callable[[Array], Array], a: Array, basis: Basis) -> Array:
