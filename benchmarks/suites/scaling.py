@@ -28,13 +28,9 @@ ours.defrule(lambda xs: (_sines(xs), lambda dys: _pullback(xs, dys)))
 theirs.defvjp(lambda xs: (_sines(xs), xs), lambda xs, dys: thunks.unthunk(_pullback(xs, dys)))
 
 
-def _chain(f: Any, count: int) -> Any:
-    def chained(xs: list[Any]) -> list[Any]:
-        for _ in range(count):
-            xs = f(xs)
-        return xs
-
-    return chained
+def _one_call_each(f: Any) -> Any:
+    """Side by side rather than in a chain, which XLA takes minutes to compile for any rule."""
+    return lambda xs: [f([x])[0] for x in xs]
 
 
 def _trace_seconds(f: Any, xs: list[Any]) -> float:
@@ -43,7 +39,7 @@ def _trace_seconds(f: Any, xs: list[Any]) -> float:
         jax.make_jaxpr(jax.grad(lambda xs: sum(y.sum() for y in f(xs))))(xs)
         return time.perf_counter() - start
 
-    return min(once() for _ in range(3))
+    return min(once() for _ in range(2))
 
 
 def _growth(calls: int) -> str:
@@ -68,8 +64,9 @@ def run(quick: bool) -> Iterator[Case | str]:
         )
     traces = []
     for count in (2, 20) if quick else (100, 1000):
-        for name, calls, leaves in (f"{count} leaves", 1, count), (f"{count} calls", count, 1):
-            f, g, xs = _chain(ours, calls), _chain(theirs, calls), list(normal(leaves, 4))
+        xs = list(normal(count, 4))
+        for kind, wrap in ("leaves", lambda f: f), ("calls", _one_call_each):
+            name, f, g = f"{count} {kind}", wrap(ours), wrap(theirs)
             yield gradient_case(name, f, {"jax.custom_vjp": g}, [xs], None)
             traces.append(f"{name} {_trace_seconds(f, xs):.2f} s ({_trace_seconds(g, xs):.2f} s)")
     yield "Tracing the gradient, with jax.custom_vjp in brackets: " + ", ".join(traces) + "."
