@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
-from thunks._jax import Tracer, flatten, is_eager, open_traces
+from thunks._compat import Tracer, flatten, is_eager, open_traces
 
 T = TypeVar("T")
 

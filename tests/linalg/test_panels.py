@@ -19,7 +19,7 @@ from tests.helpers import (
     with_spectrum,
 )
 from thunks import blas, linalg
-from thunks.blas import _products
+from thunks._kernels import products as _products
 from thunks.testing import check_rule
 
 SIZES = {"n": 21, "k": 5}

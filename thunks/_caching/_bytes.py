@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._jax import Aval, vary_as, with_spec
+from thunks._compat import Aval, vary_as, with_spec
 
 
 def _is_key(aval: Aval) -> bool:

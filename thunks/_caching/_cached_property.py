@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 import jax
 
-from thunks._jax import Tracer, eval_context, flatten, is_eager
+from thunks._compat import Tracer, eval_context, flatten, is_eager
 from thunks._registry import register
 from thunks._slot import Slot, arrays_in, holds_tracers
 

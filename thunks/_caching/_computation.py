@@ -17,7 +17,7 @@ from jax import lax
 from thunks._caching import _bytes
 from thunks._caching._fingerprint import Fingerprint
 from thunks._caching._table import CacheInfo
-from thunks._jax import (
+from thunks._compat import (
     Aval,
     Jaxpr,
     Primitive,
@@ -30,9 +30,8 @@ from thunks._jax import (
     trace,
     with_spec,
 )
-from thunks._rules._cotangents import Record
-from thunks._rules._primitive import derivative_p
-from thunks._rules._pullback import Arrays, Pullback, restrict, scatter, select
+from thunks._flat import Arrays, restrict, scatter, select
+from thunks._linear import Derivative, derivative_p
 from thunks._slot import Sealed
 
 
@@ -194,7 +193,7 @@ def _jvp(operands: Arrays, tangents: Arrays, *, computation: Computation) -> tup
 
     dys: Arrays = [None] * len(out_avals)
     if in_avals and out_avals:
-        pullback = Pullback(
+        pullback = Derivative(
             c.name,
             [*map(jax.typeof, operands)],
             in_avals,
@@ -202,7 +201,6 @@ def _jvp(operands: Arrays, tangents: Arrays, *, computation: Computation) -> tup
             pull,
             push,
             has_jvp=True,
-            record=lambda used: Record({}, ()),
         )
         dys = derivative_p.bind(*operands, *select(dxs, wanted), pullback=pullback)
     dys = scatter(dys, inexact)

@@ -16,8 +16,8 @@ from jax import lax
 from thunks._caching import _bytes
 from thunks._caching._computation import Computation
 from thunks._caching._table import CacheInfo
-from thunks._jax import eval_context
-from thunks._rules._pullback import Arrays
+from thunks._compat import eval_context
+from thunks._flat import Arrays
 
 
 class DeviceStore:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from thunks._caching._bytes import to_bytes
-from thunks._jax import CALLS, Aval, ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, trace
-from thunks._rules._pullback import Pullback
+from thunks._compat import CALLS, Aval, ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, trace
+from thunks._linear import Derivative
 
 
 class Fingerprint:
@@ -50,7 +50,7 @@ class Fingerprint:
             self._add(sorted(x.items()))
         elif isinstance(x, set | frozenset):
             self._write(sorted(map(repr, x)))
-        elif isinstance(x, Pullback):
+        elif isinstance(x, Derivative):
             self._add(trace(x, [*x.residual_avals, *x.in_avals]))
         elif isinstance(fingerprint := getattr(x, "fingerprint", None), Fingerprint):
             self._write(fingerprint.digest)

@@ -13,8 +13,8 @@ from thunks._caching import _bytes
 from thunks._caching._computation import Computation
 from thunks._caching._folder import Folder
 from thunks._caching._table import CacheInfo, Table
-from thunks._jax import io_callback
-from thunks._rules._pullback import Arrays
+from thunks._compat import io_callback
+from thunks._flat import Arrays
 
 
 @dataclass(slots=True)

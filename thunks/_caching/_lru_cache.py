@@ -8,9 +8,9 @@ import jax
 
 from thunks._caching._settings import all_settings
 from thunks._caching._table import CacheInfo, Table
-from thunks._jax import register_backend_cache
+from thunks._compat import register_backend_cache
+from thunks._functions import name_of
 from thunks._registry import register
-from thunks._rules._call import name_of
 from thunks._slot import holds_tracers
 
 P = ParamSpec("P")

@@ -17,9 +17,9 @@ from thunks._caching._host import HostStore
 from thunks._caching._settings import numerical_settings
 from thunks._caching._table import CacheInfo, Table
 from thunks._caching._tracing import Traced, closes_over_tracers, trace_call
-from thunks._jax import is_eager, valid_jaxtype
+from thunks._compat import is_eager, valid_jaxtype
+from thunks._functions import name_of, signature_of, without_partial
 from thunks._registry import register
-from thunks._rules._call import name_of, signature_of, without_partial
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

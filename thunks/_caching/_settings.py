@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import jax
 
-from thunks._jax import is_eager
+from thunks._compat import is_eager
 
 _NUMERICAL = operator.attrgetter(
     "jax_enable_x64",

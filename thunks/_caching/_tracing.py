@@ -10,9 +10,9 @@ import numpy as np
 
 from thunks._caching._computation import Computation, Store
 from thunks._caching._fingerprint import Fingerprint
-from thunks._jax import Aval, Tracer, communicates, eval_jaxpr, flatten, trace, vary_as
-from thunks._rules._call import name_of, without_partial
-from thunks._rules._pullback import Arrays, scatter, select
+from thunks._compat import Aval, Tracer, communicates, eval_jaxpr, flatten, trace, vary_as
+from thunks._flat import Arrays, scatter, select
+from thunks._functions import name_of, without_partial
 from thunks._slot import holds_tracers
 
 

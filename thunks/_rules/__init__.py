@@ -1,1 +1,6 @@
-"""`custom_vjp` and the machinery under it. notes/engine.md is the map."""
+"""The API for rule authors, and the engine under it."""
+
+from thunks._rules._custom_vjp import custom_vjp
+from thunks._rules._implicit import implicit
+
+__all__ = ["custom_vjp", "implicit"]

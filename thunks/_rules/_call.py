@@ -2,35 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from thunks._jax import Aval, Tracer, valid_jaxtype
+from thunks._compat import Aval, Tracer, valid_jaxtype
+from thunks._flat import _HOLE, Template
+from thunks._functions import accepted
 from thunks._thunk import Thunk
-
-_HOLE = object()
-
-
-@dataclass(frozen=True)
-class Template:
-    """A pytree with some of its leaves taken out."""
-
-    tree: Any
-    leaves: list[Any]
-
-    @staticmethod
-    def split(value: Any, take: Callable[[Any], bool]) -> tuple["Template", list[Any]]:
-        leaves, tree = jax.tree.flatten(value)
-        taken = [x for x in leaves if take(x)]
-        if not taken:  # keep the very object
-            return Template(jax.tree.structure(0), [value]), []
-        return Template(tree, [_HOLE if take(x) else x for x in leaves]), taken
-
-    def fill(self, taken: Iterator[Any]) -> Any:
-        return self.tree.unflatten([next(taken) if x is _HOLE else x for x in self.leaves])
 
 
 @dataclass(frozen=True)
@@ -84,35 +65,8 @@ class Call:
         return jax.tree.leaves(self.invoke(self.fun, operands))
 
 
-def accepted(fn: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Those of `options` that `fn` has a place for."""
-    if not options:
-        return options
-    parameters = signature_of(fn).parameters
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return options
-    return {name: x for name, x in options.items() if name in parameters}
-
-
-def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(fn)
-    except ValueError:  # a builtin
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def without_partial(fn: Any) -> Any:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return fn
-
-
-def name_of(fn: Any) -> str:
-    fn = without_partial(fn)
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
 def bind(
+    name: str,
     fun: Callable[..., Any],
     signature: inspect.Signature,
     nondiff: Collection[int],
@@ -120,7 +74,6 @@ def bind(
     kwargs: dict[str, Any],
 ) -> tuple[Call, list[Any]]:
     """Splits the arguments of a call into a `Call` and its operands."""
-    name = name_of(fun)
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:

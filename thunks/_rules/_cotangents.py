@@ -2,33 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from thunks._jax import Aval, SymbolicZero, Tracer, flatten, valid_jaxtype, vary_as
+from thunks._compat import Aval, SymbolicZero, Tracer, flatten, valid_jaxtype, vary_as
+from thunks._linear._record import Record, ThunkUse
 from thunks._rules._call import Call
 from thunks._thunk import CachedThunk, Thunk, force, site, watch
-
-
-@dataclass(frozen=True)
-class ThunkUse:
-    """How often one thunk was forced in one call of a pullback."""
-
-    site: str
-    cached: bool
-    runs: int
-    reuses: int
-
-
-@dataclass(frozen=True)
-class Record:
-    """What one call of a pullback did."""
-
-    cotangents: dict[str, str]
-    thunks: tuple[ThunkUse, ...]
 
 
 def run_pullback(

@@ -7,8 +7,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from thunks._functions import name_of, signature_of
 from thunks._registry import register
-from thunks._rules._call import bind, name_of, signature_of
+from thunks._rules._call import bind
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
 from thunks._rules._engine import apply
@@ -43,16 +44,24 @@ class custom_vjp(Generic[P, R]):
     3.0 2.0
     """
 
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        if options and not args and "fun" not in options:
+            return functools.partial(cls, **options)
+        return super().__new__(cls)
+
     def __init__(
         self,
         fun: Callable[P, R],
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
+        *,
+        name: str | None = None,
     ) -> None:
         if not callable(fun):
             raise TypeError(f"custom_vjp: `fun` must be a function, got {type(fun).__name__}.")
         functools.update_wrapper(self, fun, updated=())
         self.fun = fun
+        self._name = name or name_of(fun)
         self._signature = signature_of(fun)
         self._reverse: PullbackRule | VJPRule | None = None
         self._forward: Callable[..., Any] | None = None
@@ -125,7 +134,9 @@ class custom_vjp(Generic[P, R]):
                 f"{name} has no rule. Define one with @{name}.defrule or {name}.defvjp(fwd, bwd) "
                 "before calling it."
             )
-        call, operands = bind(self.fun, self._signature, self.nondiff_argnums, args, kwargs)
+        call, operands = bind(
+            self._name, self.fun, self._signature, self.nondiff_argnums, args, kwargs
+        )
         has_refs = any(isinstance(aval, jax.ref.AbstractRef) for aval in call.avals)
         if isinstance(reverse, VJPRule) and has_refs:
             return reverse.apply_with_refs(call, operands)

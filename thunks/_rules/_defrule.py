@@ -12,10 +12,12 @@ from typing import Any
 
 import jax
 
-from thunks._jax import Aval, Jaxpr, eval_jaxpr, trace, zeros
+from thunks._compat import Aval, Jaxpr, eval_jaxpr, trace, zeros
+from thunks._flat import Arrays, scatter, select
+from thunks._linear._derivative import Used, without_nones
+from thunks._linear._record import Record
 from thunks._rules._call import Call
-from thunks._rules._cotangents import Record, run_pullback
-from thunks._rules._pullback import Arrays, Used, scatter, select, without_nones
+from thunks._rules._cotangents import run_pullback
 from thunks._rules._reverse import Forward, Outputs, Run, deferred, pair
 from thunks._rules._zeros import eval_with_zeros
 from thunks._slot import holds_tracers

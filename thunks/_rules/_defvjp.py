@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from thunks._jax import Aval, CustomVJPPrimal, SymbolicZero, valid_jaxtype, zeros
-from thunks._rules._call import Call, Template, accepted
-from thunks._rules._cotangents import Record, run_pullback
-from thunks._rules._pullback import Arrays, scatter, select
+from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, valid_jaxtype, zeros
+from thunks._flat import Arrays, Template, scatter, select
+from thunks._functions import accepted
+from thunks._linear._record import Record
+from thunks._rules._call import Call
+from thunks._rules._cotangents import run_pullback
 from thunks._rules._remat import forward_or_plain
 from thunks._rules._reverse import Forward, Outputs, deferred, pair
 from thunks._rules._shard_map import summed_over_devices

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._jax import (
+from thunks._compat import (
     PARTIAL_EVAL_DROPS_RULES,
     SymbolicZero,
     Tracer,
@@ -19,9 +19,11 @@ from thunks._jax import (
     trace,
     zeros,
 )
-from thunks._rules._call import Call, accepted
-from thunks._rules._primitive import derivative_p
-from thunks._rules._pullback import Arrays, Pullback, derive_push, scatter, select
+from thunks._flat import Arrays, scatter, select
+from thunks._functions import accepted
+from thunks._linear._derivative import Derivative, derive_push
+from thunks._linear._primitive import derivative_p
+from thunks._rules._call import Call
 from thunks._rules._reverse import Forward, Outputs, pair
 from thunks._rules._shard_map import summed_over_devices
 
@@ -167,7 +169,7 @@ def _pullback(
     result: Forward,
     forward: ForwardRule | None,
     is_staged: bool,
-) -> Pullback:
+) -> Derivative:
     count, pull = len(result.residuals), result.pull
     out_avals = [a.to_tangent_aval() for a in select(result.outputs.avals, result.outputs.inexact)]
 
@@ -184,7 +186,7 @@ def _pullback(
         jaxpr = jax.make_jaxpr(lambda: call.evaluate(*map(zeros, call.avals)), axis_env=axis_env)()
         return communicates(jaxpr, axis.name)
 
-    return Pullback(
+    return Derivative(
         name=call.name,
         residual_avals=[*map(jax.typeof, result.residuals), *(call.avals if forward else ())],
         in_avals=[a.to_tangent_aval() for a in select(call.avals, wanted)],

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._jax import Aval, Jaxpr, Literal, jaxprs_in_params, trace
-from thunks._rules._call import Template, name_of
-from thunks._rules._cotangents import ThunkUse
-from thunks._rules._primitive import derivative_p
+from thunks._compat import Aval, Jaxpr, Literal, jaxprs_in_params, trace
+from thunks._flat import Template
+from thunks._functions import name_of
+from thunks._linear._primitive import derivative_p
+from thunks._linear._record import ThunkUse
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from thunks._jax import Aval, trace, valid_jaxtype
+from thunks._compat import Aval, trace, valid_jaxtype
+from thunks._flat import Arrays, scatter, select
+from thunks._linear._derivative import Used
+from thunks._linear._record import Record
 from thunks._rules._call import Call
-from thunks._rules._cotangents import Record
-from thunks._rules._pullback import Arrays, Used, scatter, select
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
-from thunks._jax import (
+from thunks._compat import (
     CALLS,
     Jaxpr,
     Literal,
@@ -20,8 +20,9 @@ from thunks._jax import (
     trace,
     varying_axes,
 )
+from thunks._flat import Arrays, scatter, select
+from thunks._linear._derivative import without_nones
 from thunks._rules._call import Call
-from thunks._rules._pullback import Arrays, scatter, select, without_nones
 from thunks._rules._reverse import Forward
 
 _SUMS = "add", "sub", "concatenate", "stack", "scatter", "dynamic_update_slice"

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._jax import Jaxpr, Literal, zeros
+from thunks._compat import Jaxpr, Literal, zeros
 
 _ALL, _FIRST, _SECOND = slice(None), slice(0, 1), slice(1, 2)
 

@@ -4,13 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._flags import axes, letter
+from thunks._kernels.matrices import orient
+from thunks._kernels.products import Precision, matmul
+from thunks._op import Pullback, op, operands
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._flags import axes, letter, orient
-from thunks.blas._op import Pullback, named, op, operands
-from thunks.blas._products import Precision, matmul
 
 
-@named("beta_c")
+@custom_vjp(name="beta_c")
 def _beta_c(beta: Array, c: Array) -> Array:
     return jnp.where(beta == 0, 0, beta * c)  # BLAS does not read c then, so it may hold NaN
 
@@ -25,7 +27,7 @@ def accumulate(y: Array, beta: Array | None, c: Array | None) -> Array:
     return y if beta is None or c is None else y + _beta_c(beta, c)
 
 
-@named("gemm")
+@custom_vjp(name="gemm")
 def product(
     alpha: Array, a: Array, b: Array, beta: Array | None, c: Array | None, *, precision: Precision
 ) -> Array:
@@ -66,7 +68,7 @@ def _apply(
     )
 
 
-@named("gemv")
+@custom_vjp(name="gemv")
 def _matvec(alpha: Array, a: Array, x: Array, *, transpose: bool, precision: Precision) -> Array:
     return alpha * _apply(a, x, transpose, precision)
 

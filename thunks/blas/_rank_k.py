@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._flags import axes, boolean, letter
+from thunks._kernels.matrices import adjoint, mirror, orient
+from thunks._kernels.products import Precision, matmul, plus_adjoint, symmetric_product
+from thunks._op import Pullback, op, operands
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._flags import adjoint, axes, boolean, letter, mirror, orient
 from thunks.blas._general import accumulate, optional
-from thunks.blas._op import Pullback, named, op, operands
-from thunks.blas._products import Precision, matmul, plus_adjoint, symmetric_product
 
 
-@named("syrk")
+@custom_vjp(name="syrk")
 def _rank_k(alpha: Array, a: Array, *, hermitian: bool, precision: Precision) -> Array:
     return alpha * symmetric_product(a, adjoint(a, hermitian), precision, hermitian)
 
@@ -40,7 +42,7 @@ def _rank_k_rule(
     return alpha * gram, pullback
 
 
-@named("syr2k")
+@custom_vjp(name="syr2k")
 def _rank_2k(alpha: Array, a: Array, b: Array, *, hermitian: bool, precision: Precision) -> Array:
     return plus_adjoint(alpha * matmul(a, adjoint(b, hermitian), precision), hermitian)
 

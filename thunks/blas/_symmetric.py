@@ -3,10 +3,11 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from thunks.blas._flags import boolean, letter, mirror
+from thunks._flags import boolean, letter
+from thunks._kernels.matrices import mirror
+from thunks._kernels.products import Precision
+from thunks._op import op, operands
 from thunks.blas._general import matvec, optional, product
-from thunks.blas._op import op, operands
-from thunks.blas._products import Precision
 
 
 def _times_matrix(

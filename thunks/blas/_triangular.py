@@ -7,15 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._flags import boolean, letter
+from thunks._kernels.matrices import orient, triangular
+from thunks._kernels.products import HIGHEST, Precision, triangle_of_product, triangular_product
+from thunks._kernels.substitution import solve_triangular
+from thunks._op import Pullback, op, operands
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._flags import boolean, letter, orient, triangular
 from thunks.blas._general import matvec
-from thunks.blas._op import Pullback, named, op, operands
-from thunks.blas._products import HIGHEST, Precision, triangle_of_product, triangular_product
-from thunks.blas._substitution import solve_triangular
 
 
-@named("trmm")
+@custom_vjp(name="trmm")
 def _multiply(
     alpha: Array, a: Array, b: Array, *, lower: bool, unit: bool, precision: Precision
 ) -> Array:
@@ -41,7 +43,7 @@ def _multiply_rule(
     return alpha * tb, pullback
 
 
-@named("trsm")
+@custom_vjp(name="trsm")
 def _solve(alpha: Array, a: Array, b: Array, *, lower: bool, unit: bool) -> Array:
     return alpha * solve_triangular(a, b, lower, unit_diagonal=unit)
 

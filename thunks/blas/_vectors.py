@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.branches import any_in_batch
+from thunks._kernels.products import Precision
+from thunks._op import Pullback, op, operands
+from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
-from thunks.blas._branches import any_in_batch
-from thunks.blas._op import Pullback, named, op, operands
-from thunks.blas._products import Precision
 
 
-@named("dot")
+@custom_vjp(name="dot")
 def _dot(x: Array, y: Array, *, precision: Precision) -> Array:
     return jnp.einsum("...i,...i->...", x, y, precision=precision)
 
@@ -24,7 +25,7 @@ def _dot_rule(x: Array, y: Array, *, precision: Precision) -> tuple[Array, Pullb
     return _dot(x, y, precision=precision), pullback
 
 
-@named("scal")
+@custom_vjp(name="scal")
 def _scal(alpha: Array, x: Array) -> Array:
     return alpha * x
 
@@ -45,7 +46,7 @@ def _length(x: Array) -> Array:
     return jnp.sqrt((x * x.conj()).real.sum(-1))
 
 
-@named("nrm2")
+@custom_vjp(name="nrm2")
 def _nrm2(x: Array) -> Array:
     """Sums again at another scale if the squares were out of range (after Blue, 1978)."""
     y = _length(x)
@@ -69,7 +70,7 @@ def _nrm2_rule(x: Array) -> tuple[Array, Pullback]:
     return y, pullback
 
 
-@named("asum")
+@custom_vjp(name="asum")
 def _asum(x: Array) -> Array:
     return (abs(x.real) + abs(x.imag) if jnp.iscomplexobj(x) else abs(x)).sum(-1)
 

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._branches import repair
-from thunks.blas._flags import adjoint, boolean, identity_like, mirror
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import (
+from thunks._flags import boolean
+from thunks._kernels.branches import repair
+from thunks._kernels.matrices import adjoint, identity_like, mirror
+from thunks._kernels.products import (
     fill_symmetric,
     is_tiny,
     lapack_panels,
@@ -28,12 +28,14 @@ from thunks.blas._products import (
     pad_columns,
     panels,
 )
-from thunks.blas._substitution import solve_triangular, solve_whole
+from thunks._kernels.substitution import solve_triangular, solve_whole
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks.linalg import _unrolled
 from thunks.linalg._common import diagonal, square
 
 
-@named("cholesky")
+@custom_vjp(name="cholesky")
 def factor(a: Array) -> Array:
     if is_tiny(a):
         return _unrolled.cholesky(a)

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._flags import identity_like
-from thunks.blas._op import operands
-from thunks.blas._products import plus_adjoint
+from thunks._kernels.matrices import identity_like
+from thunks._kernels.products import plus_adjoint
+from thunks._op import operands
 
 
 def matrices(name: str, **arguments: tuple[Any, str]) -> list[Any]:

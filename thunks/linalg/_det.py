@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._branches import repair
-from thunks.blas._flags import identity_like
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
+from thunks._kernels.branches import repair
+from thunks._kernels.matrices import identity_like
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks.linalg._common import add_to_diagonal, diagonal, square
 from thunks.linalg._solve import LU
 
@@ -24,7 +25,7 @@ def _from_factors(lu: LU) -> Array:
     return jnp.where(_is_normal(product), product, jnp.where((d == 0).any(-1), 0, by_logarithms))
 
 
-@named("det")
+@custom_vjp(name="det")
 def _det(a: Array, *, lu: LU) -> Array:
     return _from_factors(lu)
 
@@ -48,7 +49,7 @@ def _rotations(a: Array) -> tuple[Array, Array, Array, Array]:
     return jnp.linalg.det(matmul(u, vh))[..., None, None], u.conj(), s, vh.conj()
 
 
-@named("cofactors")
+@custom_vjp(name="cofactors")
 def _cofactors(a: Array, *, lu: LU) -> Array:
     """det(A) A⁻ᵀ is accurate however close A is to singular, until it divides by zero."""
     y = _from_factors(lu)[..., None, None]

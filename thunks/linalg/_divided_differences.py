@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from thunks._op import Pullback
+from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
-from thunks.blas._op import Pullback, named
 
 Elementwise = Callable[[Array], Array]
 
@@ -117,7 +118,7 @@ def _of_order(order: int, f: Elementwise, w: Array, vote: Elementwise) -> Array:
     return _first(f, w, vote)[0] if order == 1 else _second(f, w, vote)
 
 
-@named("divided_differences")
+@custom_vjp(name="divided_differences")
 def differences(params: list[Array], w: Array, *, f: Partial, order: int) -> Array:
     """The matrix f[wᵢ, wⱼ] or the symmetric tensor f[wᵢ, wⱼ, wₖ], of `f(params, w)`."""
     return _of_order(order, Partial(f, params), w, lambda votes: votes)

@@ -5,9 +5,11 @@ from typing import NamedTuple
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._flags import adjoint, boolean, letter, mirror
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul, symmetric_product
+from thunks._flags import boolean, letter
+from thunks._kernels.matrices import adjoint, mirror
+from thunks._kernels.products import matmul, symmetric_product
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks.linalg._common import add_to_diagonal, hermitian_part, reciprocal_gaps, square
 
 
@@ -16,7 +18,7 @@ class EighResult(NamedTuple):
     eigenvectors: Array
 
 
-@named("eigh")
+@custom_vjp(name="eigh")
 def decompose(a: Array) -> tuple[Array, Array]:
     v, w = lax.linalg.eigh(a)
     return w, v

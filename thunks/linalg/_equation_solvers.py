@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._jax import vary_as
-from thunks.blas._branches import any_in_batch
-from thunks.blas._flags import identity_like, orient
-from thunks.blas._products import matmul
+from thunks._compat import vary_as
+from thunks._kernels.branches import any_in_batch
+from thunks._kernels.matrices import identity_like, orient
+from thunks._kernels.products import matmul
 from thunks.linalg import _schur
 from thunks.linalg._common import diagonal
 from thunks.linalg._iterations import is_rounding_error, row_sums, sum_series

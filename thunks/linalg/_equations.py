@@ -3,17 +3,18 @@
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._flags import adjoint
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
 from thunks.linalg._common import matrices
 from thunks.linalg._equation_solvers import Kronecker, SeriesOrSchur, Solver, solve_transposed
 
 MOST_UNKNOWNS_DIRECT = 49  # up to here, one LU factorization of the Kronecker form is faster
 
 
-@named("solve_sylvester")
+@custom_vjp(name="solve_sylvester")
 def _solve(a: Array, b: Array, c: Array, *, value: Array, solver: Solver, discrete: bool) -> Array:
     return value
 

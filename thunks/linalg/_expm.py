@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.matrices import identity_like
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
-from thunks.blas._flags import identity_like
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
 from thunks.linalg._common import diagonal, peak, square
 from thunks.linalg._pade import Pade, approximate, derivative, power_of_two
 
@@ -44,12 +45,12 @@ def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[
     return state[1:]
 
 
-@named("expm")
+@custom_vjp(name="expm")
 def _expm(a: Array, *, pade: Pade, value: Array) -> Array:
     return value
 
 
-@named("expm_frechet")
+@custom_vjp(name="expm_frechet")
 def _frechet(a: Array, e: Array, *, pade: Pade) -> Array:
     """L(A, E), the derivative along E."""
     l = derivative(pade, e)

@@ -16,18 +16,19 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from thunks._jax import eval_jaxpr, trace
+from thunks._compat import eval_jaxpr, trace
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.products import HIGHEST, matmul, symmetric_product
+from thunks._op import Pullback, op, operands
+from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
-from thunks.blas._flags import adjoint
-from thunks.blas._op import Pullback, named, op, operands
-from thunks.blas._products import HIGHEST, matmul, symmetric_product
 from thunks.linalg._common import diagonal, hermitian_part, square
 from thunks.linalg._divided_differences import differences
 
 Basis = tuple[Array, Array]  # eigenvectors and eigenvalues, held constant
 
 
-@named("funmh")
+@custom_vjp(name="funmh")
 def _apply(a: Array, params: list[Array], *, f: Partial, basis: Basis) -> Array:
     v, w = basis
     values = f(params, w)[..., None, :]
@@ -63,7 +64,7 @@ def _cotangents(
     return symmetric_product(matmul(v.conj(), dd), v.mT), jax.grad(paired)(params)
 
 
-@named("funmh_pullback")
+@custom_vjp(name="funmh_pullback")
 def _pull(
     a: Array, params: list[Array], dy: Array, *, f: Partial, basis: Basis
 ) -> tuple[Array, list[Array]]:

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
 from thunks.linalg._cholesky import divide, factor, inverse, log_determinant
 from thunks.linalg._common import matrices
 
@@ -21,7 +22,7 @@ def _forward(x: Array, mean: Array, cov: Array) -> tuple[Array, Array, Array, fl
     return -k * (distance + log_determinant(l) + cov.shape[-1] * math.log(math.pi / k)), l, z, k
 
 
-@named("gaussian_logpdf")
+@custom_vjp(name="gaussian_logpdf")
 def _logpdf(x: Array, mean: Array, cov: Array) -> Array:
     return _forward(x, mean, cov)[0]
 

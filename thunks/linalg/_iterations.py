@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks.blas._branches import any_in_batch
-from thunks.blas._flags import identity_like, orient
-from thunks.blas._products import matmul
+from thunks._kernels.branches import any_in_batch
+from thunks._kernels.matrices import identity_like, orient
+from thunks._kernels.products import matmul
 from thunks.linalg._common import peak
 from thunks.linalg._solve import LU
 

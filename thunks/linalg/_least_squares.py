@@ -7,16 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._jax import vary_as
+from thunks._compat import vary_as
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._flags import adjoint
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
 from thunks.linalg._common import peak, solve_for
 from thunks.linalg._pseudoinverse import Pseudoinverse
 
 
-@named("least_squares")
+@custom_vjp(name="least_squares")
 def _solve(a: Array, b: Array, *, pinv: Pseudoinverse, transposed: bool) -> Array:
     return pinv.apply(b, transposed)
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks.blas._branches import any_in_batch
-from thunks.blas._flags import identity_like
-from thunks.blas._products import matmul
+from thunks._kernels.branches import any_in_batch
+from thunks._kernels.matrices import identity_like
+from thunks._kernels.products import matmul
 from thunks.linalg._common import peak
 from thunks.linalg._solve import LU
 

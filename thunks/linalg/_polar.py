@@ -3,15 +3,16 @@
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._flags import adjoint
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices, reciprocal
 
 Factors = tuple[Array, Array, Array]
 
 
-@named("polar")
+@custom_vjp(name="polar")
 def _unitary(a: Array, *, svd: Factors) -> Array:
     return matmul(svd[0], svd[2])
 

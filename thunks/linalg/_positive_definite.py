@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.products import matmul, panels, symmetric_product
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._flags import adjoint
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul, panels, symmetric_product
 from thunks.linalg._cholesky import divide, factor, inverse, log_determinant
 from thunks.linalg._common import hermitian_part, solve_for, square
 
@@ -16,7 +17,7 @@ def _cho_solve(l: Array, b: Array) -> Array:
     return divide(l, divide(l, b), by_adjoint=True)
 
 
-@named("solve_pd")
+@custom_vjp(name="solve_pd")
 def _solve_pd(a: Array, b: Array) -> Array:
     return _cho_solve(factor(a), b)
 
@@ -34,7 +35,7 @@ def _solve_pd_rule(a: Array, b: Array) -> tuple[Array, Pullback]:
     return x, pullback
 
 
-@named("logdet_pd")
+@custom_vjp(name="logdet_pd")
 def _logdet_pd(a: Array) -> Array:
     return log_determinant(factor(a))
 
@@ -46,7 +47,7 @@ def _logdet_pd_rule(a: Array) -> tuple[Array, Pullback]:
     return log_determinant(l), lambda dy: (dy[..., None, None] * inverse(l).conj(),)
 
 
-@named("inv_pd")
+@custom_vjp(name="inv_pd")
 def _inv_pd(a: Array) -> Array:
     return inverse(factor(a))
 

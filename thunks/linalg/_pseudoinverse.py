@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks.blas._branches import repair
-from thunks.blas._flags import adjoint, identity_like
-from thunks.blas._products import matmul, pad_columns, panels
-from thunks.blas._substitution import solve_triangular
+from thunks._kernels.branches import repair
+from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.products import matmul, pad_columns, panels
+from thunks._kernels.substitution import solve_triangular
 from thunks.linalg._common import peak
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first

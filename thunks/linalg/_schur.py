@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks.blas._flags import adjoint, identity_like
-from thunks.blas._products import matmul
-from thunks.blas._substitution import solve_triangular
+from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.products import matmul
+from thunks._kernels.substitution import solve_triangular
 from thunks.linalg._common import peak
 
 

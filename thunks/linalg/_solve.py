@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.products import matmul
+from thunks._kernels.substitution import solve_triangular
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
-from thunks.blas._substitution import solve_triangular
 from thunks.linalg._common import solve_for
 
 
@@ -50,7 +51,7 @@ def _scatter_rows(b: Array, rows: Array) -> Array:
     return _gather_rows(b, jnp.argsort(rows))  # which XLA runs faster than a scatter
 
 
-@named("solve")
+@custom_vjp(name="solve")
 def _solve(a: Array, b: Array) -> Array:
     return LU.of(a).solve(b)
 

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._branches import any_in_batch
-from thunks.blas._flags import adjoint, identity_like
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
-from thunks.blas._substitution import solve_triangular
+from thunks._kernels.branches import any_in_batch
+from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.products import matmul
+from thunks._kernels.substitution import solve_triangular
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks.linalg._common import diagonal, peak, square
 from thunks.linalg._equation_solvers import SeriesOrSchur, solve_transposed
 from thunks.linalg._iterations import is_rounding_error, row_sums, square_root
@@ -55,7 +56,7 @@ def _root(a: Array) -> tuple[Array, SeriesOrSchur]:
     return x, replace(solver, forms=(form, form), has_forms=failed)
 
 
-@named("sqrtm")
+@custom_vjp(name="sqrtm")
 def _sqrtm(a: Array, *, value: Array, solver: SeriesOrSchur) -> Array:
     return value
 

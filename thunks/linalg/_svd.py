@@ -6,9 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks.blas._flags import adjoint, boolean
-from thunks.blas._op import Pullback, named, op
-from thunks.blas._products import matmul
+from thunks._flags import boolean
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.products import matmul
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp
 from thunks.linalg._common import add_to_diagonal, matrices, reciprocal, reciprocal_gaps, square
 from thunks.linalg._eigh import decompose
 
@@ -19,7 +21,7 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-@named("svd")
+@custom_vjp(name="svd")
 def _tall(a: Array, *, full: bool) -> tuple[Array, Array, Array]:
     u, s, vh = lax.linalg.svd(a, full_matrices=full)
     return u, s, vh
@@ -91,7 +93,7 @@ def _decompose(a: Array, full: bool) -> tuple[Array, Array, Array]:
     return vh.mT, s, u.mT
 
 
-@named("svdvals")
+@custom_vjp(name="svdvals")
 def _values(a: Array) -> Array:
     return lax.linalg.svd(a, full_matrices=False, compute_uv=False)
 

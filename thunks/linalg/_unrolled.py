@@ -6,7 +6,7 @@ XLA compiles a whole `scan` of these into one kernel, which a call to LAPACK wou
 import jax.numpy as jnp
 from jax import Array
 
-from thunks.blas._substitution import quotient
+from thunks._kernels.substitution import quotient
 
 
 def cholesky(a: Array) -> Array:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._rules._call import name_of, signature_of
-from thunks._rules._custom_vjp import custom_vjp
+from thunks._functions import name_of, signature_of
+from thunks._rules import custom_vjp
 from thunks.testing._consistency import Baseline
 from thunks.testing._problem import Leaf, Problem, coarsest_eps, equations, wide
 from thunks.testing._reference import check_forward, check_reverse, probes

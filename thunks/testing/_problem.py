@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._jax import Jaxpr, jaxprs_in_params
+from thunks._compat import Jaxpr, jaxprs_in_params
 from thunks.testing._structure import Projection
 
 Arrays = Sequence[Any]

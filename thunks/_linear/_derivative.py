@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._jax import CALLS, Aval, Jaxpr, eval_jaxpr, jaxprs_in_params, trace
-from thunks._rules._cotangents import Record
-
-Arrays = Sequence[Any]  # among cotangents, None is zero
+from thunks._compat import CALLS, Aval, Jaxpr, eval_jaxpr, jaxprs_in_params, trace
+from thunks._flat import Arrays, select
+from thunks._linear._record import Record
 
 # JAX raises one of these, often without a message, when it cannot transpose a function.
 NOT_LINEAR = (AssertionError, RuntimeError, TypeError, ValueError)
@@ -19,7 +18,7 @@ Used = tuple[bool, ...]  # which outputs have a cotangent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Pullback:
+class Derivative:
     """Holds no traced value: those are the residuals, which `pull` and `push` are given."""
 
     name: str
@@ -29,7 +28,7 @@ class Pullback:
     pull: Callable[[Arrays, Arrays], Arrays]  # reverse mode: (residuals, dys) -> dxs
     push: Callable[[Arrays, Arrays], Arrays]  # forward mode: (residuals, dxs) -> dys
     has_jvp: bool  # whether `push` is the author's, rather than the transpose of `pull`
-    record: Callable[[Used], Record]
+    record: Callable[[Used], Record] = lambda used: Record({}, ())
     # Whether `pull` is known to be pure and zero at zero.
     is_homogeneous: Callable[[Used], bool] = lambda used: False
     wanted: Sequence[int] = ()  # the positions of the operands that the input tangents belong to
@@ -118,20 +117,3 @@ def derive_push(
             raise TypeError(problem) from error
 
     return push
-
-
-def restrict(
-    fn: Callable[..., Any], args: Sequence[Any], mask: Sequence[bool]
-) -> Callable[..., Any]:
-    """`fn` as a function of the arguments in `mask`, with the others fixed."""
-    return lambda *xs: fn(*(x if m else a for a, x, m in zip(args, scatter(xs, mask), mask)))
-
-
-def select(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    return [x for x, keep in zip(xs, mask) if keep]
-
-
-def scatter(xs: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    """The inverse of `select`, with `None` in the gaps."""
-    rest = iter(xs)
-    return [next(rest) if keep else None for keep in mask]

@@ -11,26 +11,27 @@ from typing import Any
 
 import jax
 
-from thunks._jax import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
-from thunks._rules._batching import batch
-from thunks._rules._pullback import Arrays, Pullback, derive_push, restrict, scatter, select
+from thunks._compat import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
+from thunks._flat import Arrays, restrict, scatter, select
+from thunks._linear._batching import batch
+from thunks._linear._derivative import Derivative, derive_push
 
 derivative_p = Primitive("thunks_derivative")
 derivative_p.multiple_results = True
 
 
-def _split(operands: Sequence[Any], pullback: Pullback) -> tuple[Arrays, Arrays, Arrays]:
+def _split(operands: Sequence[Any], pullback: Derivative) -> tuple[Arrays, Arrays, Arrays]:
     i = pullback.residual_count
     j = i + len(pullback.in_avals)
     return operands[:i], operands[i:j], operands[j:]
 
 
-def _evaluate(*operands: Any, pullback: Pullback) -> Arrays:
+def _evaluate(*operands: Any, pullback: Derivative) -> Arrays:
     residuals, dxs, _ = _split(operands, pullback)
     return pullback(*residuals, *dxs)
 
 
-def _transpose(dys: Arrays, *operands: Any, pullback: Pullback) -> Arrays:
+def _transpose(dys: Arrays, *operands: Any, pullback: Derivative) -> Arrays:
     dys = [None if type(dy) is ad.Zero else dy for dy in dys]
     if all(dy is None for dy in dys):
         return [None] * len(operands)
@@ -47,7 +48,7 @@ def _transpose(dys: Arrays, *operands: Any, pullback: Pullback) -> Arrays:
     return [*scatter(dresiduals, linear), *dxs, *[None] * len(unread)]
 
 
-def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Pullback) -> tuple[Arrays, Arrays]:
+def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Derivative) -> tuple[Arrays, Arrays]:
     """The product rule: one term for moving tangents, and one for moving residuals."""
     residuals, dxs, _ = _split(operands, pullback)
     dresiduals, ddxs, _ = _split(tangents, pullback)
@@ -67,7 +68,7 @@ def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Pullback) -> tuple[Arr
     return dys, ddys
 
 
-def _differentiated(base: Pullback, moving: Sequence[bool]) -> Pullback:
+def _differentiated(base: Derivative, moving: Sequence[bool]) -> Derivative:
     """The change in `base` as its residuals move. Their tangents become further residuals.
 
     Transposing first and differentiating after would drop the rules that the pullback calls.
@@ -94,7 +95,7 @@ def _along(
     return jax.jvp(of_moving, select(residuals, moving), list(dresiduals))[1]
 
 
-def _batch(axis: Any, operands: Arrays, dims: Arrays, *, pullback: Pullback) -> tuple[Any, Any]:
+def _batch(axis: Any, operands: Arrays, dims: Arrays, *, pullback: Derivative) -> tuple[Any, Any]:
     operands = [x if d is None else batching.bdim_at_front(x, d, 1) for x, d in zip(operands, dims)]
     batched, out_mask = batch(pullback, axis, *_split([d is not None for d in dims], pullback))
     return derivative_p.bind(*operands, pullback=batched), [0 if m else None for m in out_mask]

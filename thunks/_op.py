@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from thunks._flat import Template
 from thunks._registry import register
-from thunks._rules._call import Template
-from thunks._rules._custom_vjp import custom_vjp
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -74,16 +73,6 @@ def _explicitly_sharded(fn: Callable[..., R], arrays: list[jax.Array], widest: A
             shapes = jax.eval_shape(fn, *(jax.reshard(x, PartitionSpec()) for x in arrays))
             shardings = jax.tree.map(like_widest, shapes)
         return jax.sharding.auto_axes(fn, out_sharding=shardings)(*arrays)
-
-
-def named(name: str) -> Callable[[Callable[P, R]], custom_vjp[P, R]]:
-    """`custom_vjp`, under the name that errors and `explain` should show."""
-
-    def decorate(fn: Callable[P, R]) -> custom_vjp[P, R]:
-        fn.__name__ = name
-        return custom_vjp(fn)
-
-    return decorate
 
 
 def operands(name: str, *, inexact: bool = False, **arguments: tuple[Any, str]) -> list[Any]:

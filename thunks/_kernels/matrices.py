@@ -1,33 +1,10 @@
-"""The transpose, side and triangle flags.
+"""Cheap linear changes of a matrix, which JAX differentiates by itself.
 
-Each is a cheap linear change of an operand that JAX differentiates by itself, so a rule is
-written for one case only.
+They reduce an op's flags to one case, so that its rule is written once.
 """
-
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-
-
-def letter(name: str, argument: str, value: Any, choices: str = "NTC") -> str:
-    """A flag in upper case."""
-    if not isinstance(value, str) or value.upper() not in list(choices):
-        options = ", ".join(map(repr, choices))
-        raise ValueError(f"{name}: {argument} is {value!r}. Choose from {options}.")
-    return value.upper()
-
-
-def boolean(name: str, argument: str, value: Any) -> bool:
-    """Refuses the likes of `lower="U"`, which would count as true."""
-    if value not in (True, False):
-        raise ValueError(f"{name}: {argument} is {value!r}. Choose True or False.")
-    return bool(value)
-
-
-def axes(letters: str, trans: str) -> str:
-    """The axes of a matrix that has the axes `letters` once it is oriented."""
-    return letters if trans == "N" else letters[::-1]
 
 
 def orient(a: Array, trans: str) -> Array:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._jax import LAPACK_IS_SERIAL
-from thunks.blas._flags import adjoint, mirror
+from thunks._compat import LAPACK_IS_SERIAL
+from thunks._kernels.matrices import adjoint, mirror
 
 Precision = Any  # what `jax.numpy.matmul` takes
 HIGHEST = lax.Precision.HIGHEST  # on a GPU, the default would round float32 to TF32

@@ -7,16 +7,17 @@ from typing import Any
 
 import jax
 
-from thunks._jax import Aval, Primitive, batching, trace, unmapped_aval
-from thunks._rules._pullback import NOT_LINEAR, Arrays, Pullback, scatter, select, transpose
+from thunks._compat import Aval, Primitive, batching, trace, unmapped_aval
+from thunks._flat import Arrays, scatter, select
+from thunks._linear._derivative import NOT_LINEAR, Derivative, transpose
 
 Mask = Sequence[bool]  # which arrays have the batch axis, in front
 Map = Callable[[Arrays, Arrays], Arrays]
 
 
 def batch(
-    base: Pullback, axis: Any, res_mask: Mask, in_mask: Mask, call_mask: Mask
-) -> tuple[Pullback, Mask]:
+    base: Derivative, axis: Any, res_mask: Mask, in_mask: Mask, call_mask: Mask
+) -> tuple[Derivative, Mask]:
     """`base` for a batch, and which of its output tangents are batched.
 
     The masks cover the residuals, the input tangents and, where they are known, the function's

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._jax import LAPACK_IS_SERIAL
-from thunks.blas._flags import identity_like, orient, triangular
-from thunks.blas._products import is_tiny, lapack_panels, matmul
+from thunks._compat import LAPACK_IS_SERIAL
+from thunks._kernels.matrices import identity_like, orient, triangular
+from thunks._kernels.products import is_tiny, lapack_panels, matmul
 
 
 @jax.custom_jvp

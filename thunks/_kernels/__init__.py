@@ -1,0 +1,1 @@
+"""Every way of computing a product, a solve or a factorization."""
