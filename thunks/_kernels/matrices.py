@@ -3,6 +3,8 @@
 They reduce an op's flags to one case, so that its rule is written once.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -38,3 +40,19 @@ def mirror(a: Array, lower: bool, hermitian: bool = True) -> Array:
         a = jnp.where(identity_like(a) != 0, a.real.astype(a.dtype), a)
     # Not `where(tri, a, a.T)`: at n = 2048 that stalls the compiler of JAX 0.10 for minutes.
     return triangle(a, lower) + adjoint(triangle(a, lower, strict=True), hermitian)
+
+
+def shared_axes(a: Array, b: Array) -> list[int]:
+    """The batch axes of `b` along which the matrix `a` is the same."""
+    return [i for i, (m, n) in enumerate(zip(a.shape[:-2], b.shape)) if m == 1 and n != 1]
+
+
+def with_shared_as_rows(f: Callable[[Array], Array], a: Array, b: Array) -> Array:
+    """`f(b)` for an `f` that maps each row alone, with the batch that shares `a` as more rows."""
+    axes = shared_axes(a, b)
+    last = range(b.ndim - 2 - len(axes), b.ndim - 2)
+    batch = [1 if i in axes else n for i, n in enumerate(b.shape[:-2])]
+    y = f(jnp.moveaxis(b, axes, last).reshape(*batch, -1, b.shape[-1]))
+    kept = [n for i, n in enumerate(y.shape[:-2]) if i not in axes]
+    y = y.reshape(*kept, *(b.shape[i] for i in axes), b.shape[-2], y.shape[-1])
+    return jnp.moveaxis(y, last, axes)

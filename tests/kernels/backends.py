@@ -1,0 +1,31 @@
+"""Running a kernel on each back end."""
+
+import os
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from thunks._kernels.native.loader import why_unavailable
+
+needs_native = pytest.mark.skipif(
+    os.environ.get("THUNKS_NATIVE") == "0", reason="the native back end is turned off"
+)
+DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
+
+
+def native_calls(lowered):
+    """The names of the C++ kernels that a lowered function calls."""
+    assert why_unavailable() is None, why_unavailable()
+    return re.findall(r"custom_call @thunks_(\w+)", lowered.as_text())
+
+
+def both(kernel, *operands, **parameters):
+    """The native and the portable result. The operands must have equally many batch axes."""
+    lowered = jax.jit(
+        lambda *xs: [partial(f, **parameters)(*xs) for f in (kernel, kernel.portable)]
+    ).lower(*operands)
+    assert native_calls(lowered), f"{kernel.__name__} did not choose the native back end"
+    return lowered.compile()(*operands)

@@ -1,0 +1,54 @@
+"""Compiles the native back end in place: `python thunks/_kernels/native/build.py`.
+
+Installing runs this too, so it imports only the standard library.
+"""
+
+import hashlib
+import importlib.util
+import os
+import shlex
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
+
+
+def library() -> Path:
+    """The binary is named after its sources, so a stale one is never loaded."""
+    return FOLDER / f"kernels-{_digest([*FOLDER.glob('*.h'), *FOLDER.glob('*.cc')])}.so"
+
+
+def build(objects: Path, *flags: str) -> Path:
+    """Compiles each source whose object is not in the folder `objects` yet, and links them."""
+    jaxlib = importlib.util.find_spec("jaxlib")
+    if jaxlib is None or jaxlib.origin is None:
+        raise FileNotFoundError("jaxlib, which has XLA's headers, is not installed")
+    compiler = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *flags]
+    headers = ["-isystem", str(Path(jaxlib.origin).parent / "include")]
+
+    def make(target: Path, *arguments: str | Path) -> Path:
+        if not target.exists():
+            partial = target.with_suffix(".partial")
+            subprocess.run([*compiler, *arguments, "-o", partial], check=True)
+            partial.replace(target)
+        return target
+
+    objects.mkdir(parents=True, exist_ok=True)
+    parts = [
+        make(objects / f"{_digest([source, *FOLDER.glob('*.h')])}.o", *headers, "-c", source)
+        for source in sorted(FOLDER.glob("*.cc"))
+    ]
+    binary = make(library(), "-shared", *parts)
+    for stale in set(FOLDER.glob("*.so")) - {binary}:
+        stale.unlink()
+    return binary
+
+
+if __name__ == "__main__":
+    print(build(FOLDER.parents[2] / "build" / "native", "-Werror"))

@@ -1,0 +1,229 @@
+"""A kernel: one JAX primitive, with a portable implementation and perhaps a native one.
+
+The choice between them waits until JAX lowers the program, when the platform is known. Until then
+every transformation sees the same primitive, whose parameters are plain data.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from thunks._compat import Aval, Primitive, ad, batching, mlir, vary_as, varying_axes
+from thunks._compat.lowering import array_type, is_export, is_partitioned, unvarying
+from thunks._kernels.native.loader import why_unavailable
+from thunks._kernels.target import Target, compiling_for
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Groups = tuple[tuple[int, ...], ...]
+
+_LAPACK_DTYPES = [*map(np.dtype, "fdFD")]
+
+
+def kernel(
+    *ranks: int, linear_in: Groups = (), like: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], "Kernel"]:
+    """Makes a kernel of its portable implementation, `f(*operands, **parameters)`.
+
+    That gets operands with equally many leading batch axes, where a size of 1 is shared. It
+    returns an array or a tuple of arrays, each with the whole batch.
+
+    Args:
+        ranks: For each operand, the number of its trailing axes that are not batch axes.
+        linear_in: Groups of operands in which the kernel is linear: `((0,), (1,))` for a product.
+        like: A cheaper function whose results have the same dtypes and trailing axes.
+    """
+    return lambda portable: Kernel(portable, ranks, linear_in, like or portable)
+
+
+class Kernel:
+    def __init__(
+        self,
+        portable: Callable[..., Any],
+        ranks: Sequence[int],
+        linear_in: Groups,
+        like: Callable[..., Any],
+    ) -> None:
+        self.portable, self._ranks, self._like = portable, ranks, like
+        self.__doc__, self.__name__ = portable.__doc__, portable.__name__.lstrip("_")
+        self._native: Callable[..., Any] | None = None
+        self._jvp: Callable[..., Any] | None = None
+        self._transposes: dict[int, Callable[..., Array]] = {}
+        self._results = functools.lru_cache(256)(self._trace_results)
+
+        self.primitive: Any = Primitive(f"thunks_{self.__name__}")
+        p = self.primitive
+        p.multiple_results, p.linear_in = True, linear_in
+        p.def_impl(self._eager)
+        p.def_abstract_eval(self._abstract_eval)
+        ad.primitive_jvps[p] = self._differentiate
+        ad.primitive_transposes[p] = self._transpose
+        batching.primitive_batchers[p] = self._batch
+        mlir.register_lowering(p, functools.partial(self._lower, False))
+        mlir.register_lowering(p, functools.partial(self._lower, True), platform="cpu")
+
+    def __call__(self, *operands: Array, **parameters: Any) -> Any:
+        """Leading axes broadcast."""
+        avals = [*map(jax.typeof, operands)]
+        rank = max(a.ndim - r for a, r in zip(avals, self._ranks, strict=True))
+        aligned = [
+            vary_as(lax.expand_dims(x, range(rank + r - a.ndim)), *avals)
+            for x, a, r in zip(operands, avals, self._ranks)
+        ]
+        return self._pack(self.primitive.bind(*aligned, **parameters), aligned, parameters)
+
+    def defnative(self, native: Function) -> Function:
+        """Sets the implementation for CPUs, which takes the same arguments and uses `native.call`.
+
+        It may return NotImplemented to choose the portable one. It is not asked if the first
+        operand's dtype is not LAPACK's, or if the operands are empty, tiny or too large.
+        """
+        self._native = native
+        return native
+
+    def defjvp(self, rule: Function) -> Function:
+        """Sets `rule(result, operands, tangents, **parameters)`, which gives the result's tangent.
+
+        None stands for zero. Without a rule, the kernel is its own derivative in its linear
+        operands, and in the others the portable implementation is differentiated.
+        """
+        self._jvp = rule
+        return rule
+
+    def deftranspose(self, position: int) -> Callable[[Function], Function]:
+        """Sets `rule(cotangent, *operands, **parameters)` for the linear operand at `position`.
+
+        In that operand's place the rule gets its type. Shared batch axes are summed afterwards.
+        Without a rule, the portable implementation is transposed.
+        """
+
+        def define(rule: Function) -> Function:
+            self._transposes[position] = rule
+            return rule
+
+        return define
+
+    def _trace_results(self, types: Any, parameters: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            operands = (jax.ShapeDtypeStruct(*t) for t in types)
+            return jax.eval_shape(functools.partial(self._like, **dict(parameters)), *operands)
+
+    def _describe(self, operands: Sequence[Any], parameters: dict[str, Any]) -> Any:
+        types = tuple((x.shape, x.dtype) for x in operands)
+        return self._results(types, tuple(sorted(parameters.items())))
+
+    def _pack(self, flat: Sequence[Any], operands: Sequence[Any], parameters: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self._describe(operands, parameters)), flat)
+
+    def _flat(self, f: Callable[..., Any], parameters: Any) -> Callable[..., list[Array]]:
+        return lambda *operands: jax.tree.leaves(f(*operands, **parameters))
+
+    def _eager(self, *operands: Array, **parameters: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return _compiled(self.primitive, tuple(parameters.items()), *operands)
+
+    def _abstract_eval(self, *avals: Aval, **parameters: Any) -> list[Aval]:
+        rank = avals[0].ndim - self._ranks[0]
+        batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in avals))
+        spec = [next(filter(None, (a.sharding.spec[i] for a in avals)), None) for i in range(rank)]
+        like = max(avals, key=lambda a: (len(varying_axes(a)), not a.sharding.mesh.empty))
+        results = jax.tree.leaves(self._describe(avals, parameters))
+        return [array_type(like, batch + y.shape[rank:], y.dtype, spec) for y in results]
+
+    def _batch(self, operands: Any, dims: Any, **parameters: Any) -> Any:
+        moved = [x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims)]
+        results = self.primitive.bind(*moved, **parameters)
+        return results, [0] * len(results)
+
+    def _differentiate(self, operands: Any, tangents: Any, **parameters: Any) -> Any:
+        dxs = [None if type(t) is ad.Zero or t.dtype == jax.dtypes.float0 else t for t in tangents]
+        moving = [i for i, dx in enumerate(dxs) if dx is not None]
+        groups = [group for group in self.primitive.linear_in if set(group) & set(moving)]
+        if self._jvp is None and not set(moving) <= {i for group in groups for i in group}:
+            f = _of_some(self._flat(self.portable, parameters), operands, moving)
+            return jax.jvp(f, [operands[i] for i in moving], [dxs[i] for i in moving])
+
+        ys = self.primitive.bind(*operands, **parameters)
+        dys: list[Any] = [None] * len(ys)
+        if moving and self._jvp is not None:
+            dy = self._jvp(self._pack(ys, operands, parameters), operands, dxs, **parameters)
+            dys = jax.tree.leaves(dy, lambda leaf: leaf is None)
+        elif moving:
+            f = self._flat(self, parameters)
+            terms = [
+                _of_some(f, operands, group)(*(ad.instantiate_zeros(tangents[i]) for i in group))
+                for group in groups
+            ]
+            dys = [functools.reduce(jnp.add, parts) for parts in zip(*terms)]
+        return ys, [
+            ad.Zero(jax.typeof(y).to_tangent_aval()) if dy is None else dy for y, dy in zip(ys, dys)
+        ]
+
+    def _transpose(self, cotangents: Any, *operands: Any, **parameters: Any) -> list[Any]:
+        linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+        known = [x.aval if i in linear else x for i, x in enumerate(operands)]
+        if all(type(dy) is ad.Zero for dy in cotangents):
+            return [None] * len(operands)
+        dys = [*map(ad.instantiate_zeros, cotangents)]
+        if set(linear) <= set(self._transposes):
+            dy = self._pack(dys, known, parameters)
+            dxs = [_sum_to(self._transposes[i](dy, *known, **parameters), known[i]) for i in linear]
+        else:
+            f = _of_some(self._flat(self.portable, parameters), known, linear)
+            dxs = jax.vjp(f, *(ad.zeros_like_aval(known[i]) for i in linear))[1](dys)
+        return [dict(zip(linear, dxs)).get(i) for i in range(len(operands))]
+
+    def _lower(self, is_cpu: bool, ctx: Any, *values: Any, **parameters: Any) -> Any:
+        rank = ctx.avals_in[0].ndim - self._ranks[0]
+        native = self._native if is_cpu and _suits_lapack(ctx, rank) else None
+
+        def run(*operands: Array) -> list[Array]:
+            with compiling_for(Target(is_cpu, is_partitioned(ctx), rank)):
+                result = native(*operands, **parameters) if native else NotImplemented
+                if result is NotImplemented:
+                    result = self.portable(*operands, **parameters)
+            return jax.tree.leaves(result)
+
+        def placed(*operands: Array) -> list[Array]:
+            if not (mesh := ctx.avals_out[0].sharding.mesh).explicit_axes:
+                return run(*operands)
+            with jax.sharding.use_abstract_mesh(mesh):
+                shardings = [a.sharding for a in ctx.avals_out]
+                return jax.sharding.auto_axes(run, out_sharding=shardings)(*operands)
+
+        return mlir.lower_fun(placed)(
+            ctx.replace(avals_in=[*map(unvarying, ctx.avals_in)]), *values
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(primitive: Primitive, parameters: Any, *operands: Array) -> list[Array]:
+    return primitive.bind(*operands, **dict(parameters))
+
+
+def _suits_lapack(ctx: Any, rank: int) -> bool:
+    """Tiny matrices are faster in code that XLA fuses, and LAPACK counts in 32 bits."""
+    shapes = [a.shape for a in (*ctx.avals_in, *ctx.avals_out)]
+    return (
+        not is_export(ctx)
+        and ctx.avals_in[0].dtype in _LAPACK_DTYPES
+        and all(isinstance(n, int) and n > 0 for shape in shapes for n in shape)
+        and any(n > 4 for shape in shapes for n in shape[rank:])
+        and all(math.prod(shape[rank:]) < 2**31 for shape in shapes)
+        and why_unavailable() is None
+    )
+
+
+def _of_some(f: Callable[..., Any], operands: Sequence[Any], positions: Sequence[int]) -> Any:
+    """`f` as a function of the operands at `positions`."""
+    return lambda *xs: f(*(dict(zip(positions, xs)).get(i, x) for i, x in enumerate(operands)))
+
+
+def _sum_to(dx: Array, aval: Aval) -> Array:
+    shared = [i for i, (m, n) in enumerate(zip(aval.shape, dx.shape)) if m == 1 and n != 1]
+    return dx.sum(shared, keepdims=True) if shared else dx
