@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import jax
@@ -49,7 +49,49 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
             of_arrays, arrays, max(sharded, key=lambda t: (any(t.sharding.spec), t.ndim))
         )
 
-    return cast(Op[P, R], register(jax.jit(placed, static_argnames=static)))
+    jitted = register(jax.jit(placed, static_argnames=static))
+
+    @functools.wraps(fn)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return jitted(*args, **kwargs)
+        except (TypeError, ValueError):  # looking first would slow every good call
+            _check_call(fn.__name__, signature, static, args, kwargs)
+            raise
+
+    for method in "clear_cache", "eval_shape", "lower", "trace":
+        setattr(checked, method, getattr(jitted, method))
+    return cast(Op[P, R], checked)
+
+
+def _check_call(
+    name: str, signature: inspect.Signature, static: list[str], args: Any, kwargs: Any
+) -> None:
+    """Raises for the mistakes that `jit` would report in its own terms."""
+    parameters = signature.parameters
+    try:
+        given = signature.bind_partial(*args, **kwargs).arguments
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        keyword = [key for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
+        by_position = ", ".join(key for key in parameters if key not in keyword)
+        by_keyword = f", and by keyword only {', '.join(keyword)}" if keyword else ""
+        raise TypeError(f"{name}: {error}. Pass {by_position}{by_keyword}.") from None
+
+    for key, x in given.items():
+        if key not in static:
+            if any(isinstance(leaf, str) for leaf in jax.tree.leaves(x)):
+                raise TypeError(f"{name}: {key} is {x!r}. Pass an array.") from None
+        elif isinstance(x, jax.Array) or not isinstance(x, Hashable):
+            what = "an array" if hasattr(x, "shape") else f"a {type(x).__name__}"
+            default = parameters[key].default
+            example = "" if default is signature.empty else f", such as {default!r}"
+            spare = [f"{k}=" for k in parameters if k not in static and k not in given]
+            other = f", or give the array by keyword: {' or '.join(spare)}" if spare else ""
+            raise TypeError(
+                f"{name}: {key} is {what}, but must be known when the op is compiled. "
+                f"Pass a Python value{example}{other}."
+            ) from None
 
 
 _ARRAYS = (jax.typing.ArrayLike, jax.typing.ArrayLike | None)

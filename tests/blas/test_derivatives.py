@@ -69,7 +69,7 @@ def test_no_subset_pays_for_another(name, rng):
         )
         counts = count_primitives(lambda pullback, dy: pullback(dy), pullback, y)
         products, solves = COSTS[name](*wanted)
-        assert counts["triangular_solve"] == solves
+        assert counts["thunks_trsm"] == solves
         # An outer product of vectors may be spelled without `dot_general`.
         assert (
             products - (name[-1] == "v" and wanted[name == "gemv"])

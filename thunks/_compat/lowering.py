@@ -34,6 +34,15 @@ def is_partitioned(ctx: Any) -> bool:
     return getattr(axes, "num_devices", 1) > 1
 
 
+def is_transpose(value: Any) -> bool:
+    """Whether a lowered value is another with its last axis moved, so that undoing it is free."""
+    op = value.owner
+    if getattr(op, "operation", None) is None or op.operation.name != "stablehlo.transpose":
+        return False
+    order = list(op.attributes["permutation"])
+    return order[-1] == len(order) - 2 and not is_transpose(op.operands[0])
+
+
 def foreign_call(name: str, ctx: Any, rank: int, aliases: dict[int, int]) -> Callable[..., Any]:
     """The lowering rule for a call that XLA may split along its `rank` leading axes."""
     attributes = None

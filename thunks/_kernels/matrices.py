@@ -11,7 +11,7 @@ from jax import Array
 
 def orient(a: Array, trans: str) -> Array:
     """BLAS's op(a)."""
-    return a if trans == "N" else a.mT if trans == "T" else a.mT.conj()
+    return a if trans == "N" else a.mT if trans == "T" else a.conj().mT
 
 
 def adjoint(a: Array, hermitian: bool = True) -> Array:
@@ -40,6 +40,12 @@ def mirror(a: Array, lower: bool, hermitian: bool = True) -> Array:
         a = jnp.where(identity_like(a) != 0, a.real.astype(a.dtype), a)
     # Not `where(tri, a, a.T)`: at n = 2048 that stalls the compiler of JAX 0.10 for minutes.
     return triangle(a, lower) + adjoint(triangle(a, lower, strict=True), hermitian)
+
+
+def fold(s: Array, lower: bool) -> Array:
+    """One triangle of `s`, with half its diagonal: `mirror`'s transpose, given `s = dy + dy*`."""
+    diagonal = jnp.eye(s.shape[-1], dtype=bool).reshape(identity_like(s).shape)
+    return jnp.where(diagonal, s / 2, triangle(s, lower))
 
 
 def shared_axes(a: Array, b: Array) -> list[int]:

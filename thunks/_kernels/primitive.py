@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from thunks._compat import Aval, Primitive, ad, batching, mlir, vary_as, varying_axes
-from thunks._compat.lowering import array_type, is_export, is_partitioned, unvarying
+from thunks._compat.lowering import array_type, is_export, is_partitioned, is_transpose, unvarying
 from thunks._kernels.native.loader import why_unavailable
 from thunks._kernels.target import Target, compiling_for
 
@@ -26,7 +26,7 @@ _LAPACK_DTYPES = [*map(np.dtype, "fdFD")]
 
 
 def kernel(
-    *ranks: int, linear_in: Groups = (), like: Callable[..., Any] | None = None
+    *ranks: int, linear_in: Groups = (), like: Callable[..., Any] | None = None, tiny: int = 4
 ) -> Callable[[Callable[..., Any]], "Kernel"]:
     """Makes a kernel of its portable implementation, `f(*operands, **parameters)`.
 
@@ -37,8 +37,9 @@ def kernel(
         ranks: For each operand, the number of its trailing axes that are not batch axes.
         linear_in: Groups of operands in which the kernel is linear: `((0,), (1,))` for a product.
         like: A cheaper function whose results have the same dtypes and trailing axes.
+        tiny: Up to this size, the portable implementation is faster, because XLA fuses it.
     """
-    return lambda portable: Kernel(portable, ranks, linear_in, like or portable)
+    return lambda portable: Kernel(portable, ranks, linear_in, like or portable, tiny)
 
 
 class Kernel:
@@ -48,8 +49,9 @@ class Kernel:
         ranks: Sequence[int],
         linear_in: Groups,
         like: Callable[..., Any],
+        tiny: int,
     ) -> None:
-        self.portable, self._ranks, self._like = portable, ranks, like
+        self.portable, self._ranks, self._like, self._tiny = portable, ranks, like, tiny
         self.__doc__, self.__name__ = portable.__doc__, portable.__name__.lstrip("_")
         self._native: Callable[..., Any] | None = None
         self._jvp: Callable[..., Any] | None = None
@@ -65,7 +67,8 @@ class Kernel:
         ad.primitive_transposes[p] = self._transpose
         batching.primitive_batchers[p] = self._batch
         mlir.register_lowering(p, functools.partial(self._lower, False))
-        mlir.register_lowering(p, functools.partial(self._lower, True), platform="cpu")
+        # A cached lowering would not see how its operands are stored.
+        mlir.register_lowering(p, functools.partial(self._lower, True), "cpu", cacheable=False)
 
     def __call__(self, *operands: Array, **parameters: Any) -> Any:
         """Leading axes broadcast."""
@@ -180,10 +183,11 @@ class Kernel:
 
     def _lower(self, is_cpu: bool, ctx: Any, *values: Any, **parameters: Any) -> Any:
         rank = ctx.avals_in[0].ndim - self._ranks[0]
-        native = self._native if is_cpu and _suits_lapack(ctx, rank) else None
+        native = self._native if is_cpu and _suits_lapack(ctx, rank, self._tiny) else None
+        target = Target(is_cpu, is_partitioned(ctx), rank, (*map(is_transpose, values),))
 
         def run(*operands: Array) -> list[Array]:
-            with compiling_for(Target(is_cpu, is_partitioned(ctx), rank)):
+            with compiling_for(target):
                 result = native(*operands, **parameters) if native else NotImplemented
                 if result is NotImplemented:
                     result = self.portable(*operands, **parameters)
@@ -206,14 +210,14 @@ def _compiled(primitive: Primitive, parameters: Any, *operands: Array) -> list[A
     return primitive.bind(*operands, **dict(parameters))
 
 
-def _suits_lapack(ctx: Any, rank: int) -> bool:
-    """Tiny matrices are faster in code that XLA fuses, and LAPACK counts in 32 bits."""
+def _suits_lapack(ctx: Any, rank: int, tiny: int) -> bool:
+    """An export must run without this library, and LAPACK counts in 32 bits."""
     shapes = [a.shape for a in (*ctx.avals_in, *ctx.avals_out)]
     return (
         not is_export(ctx)
         and ctx.avals_in[0].dtype in _LAPACK_DTYPES
         and all(isinstance(n, int) and n > 0 for shape in shapes for n in shape)
-        and any(n > 4 for shape in shapes for n in shape[rank:])
+        and any(n > tiny for shape in shapes for n in shape[rank:])
         and all(math.prod(shape[rank:]) < 2**31 for shape in shapes)
         and why_unavailable() is None
     )

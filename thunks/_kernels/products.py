@@ -1,93 +1,46 @@
-"""Matrix products that skip what is known to be zero, mirrored or summed away.
+"""Matrix products, which skip what is known to be zero, mirrored or summed away.
 
-XLA has only the general product, so these split a large matrix into panels. With p panels they
-do (p + 1) / 2p of its flops.
+A small product is plain JAX from the start, which XLA fuses with its neighbours. A large one is a
+kernel. On a CPU that goes to the same BLAS as the factorizations, general products too: two
+libraries' threads would take turns spinning on the same cores.
+
+`like` is the argument whose cotangent a product is. The batch axes along which it was broadcast
+are summed inside the product.
 """
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import add
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from thunks._compat import LAPACK_IS_SERIAL
-from thunks._kernels.matrices import adjoint, mirror
+from thunks._kernels.matrices import adjoint, fold, mirror, triangle
+from thunks._kernels.native import products as by_blas
+from thunks._kernels.portable import products as portable
+from thunks._kernels.portable.products import HIGHEST as HIGHEST
+from thunks._kernels.portable.products import Precision as Precision
+from thunks._kernels.portable.products import is_tiny as is_tiny
+from thunks._kernels.primitive import Kernel, kernel
 
-Precision = Any  # what `jax.numpy.matmul` takes
-HIGHEST = lax.Precision.HIGHEST  # on a GPU, the default would round float32 to TF32
-
-SMALLEST_PANEL = 128
-
-
-def is_tiny(a: Array, largest: int = 4) -> bool:
-    """Whether elementwise arithmetic, which XLA fuses, is faster than a call to a library."""
-    return all(n in range(1, largest + 1) for n in a.shape[-2:])
-
-
-def panels(n: int, inner: int | None = None) -> list[slice]:
-    """Splits `range(n)`, unless it or the product's `inner` size is too small to gain."""
-    inner = n if inner is None else inner
-    if not isinstance(n + inner, int) or n < 4 * SMALLEST_PANEL or 2 * inner < SMALLEST_PANEL:
-        return [slice(0, n)]
-    most = 6 if jax.default_backend() == "cpu" else 4  # a GPU tunes each shape as it compiles
-    return _split(n, min(most, n // SMALLEST_PANEL))
+panels, fill_symmetric, pad_columns = portable.panels, portable.fill_symmetric, portable.pad_columns
 
 
 def lapack_panels(n: int, inner: int) -> list[slice]:
-    """Splits a factorization or solve, which gains only where LAPACK would leave cores idle."""
-    is_large = (
-        isinstance(n + inner, int) and n >= 8 * SMALLEST_PANEL and inner >= 2 * SMALLEST_PANEL
-    )
-    is_serial = LAPACK_IS_SERIAL and jax.default_backend() == "cpu"
-    return _split(n, 4) if is_large and is_serial else [slice(0, n)]
+    return [slice(0, n)]
 
 
-def _split(n: int, count: int) -> list[slice]:
-    size = -(-n // count)
-    return [slice(i, min(i + size, n)) for i in range(0, n, size)]
+SMALLEST_SIDE = 16
+FEWEST_MULTIPLICATIONS = 2**20
 
 
 def matmul(
     x: Array, y: Array, precision: Precision = HIGHEST, *, like: Array | None = None
 ) -> Array:
-    """`x @ y`, with the batch axes along which `like` was broadcast summed inside the product."""
-    batch = range(max(x.ndim, y.ndim) - 2)
-    summed = [
-        i
-        for i in batch
-        if like is not None and like.shape[i] == 1 and (x.shape[i], y.shape[i]) != (1, 1)
-    ]
-    is_exact = precision is HIGHEST and x.dtype.itemsize >= 4  # half precision sums in single
-    if not summed and is_exact and is_tiny(x, 5) and is_tiny(y, 5):
-        return reduce(add, (x[..., i, None] * y[..., None, i, :] for i in range(x.shape[-1])))
-    if not summed:
-        return jnp.matmul(x, y, precision=precision)
-    m, k, n = range(len(batch), len(batch) + 3)
-    kept = [i for i in batch if i not in summed]
-    product = jnp.einsum(x, [*batch, m, k], y, [*batch, k, n], [*kept, m, n], precision=precision)
-    return jnp.expand_dims(product, summed)
-
-
-def pad_columns(a: Array, before: int, after: int) -> Array:
-    return jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(before, after)]) if before or after else a
-
-
-def triangle_of_product(
-    x: Array, y: Array, lower: bool, strict: bool, precision: Precision, *, like: Array
-) -> Array:
-    """One triangle of `x @ y`, and zeros in the other."""
-    n, parts, rows = x.shape[-2], panels(x.shape[-2], x.shape[-1]), []
-    for i, p in enumerate(parts):
-        columns = parts[: i + 1] if lower else parts[i:]
-        row = jnp.concatenate(
-            [matmul(x[..., p, :], y[..., q], precision, like=like) for q in columns], -1
-        )
-        row = jnp.tril(row, p.start - strict) if lower else jnp.triu(row, int(strict))
-        rows.append(pad_columns(row, columns[0].start, n - columns[-1].stop))
-    return jnp.concatenate(rows, -2)
+    """`x @ y`."""
+    if not _is_large(x, y, like):
+        return portable.matmul(x, y, precision, like=like)
+    return _call(gemm, *_contract(x, y, like), precision)
 
 
 def triangular_product(
@@ -95,64 +48,220 @@ def triangular_product(
     b: Array,
     lower: bool,
     unit_diagonal: bool,
-    precision: Precision,
+    precision: Precision = HIGHEST,
     *,
     like: Array | None = None,
 ) -> Array:
     """The product of one triangle of `a` with `b`."""
-    n, rows = a.shape[-1], []
-    for p in panels(n, b.shape[-1]):
-        columns = slice(0, p.stop) if lower else slice(p.start, n)
-        row = a[..., p, columns]
-        offset = p.start - columns.start
-        row = jnp.tril(row, offset) if lower else jnp.triu(row)
-        if unit_diagonal:
-            row = jnp.where(
-                jnp.broadcast_to(jnp.eye(row.shape[-2], row.shape[-1], offset, bool), row.shape),
-                1,
-                row,
-            )
-        rows.append(matmul(row, b[..., columns, :], precision, like=like))
-    return jnp.concatenate(rows, -2)
+    if not _is_large(a, b) or portable.summed_axes(a, b, like):
+        return portable.triangular_product(a, b, lower, unit_diagonal, precision, like=like)
+    return _call(trmm, a, b, precision, lower=lower, unit_diagonal=unit_diagonal)
+
+
+def mirrored_product(
+    a: Array,
+    b: Array,
+    lower: bool,
+    hermitian: bool,
+    precision: Precision = HIGHEST,
+    *,
+    like: Array | None = None,
+) -> Array:
+    """The product with `b` of the symmetric or Hermitian matrix in one triangle of `a`."""
+    if not _is_large(a, b) or portable.summed_axes(a, b, like):
+        return matmul(mirror(a, lower, hermitian), b, precision, like=like)
+    return _call(symm, a, b, precision, lower=lower, hermitian=hermitian)
+
+
+def triangle_of_product(
+    x: Array,
+    y: Array,
+    lower: bool,
+    strict: bool,
+    precision: Precision = HIGHEST,
+    *,
+    like: Array | None = None,
+) -> Array:
+    """One triangle of `x @ y`, and zeros in the other."""
+    if not _is_large(x, y, like):
+        return portable.triangle_of_product(x, y, lower, strict, precision, like=like)
+    return _call(gemmt, *_contract(x, y, like), precision, lower=lower, strict=strict)
 
 
 def symmetric_product(
     x: Array, y: Array, precision: Precision = HIGHEST, hermitian: bool = True
 ) -> Array:
     """`x @ y`, which the caller knows to be symmetric or Hermitian."""
-    parts = panels(x.shape[-2], x.shape[-1])
-
-    def row(p: slice, _: Array) -> list[Array]:
-        return [matmul(x[..., p, :], y[..., q], precision) for q in parts[parts.index(p) :]]
-
-    shape = (*jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-    return fill_symmetric(jnp.zeros(shape, x.dtype), parts, row, hermitian)
+    if not _is_large(x, y):
+        return portable.symmetric_product(x, y, precision, hermitian)
+    return _call(gemms, x, y, precision, hermitian=hermitian)
 
 
-def fill_symmetric(
-    out: Array,
-    parts: list[slice],
-    row: Callable[[slice, Array], Sequence[Array]],
+def gram(a: Array, hermitian: bool = True, precision: Precision = HIGHEST) -> Array:
+    """`a aᴴ`, or `a aᵀ`."""
+    if not _is_large(a, a.mT):
+        return syrk.portable(a, hermitian=hermitian, precision=precision)
+    return syrk(a, hermitian=hermitian, precision=_resolved(precision))
+
+
+def symmetrized_product(
+    x: Array,
+    y: Array,
     hermitian: bool = True,
+    precision: Precision = HIGHEST,
+    *,
+    like: Array | None = None,
 ) -> Array:
-    """Fills `out` from its last panel to its first.
-
-    `row(panel, rest)` gives the panel's diagonal block and the blocks to the right of it. `rest`
-    is the finished square below and to the right.
-    """
-    batch = (0,) * (out.ndim - 2)
-    for p in reversed(parts):
-        block, *right = row(p, out[..., p.stop :, p.stop :])
-        block = mirror(block, False, hermitian)
-        if len(parts) == 1:
-            return block
-        strip = jnp.concatenate([block, *right], -1)
-        for part in strip, adjoint(strip, hermitian):
-            out = lax.dynamic_update_slice(out, part, (*batch, p.start, p.start))
-    return out
+    """`p + pᴴ` or `p + pᵀ`, for `p = x @ y`."""
+    if not _is_large(x, y, like):
+        return plus_adjoint(portable.matmul(x, y, precision, like=like), hermitian)
+    return _call(syr2k, *_contract(x, y, like), precision, hermitian=hermitian)
 
 
 def plus_adjoint(a: Array, hermitian: bool = True) -> Array:
-    """`a + a^H`. JAX 0.10 takes four times as long on a large matrix in one piece."""
-    rows = [a[..., p, :] + adjoint(a[..., p], hermitian) for p in panels(a.shape[-1])]
-    return jnp.concatenate(rows, -2)
+    """`a + aᴴ`, or `a + aᵀ`."""
+    is_large = _is_large(a, a) and a.shape[-1] >= 256  # below, it is all in the cache
+    return (symmetrize if is_large else symmetrize.portable)(a, hermitian=hermitian)
+
+
+def _is_large(x: Array, y: Array, like: Array | None = None) -> bool:
+    """Explicitly sharded matrices are left to JAX, which knows the product's sharding."""
+    inner = x.shape[-1] * math.prod(x.shape[i] for i in portable.summed_axes(x, y, like))
+    sides = x.shape[-2], inner, y.shape[-1]
+    return (
+        all(isinstance(n, int) for n in (*x.shape, *y.shape))
+        and min(sides) >= SMALLEST_SIDE
+        and math.prod(sides) >= FEWEST_MULTIPLICATIONS
+        and x.dtype == y.dtype
+        and jnp.issubdtype(x.dtype, jnp.inexact)
+        and all(x.shape[i] == y.shape[i] for i in portable.summed_axes(x, y, like))
+        and not any(any(jax.typeof(z).sharding.spec) for z in (x, y))
+    )
+
+
+def _contract(x: Array, y: Array, like: Array | None) -> tuple[Array, Array]:
+    """Moves the batch axes that are to be summed into the inner axis."""
+    if not (axes := portable.summed_axes(x, y, like)):
+        return x, y
+
+    def as_rows(z: Array) -> Array:
+        batch = [1 if i in axes else n for i, n in enumerate(z.shape[:-2])]
+        moved = jnp.moveaxis(z, axes, range(z.ndim - 2 - len(axes), z.ndim - 2))
+        return moved.reshape(*batch, -1, z.shape[-1])
+
+    return as_rows(x.mT).mT, as_rows(y)
+
+
+def _resolved(precision: Precision) -> Precision:
+    return jax.config.jax_default_matmul_precision if precision is None else precision  # type: ignore[attr-defined]
+
+
+def _call(f: Kernel, x: Array, y: Array, precision: Precision, **flags: bool) -> Array:
+    return f(x, y, precision=_resolved(precision), **flags)
+
+
+def _like_product(x: Array, y: Array, **_: Any) -> Array:
+    return jnp.zeros((*x.shape[:-1], y.shape[-1]), x.dtype)
+
+
+_bilinear = kernel(2, 2, linear_in=((0,), (1,)), like=_like_product)
+
+
+def _transposes(f: Kernel, unfold: Any) -> None:
+    """For `f(x, y) = g(x @ y)` with a linear `g`, whose transpose is `unfold`."""
+
+    @f.deftranspose(0)
+    def _(dz: Array, x: Any, y: Array, *, precision: Precision, **flags: bool) -> Array:
+        return matmul(unfold(dz, **flags), y.mT, precision, like=x)
+
+    @f.deftranspose(1)
+    def _(dz: Array, x: Array, y: Any, *, precision: Precision, **flags: bool) -> Array:
+        return matmul(x.mT, unfold(dz, **flags), precision, like=y)
+
+
+@_bilinear
+def gemm(x: Array, y: Array, *, precision: Precision) -> Array:
+    return portable.matmul(x, y, precision)
+
+
+@_bilinear
+def gemmt(x: Array, y: Array, *, lower: bool, strict: bool, precision: Precision) -> Array:
+    return portable.triangle_of_product(x, y, lower, strict, precision)
+
+
+@_bilinear
+def gemms(x: Array, y: Array, *, hermitian: bool, precision: Precision) -> Array:
+    """The upper triangle of the product, mirrored."""
+    return portable.symmetric_product(x, y, precision, hermitian)
+
+
+@_bilinear
+def syr2k(x: Array, y: Array, *, hermitian: bool, precision: Precision) -> Array:
+    return portable.plus_adjoint(portable.matmul(x, y, precision), hermitian)
+
+
+@_bilinear
+def symm(a: Array, b: Array, *, lower: bool, hermitian: bool, precision: Precision) -> Array:
+    return portable.matmul(mirror(a, lower, hermitian), b, precision)
+
+
+@kernel(2, 2, linear_in=((1,),), like=_like_product)
+def trmm(a: Array, b: Array, *, lower: bool, unit_diagonal: bool, precision: Precision) -> Array:
+    return portable.triangular_product(a, b, lower, unit_diagonal, precision)
+
+
+@kernel(2, like=lambda a, **_: _like_product(a, a.mT))
+def syrk(a: Array, *, hermitian: bool, precision: Precision) -> Array:
+    return portable.symmetric_product(a, adjoint(a, hermitian), precision, hermitian)
+
+
+@kernel(2, linear_in=((0,),), like=lambda a, **_: a)
+def symmetrize(a: Array, *, hermitian: bool) -> Array:
+    return portable.plus_adjoint(a, hermitian)
+
+
+for _f in gemm, gemmt, gemms, syr2k, symm, trmm, syrk, symmetrize:
+    _f.defnative(getattr(by_blas, _f.__name__))
+
+_transposes(gemm, lambda dz: dz)
+_transposes(gemmt, triangle)
+_transposes(gemms, lambda dz, hermitian: fold(plus_adjoint(dz, hermitian), False))
+_transposes(syr2k, plus_adjoint)
+symmetrize.deftranspose(0)(lambda dz, _, hermitian: plus_adjoint(dz, hermitian))
+
+
+@symm.deftranspose(0)
+def _(dz: Array, a: Any, b: Array, *, lower: bool, hermitian: bool, precision: Precision) -> Array:
+    return fold(symmetrized_product(dz, b.mT, hermitian, precision, like=a), lower)
+
+
+@symm.deftranspose(1)
+def _(dz: Array, a: Array, b: Any, *, lower: bool, hermitian: bool, precision: Precision) -> Array:
+    return mirrored_product(a.mT, dz, not lower, hermitian, precision, like=b)
+
+
+@trmm.defjvp
+def _(_: Array, operands: Any, tangents: Any, **options: Any) -> Array:
+    (a, b), (da, db) = operands, tangents
+    terms = [] if db is None else [trmm(a, db, **options)]
+    if da is not None:
+        dt = triangle(da, options["lower"], strict=True) if options["unit_diagonal"] else da
+        terms.append(trmm(dt, b, **options | {"unit_diagonal": False}))
+    return sum(terms[1:], terms[0])
+
+
+@trmm.deftranspose(0)  # linear in `a` without a unit diagonal
+def _(dz: Array, a: Any, b: Array, *, lower: bool, precision: Precision, **_: bool) -> Array:
+    return triangle_of_product(dz, b.mT, lower, False, precision, like=a)
+
+
+@trmm.deftranspose(1)
+def _(
+    dz: Array, a: Array, b: Any, *, lower: bool, unit_diagonal: bool, precision: Precision
+) -> Array:
+    return triangular_product(a.mT, dz, not lower, unit_diagonal, precision, like=b)
+
+
+@syrk.defjvp
+def _(_: Array, operands: Any, tangents: Any, *, hermitian: bool, precision: Precision) -> Array:
+    return symmetrized_product(tangents[0], adjoint(operands[0], hermitian), hermitian, precision)

@@ -4,13 +4,12 @@ from typing import Any
 
 from jax import Array
 
-from thunks._kernels import native
-from thunks._kernels.matrices import orient, shared_axes, triangle, with_shared_as_rows
+from thunks._kernels.matrices import orient, triangle
+from thunks._kernels.native.products import with_triangle
 from thunks._kernels.portable import substitution as portable
 from thunks._kernels.portable.substitution import quotient as quotient
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import is_tiny, matmul
-from thunks._kernels.target import target
 
 
 def solve_triangular(
@@ -22,9 +21,7 @@ def solve_triangular(
     unit_diagonal: bool = False,
     is_factor: bool = False,
 ) -> Array:
-    """`a⁻¹ b` or `a⁻ᵀ b`, reading one triangle. `is_factor` says that `a` is stored by columns."""
-    if is_factor:
-        a, lower, transpose = a.mT, not lower, not transpose
+    """`a⁻¹ b` or `a⁻ᵀ b`, reading one triangle."""
     return trsm(a, b, lower=lower, transpose=transpose, unit_diagonal=unit_diagonal)
 
 
@@ -38,15 +35,7 @@ def trsm(a: Array, b: Array, **flags: bool) -> Array:
 
 @trsm.defnative
 def _(a: Array, b: Array, **flags: bool) -> Any:
-    def solve(b: Array, rows: bool) -> Array:
-        results = [(b.shape[-2:], b.dtype)]
-        return native.call("trsm", [a, b], results, overwrite={1: 0}, rows=rows, **flags)[0]
-
-    if is_tiny(a) or (shared_axes(a, b) and target().is_partitioned):
-        return NotImplemented
-    if shared_axes(a, b):
-        return with_shared_as_rows(lambda b: solve(b, True), a, b.mT).mT
-    return solve(b, False)
+    return NotImplemented if is_tiny(a) else with_triangle("trsm", a, b, **flags)
 
 
 # T X = B, so T Ẋ = Ḃ - Ṫ X.

@@ -10,6 +10,7 @@ class Target(NamedTuple):
     is_cpu: bool = False
     is_partitioned: bool = False  # whether XLA may split the operands between devices
     batch_rank: int = 0
+    by_columns: tuple[bool, ...] = ()  # for each operand, whether it is a transpose, as in `a.mT`
 
 
 _target: ContextVar[Target] = ContextVar("target")

@@ -1,84 +1,66 @@
-"""Products of general matrices: gemm, gemv, and ger and gerc as special cases of gemm."""
+"""Products of general matrices and vectors."""
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._flags import axes, letter
 from thunks._kernels.matrices import orient
 from thunks._kernels.products import Precision, matmul
-from thunks._op import Pullback, op, operands
-from thunks._rules import custom_vjp
+from thunks._op import op, operands
 from thunks._thunk import CachedThunk, Thunk
+from thunks.blas._shared import Ruled, accumulate, named, optional
 
 
-@custom_vjp(name="beta_c")
-def _beta_c(beta: Array, c: Array) -> Array:
-    return jnp.where(beta == 0, 0, beta * c)  # BLAS does not read c then, so it may hold NaN
-
-
-@_beta_c.defrule
-def _beta_c_rule(beta: Array, c: Array) -> tuple[Array, Pullback]:
-    return _beta_c(beta, c), lambda dy: (Thunk(lambda: dy * c), Thunk(lambda: beta * dy))
-
-
-def accumulate(y: Array, beta: Array | None, c: Array | None) -> Array:
-    """`y + beta * c`, where a missing `c` is zero."""
-    return y if beta is None or c is None else y + _beta_c(beta, c)
-
-
-@custom_vjp(name="gemm")
-def product(
-    alpha: Array, a: Array, b: Array, beta: Array | None, c: Array | None, *, precision: Precision
-) -> Array:
-    return accumulate(alpha * matmul(a, b, precision), beta, c)
-
-
-# Y = α A B + β C, so Ẏ = α̇ A B + α Ȧ B + α A Ḃ + β̇ C + β Ċ. Pairing each term with dY gives
-#   dα = Σ dY ∘ AB    dA = (α dY) Bᵀ    dB = Aᵀ (α dY)    dβ = Σ dY ∘ C    dC = β dY.
+# Y = α A B, so Ẏ = α̇ A B + α Ȧ B + α A Ḃ. Pairing each term with dY gives
+#   dα = Σ dY ∘ AB    dA = (α dY) Bᵀ    dB = Aᵀ (α dY).
 # The forward pass has AB already, so dα needs no product, and no division by α. The sums are
 # left to the projection of each cotangent onto its argument's shape.
-@product.defrule
-def _product_rule(
-    alpha: Array, a: Array, b: Array, beta: Array, c: Array, *, precision: Precision
-) -> tuple[Array, Pullback]:
-    ab = matmul(a, b, precision)
+def _gemm(
+    alpha: Array,
+    a: Array,
+    b: Array,
+    beta: Array | None,
+    c: Array | None,
+    *,
+    trans_a: str,
+    trans_b: str,
+    precision: Precision,
+) -> Ruled:
+    ab = matmul(orient(a, trans_a), orient(b, trans_b), precision)
+
+    def oriented_product(x: Array, y: Array, trans: str, like: Array) -> Array:
+        x, y = (x, y) if trans == "N" else (y.mT, x.mT)
+        product = matmul(x, y, precision, like=like)
+        return product.conj() if trans == "C" else product
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
         scaled = CachedThunk(lambda: alpha * dy)
         return (
             Thunk(lambda: dy * ab),
-            Thunk(lambda: matmul(scaled(), b.mT, precision, like=a)),
-            Thunk(lambda: matmul(a.mT, scaled(), precision, like=b)),
-            Thunk(lambda: dy * c),
-            Thunk(lambda: beta * dy),
+            Thunk(lambda: oriented_product(scaled(), orient(b, trans_b).mT, trans_a, a)),
+            Thunk(lambda: oriented_product(orient(a, trans_a).mT, scaled(), trans_b, b)),
         )
 
-    return accumulate(alpha * ab, beta, c), pullback
-
-
-def _apply(
-    a: Array, x: Array, transpose: bool, precision: Precision, like: Array | None = None
-) -> Array:
-    """A x or Aᵀ x, for a column x. XLA would copy all of A to transpose it."""
-    return (
-        matmul(x.mT, a, precision, like=like).mT
-        if transpose
-        else matmul(a, x, precision, like=like)
-    )
-
-
-@custom_vjp(name="gemv")
-def _matvec(alpha: Array, a: Array, x: Array, *, transpose: bool, precision: Precision) -> Array:
-    return alpha * _apply(a, x, transpose, precision)
+    return accumulate(alpha * ab, pullback, beta, c)
 
 
 # As for gemm, with a column x:  dα = Σ dy ∘ Ax    dA = (α dy) xᵀ    dx = Aᵀ (α dy).
-@_matvec.defrule
-def _matvec_rule(
-    alpha: Array, a: Array, x: Array, *, transpose: bool, precision: Precision
-) -> tuple[Array, Pullback]:
-    ax = _apply(a, x, transpose, precision)
+def gemv_rule(
+    alpha: Array | int,
+    a: Array,
+    x: Array,
+    beta: Array | None,
+    y: Array | None,
+    *,
+    transpose: bool,
+    precision: Precision,
+) -> Ruled:
+    def apply(v: Array, transpose: bool, like: Array | None = None) -> Array:
+        if transpose:  # XLA would copy all of A to transpose it
+            return matmul(v.mT, a, precision, like=like).mT
+        return matmul(a, v, precision, like=like)
+
+    ax = apply(x, transpose)
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
         scaled = CachedThunk(lambda: alpha * dy)
@@ -88,16 +70,13 @@ def _matvec_rule(
             left, right = (x, scaled()) if transpose else (scaled(), x)
             return matmul(left, right.mT, precision, like=a)
 
-        return (
-            Thunk(lambda: dy * ax),
-            da,
-            Thunk(lambda: _apply(a, scaled(), not transpose, precision, x)),
-        )
+        return Thunk(lambda: dy * ax), da, Thunk(lambda: apply(scaled(), not transpose, x))
 
-    return alpha * ax, pullback
+    return accumulate(alpha * ax, pullback, beta, y)
 
 
 def matvec(
+    name: str,
     alpha: Array,
     a: Array,
     x: Array,
@@ -107,14 +86,25 @@ def matvec(
     precision: Precision,
 ) -> Array:
     """gemv on checked operands."""
-    a = a.conj() if trans == "C" else a
-    ax = _matvec(alpha, a, x[..., None], transpose=trans != "N", precision=precision)
-    return accumulate(ax, beta, None if y is None else y[..., None])[..., 0]
+    a, y = a.conj() if trans == "C" else a, None if y is None else y[..., None]
+    f = named(name, gemv_rule)
+    return f(alpha, a, x[..., None], beta, y, transpose=trans != "N", precision=precision)[..., 0]
 
 
-def optional(beta: ArrayLike, c: ArrayLike | None) -> tuple[ArrayLike | None, str]:
-    """`beta` as an operand. Without `c`, it affects neither the dtype nor the batch."""
-    return None if c is None else beta, "11"
+# Z = α x yᵀ + A for columns x and y. One product, g = dZ y, serves α and x:
+#   dα = Σ g ∘ x    dx = α g    dy = dZᵀ (α x)    dA = dZ.
+def _ger(alpha: Array, x: Array, y: Array, a: Array | None, *, precision: Precision) -> Ruled:
+    def pullback(dz: Array) -> tuple[Thunk[Array] | None, ...]:
+        g = CachedThunk(lambda: matmul(dz, y, precision))
+        return (
+            Thunk(lambda: g() * x),
+            Thunk(lambda: alpha * g()),
+            Thunk(lambda: matmul((alpha * x).mT, dz, precision, like=y).mT),
+            None if a is None else Thunk(lambda: dz),
+        )
+
+    outer = matmul(alpha * x, y.mT, precision)
+    return outer if a is None else outer + a, pullback
 
 
 @op
@@ -143,9 +133,8 @@ def gemm(
         beta=optional(beta, c),
         c=(c, "mn"),
     )
-    return product(
-        k, orient(left, trans_a), orient(right, trans_b), scale, start, precision=precision
-    )
+    options = {"trans_a": trans_a, "trans_b": trans_b, "precision": precision}
+    return named("gemm", _gemm)(k, left, right, scale, start, **options)
 
 
 @op
@@ -173,28 +162,20 @@ def gemv(
         beta=optional(beta, y),
         y=(y, "m"),
     )
-    return matvec(k, matrix, vector, scale, start, trans, precision)
+    return matvec("gemv", k, matrix, vector, scale, start, trans, precision)
 
 
 def _outer(
     name: str,
-    trans: str,
     alpha: ArrayLike,
     x: ArrayLike,
     y: ArrayLike,
     a: ArrayLike | None,
     precision: Precision,
 ) -> Array:
-    k, u, v, start = operands(name, alpha=(alpha, "1"), x=(x, "m"), y=(y, "n"), a=(a, "mn"))
-    outer = product(
-        jnp.ones((), k.dtype),
-        (k * u)[..., None],
-        orient(v[..., None], trans),
-        None,
-        None,
-        precision=precision,
-    )
-    return outer if start is None else outer + start
+    k, u, v, start = operands(name, alpha=(alpha, "11"), x=(x, "m"), y=(y, "n"), a=(a, "mn"))
+    v = v.conj() if name == "gerc" else v
+    return named(name, _ger)(k, u[..., None], v[..., None], start, precision=precision)
 
 
 @op
@@ -211,7 +192,7 @@ def ger(
     >>> print(thunks.blas.ger(2.0, jnp.array([1.0]), jnp.array([3.0, 4.0])))
     [[6. 8.]]
     """
-    return _outer("ger", "T", alpha, x, y, a, precision)
+    return _outer("ger", alpha, x, y, a, precision)
 
 
 @op
@@ -228,4 +209,4 @@ def gerc(
     >>> print(thunks.blas.gerc(1.0, jnp.array([1.0]), jnp.array([2 + 1j])))
     [[2.-1.j]]
     """
-    return _outer("gerc", "C", alpha, x, y, a, precision)
+    return _outer("gerc", alpha, x, y, a, precision)

@@ -3,71 +3,91 @@
 A* is the transpose for the symmetric ops, and the conjugate transpose for the Hermitian ones.
 """
 
+import contextlib
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._flags import axes, boolean, letter
 from thunks._kernels.matrices import adjoint, mirror, orient
-from thunks._kernels.products import Precision, matmul, plus_adjoint, symmetric_product
-from thunks._op import Pullback, op, operands
-from thunks._rules import custom_vjp
+from thunks._kernels.products import Precision, gram, matmul, plus_adjoint, symmetrized_product
+from thunks._op import op, operands
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._general import accumulate, optional
+from thunks.blas._shared import Ruled, accumulate, named, optional
 
 
-@custom_vjp(name="syrk")
-def _rank_k(alpha: Array, a: Array, *, hermitian: bool, precision: Precision) -> Array:
-    return alpha * symmetric_product(a, adjoint(a, hermitian), precision, hermitian)
+def _times_conjugate(
+    s: Array, a: Array, trans: str, hermitian: bool, precision: Precision, like: Array
+) -> Array:
+    """S op(A)*ᵀ, as the cotangent of `like` rather than of op(`like`)."""
+    other = adjoint(orient(a, trans), hermitian).mT
+    if trans == "N":
+        return matmul(s, other, precision, like=like)
+    product = matmul(other.mT, s.mT, precision, like=like)
+    return product.conj() if trans == "C" else product
 
 
 # Y = α A A*, so Ẏ = α̇ A A* + α (Ȧ A* + A Ȧ*). The last two terms mirror each other, so one
 # product serves both:
 #   dα = Σ dY ∘ A A*    dA = α (dY + dY*) A*ᵀ.
-@_rank_k.defrule
-def _rank_k_rule(
-    alpha: Array, a: Array, *, hermitian: bool, precision: Precision
-) -> tuple[Array, Pullback]:
-    a_star = adjoint(a, hermitian)
-    gram = symmetric_product(a, a_star, precision, hermitian)
+def _rank_k(
+    alpha: Array,
+    a: Array,
+    beta: Array | None,
+    c: Array | None,
+    *,
+    trans: str,
+    hermitian: bool,
+    precision: Precision,
+) -> Ruled:
+    aa = gram(orient(a, trans), hermitian, precision)
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
-        return (
-            Thunk(lambda: dy * gram),
-            Thunk(
-                lambda: matmul(alpha * plus_adjoint(dy, hermitian), a_star.mT, precision, like=a)
-            ),
-        )
+        @Thunk
+        def da() -> Array:
+            dp = alpha * plus_adjoint(dy, hermitian)
+            return _times_conjugate(dp, a, trans, hermitian, precision, a)
 
-    return alpha * gram, pullback
+        return Thunk(lambda: dy * aa), da
 
-
-@custom_vjp(name="syr2k")
-def _rank_2k(alpha: Array, a: Array, b: Array, *, hermitian: bool, precision: Precision) -> Array:
-    return plus_adjoint(alpha * matmul(a, adjoint(b, hermitian), precision), hermitian)
+    return accumulate(alpha * aa, pullback, beta, c)
 
 
 # Y = P + P* with P = α A B*, so dP = dY + dY*, which all three share:
 #   dα = Σ dP ∘ A B*    dA = (α dP) B*ᵀ    dB = (α dP)* A*ᵀ.
-@_rank_2k.defrule
-def _rank_2k_rule(
-    alpha: Array, a: Array, b: Array, *, hermitian: bool, precision: Precision
-) -> tuple[Array, Pullback]:
-    def star(x: Array) -> Array:
-        return adjoint(x, hermitian)
-
-    ab = matmul(a, star(b), precision)
+# Unless α* differs from α, Y = α S with S = A B* + B A*, and dα = Σ dY ∘ S needs S alone.
+def _rank_2k(
+    alpha: Array,
+    a: Array,
+    b: Array,
+    beta: Array | None,
+    c: Array | None,
+    *,
+    trans: str,
+    hermitian: bool,
+    precision: Precision,
+) -> Ruled:
+    x, y = orient(a, trans), adjoint(orient(b, trans), hermitian)
+    is_real = not (hermitian and jnp.iscomplexobj(alpha))
+    p = symmetrized_product(x, y, hermitian, precision) if is_real else matmul(x, y, precision)
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
         dp = CachedThunk(lambda: plus_adjoint(dy, hermitian))
         scaled = CachedThunk(lambda: alpha * dp())
+
+        def times(s: Array, other: Array, like: Array) -> Array:
+            return _times_conjugate(s, other, trans, hermitian, precision, like)
+
         return (
-            Thunk(lambda: dp() * ab),
-            Thunk(lambda: matmul(scaled(), star(b).mT, precision, like=a)),
-            Thunk(lambda: matmul(star(scaled()), star(a).mT, precision, like=b)),
+            Thunk(lambda: (dy if is_real else dp()) * p),
+            Thunk(lambda: times(scaled(), b, a)),
+            Thunk(lambda: times(scaled() if is_real else alpha.conj() * dp(), a, b)),
         )
 
-    return plus_adjoint(alpha * ab, hermitian), pullback
+    value = alpha * p if is_real else plus_adjoint(alpha * p, hermitian)
+    return accumulate(value, pullback, beta, c)
 
 
 def _update(
@@ -81,30 +101,23 @@ def _update(
     lower: bool,
     precision: Precision,
 ) -> Array:
-    hermitian, trans, lower = (
-        name.startswith("he"),
-        letter(name, "trans", trans),
-        boolean(name, "lower", lower),
-    )
-    for key, scalar in {"herk": [("alpha", alpha), ("beta", beta)], "her2k": [("beta", beta)]}.get(
-        name, []
-    ):
-        if jnp.iscomplexobj(scalar):
+    trans, lower = letter(name, "trans", trans), boolean(name, "lower", lower)
+    hermitian, nk = name.startswith("he"), axes("nk", trans)
+    scalars = {"alpha": alpha, "beta": beta}
+    for key in {"herk": ["alpha", "beta"], "her2k": ["beta"]}.get(name, []):
+        if jnp.iscomplexobj(scalars[key]):
             raise TypeError(
                 f"{name}: {key} is complex, so the result would not be Hermitian. "
                 f"Pass a real {key}."
             )
-    nk = axes("nk", trans)
-    k, x, y, scale, start = operands(
-        name, alpha=(alpha, "11"), a=(a, nk), b=(b, nk), beta=optional(beta, c), c=(c, "nn")
-    )
-    if y is None:
-        update = _rank_k(k, orient(x, trans), hermitian=hermitian, precision=precision)
-    else:
-        update = _rank_2k(
-            k, orient(x, trans), orient(y, trans), hermitian=hermitian, precision=precision
+    with jax.numpy_dtype_promotion("standard") if hermitian else contextlib.nullcontext():
+        k, x, y, scale, start = operands(  # real scalars go with complex matrices
+            name, alpha=(alpha, "11"), a=(a, nk), b=(b, nk), beta=optional(beta, c), c=(c, "nn")
         )
-    return accumulate(update, scale, None if start is None else mirror(start, lower, hermitian))
+    start = None if start is None else mirror(start, lower, hermitian)
+    rule = named(name, _rank_k if y is None else _rank_2k)
+    matrices = [x] if y is None else [x, y]
+    return rule(k, *matrices, scale, start, trans=trans, hermitian=hermitian, precision=precision)
 
 
 @op

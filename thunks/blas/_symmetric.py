@@ -1,13 +1,50 @@
-"""Products with a symmetric or Hermitian matrix: the general rules, on the mirrored triangle."""
+"""Products with a symmetric or Hermitian matrix S, of which A holds one triangle."""
 
 from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean, letter
-from thunks._kernels.matrices import mirror
-from thunks._kernels.products import Precision
+from thunks._kernels.matrices import fold, mirror
+from thunks._kernels.products import Precision, mirrored_product, symmetrized_product
 from thunks._op import op, operands
-from thunks.blas._general import matvec, optional, product
+from thunks._thunk import CachedThunk, Thunk
+from thunks.blas._general import matvec
+from thunks.blas._shared import Ruled, accumulate, named, optional
+
+
+# Y = α S B is gemm, where each entry of A off the diagonal stands for two of S:
+#   dα = Σ dY ∘ SB    dS = (α dY) Bᵀ    dA = dS + dS*, folded into a triangle    dB = Sᵀ (α dY).
+# From the right, B S = (Sᵀ Bᵀ)ᵀ.
+def _symm(
+    alpha: Array,
+    a: Array,
+    b: Array,
+    beta: Array | None,
+    c: Array | None,
+    *,
+    left: bool,
+    lower: bool,
+    hermitian: bool,
+    precision: Precision,
+) -> Ruled:
+    def times(s: Array, lower: bool, x: Array, like: Array | None = None) -> Array:
+        if left:
+            return mirrored_product(s, x, lower, hermitian, precision, like=like)
+        return mirrored_product(s.mT, x.mT, not lower, hermitian, precision, like=like).mT
+
+    sb = times(a, lower, b)
+
+    def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
+        scaled = CachedThunk(lambda: alpha * dy)
+
+        @Thunk
+        def da() -> Array:
+            x, y = (scaled(), b.mT) if left else (b.mT, scaled())
+            return fold(symmetrized_product(x, y, hermitian, precision, like=a), lower)
+
+        return Thunk(lambda: dy * sb), da, Thunk(lambda: times(a.mT, not lower, scaled(), b))
+
+    return accumulate(alpha * sb, pullback, beta, c)
 
 
 def _times_matrix(
@@ -30,9 +67,8 @@ def _times_matrix(
         beta=optional(beta, c),
         c=(c, "mn"),
     )
-    full = mirror(half, boolean(name, "lower", lower), hermitian=name == "hemm")
-    first, second = (full, other) if left else (other, full)
-    return product(k, first, second, scale, start, precision=precision)
+    flags = {"left": left, "lower": boolean(name, "lower", lower), "hermitian": name == "hemm"}
+    return named(name, _symm)(k, half, other, scale, start, precision=precision, **flags)
 
 
 def _times_vector(
@@ -49,7 +85,7 @@ def _times_vector(
         name, alpha=(alpha, "11"), a=(a, "nn"), x=(x, "n"), beta=optional(beta, y), y=(y, "n")
     )
     full = mirror(half, boolean(name, "lower", lower), hermitian=name == "hemv")
-    return matvec(k, full, vector, scale, start, "N", precision)
+    return matvec(name, k, full, vector, scale, start, "N", precision)
 
 
 @op

@@ -1,99 +1,97 @@
 """Products and solves with a triangular matrix. T is the triangle of A that is read."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean, letter
-from thunks._kernels.matrices import orient, triangular
+from thunks._kernels.matrices import triangular
 from thunks._kernels.products import HIGHEST, Precision, triangle_of_product, triangular_product
 from thunks._kernels.substitution import solve_triangular
-from thunks._op import Pullback, op, operands
-from thunks._rules import custom_vjp
+from thunks._op import op, operands
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._general import matvec
+from thunks.blas._general import gemv_rule
+from thunks.blas._shared import Ruled, named
 
 
-@custom_vjp(name="trmm")
-def _multiply(
-    alpha: Array, a: Array, b: Array, *, lower: bool, unit: bool, precision: Precision
-) -> Array:
-    return alpha * triangular_product(a, b, lower, unit, precision)
+class _Case(NamedTuple):
+    """Reduces the flags to T B, by B T = (Tᵀ Bᵀ)ᵀ. A transpose costs nothing beside a kernel."""
+
+    left: bool
+    transpose: bool  # whether T is a triangle of Aᵀ
+    lower: bool  # of T
+    unit: bool
+
+    def t(self, a: Array) -> Array:
+        return a.mT if self.transpose else a
+
+    def turn(self, b: Array) -> Array:
+        return b if self.left else b.mT
+
+    def cotangent(self, x: Array, y: Array, a: Array, precision: Precision) -> Array:
+        """dA, given that dT is the triangle of X Yᵀ."""
+        x, y = (y, x) if self.transpose else (x, y)
+        lower = self.lower != self.transpose
+        return triangle_of_product(x, y.mT, lower, self.unit, precision, like=a)
 
 
-# Y = α T B is gemm, where only a triangle of dA exists and half of T is zero:
-#   dα = Σ dY ∘ TB    dA = triangle of (α dY) Bᵀ    dB = Tᵀ (α dY).
-@_multiply.defrule
-def _multiply_rule(
-    alpha: Array, a: Array, b: Array, *, lower: bool, unit: bool, precision: Precision
-) -> tuple[Array, Pullback]:
-    tb = triangular_product(a, b, lower, unit, precision)
+# Y = α T B is gemm, where only a triangle of dT exists and half of T is zero:
+#   dα = Σ dY ∘ TB    dT = triangle of (α dY) Bᵀ    dB = Tᵀ (α dY).
+def _trmm(alpha: Array, a: Array, b: Array, *, case: _Case, precision: Precision) -> Ruled:
+    _, _, lower, unit = case
+    tb = case.turn(triangular_product(case.t(a), case.turn(b), lower, unit, precision))
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
-        scaled = CachedThunk(lambda: alpha * dy)
-        return (
-            Thunk(lambda: dy * tb),
-            Thunk(lambda: triangle_of_product(scaled(), b.mT, lower, unit, precision, like=a)),
-            Thunk(lambda: triangular_product(a.mT, scaled(), not lower, unit, precision, like=b)),
-        )
+        scaled = CachedThunk(lambda: case.turn(alpha * dy))
+
+        @Thunk
+        def db() -> Array:
+            t = case.t(a).mT
+            return case.turn(triangular_product(t, scaled(), not lower, unit, precision, like=b))
+
+        da = Thunk(lambda: case.cotangent(scaled(), case.turn(b), a, precision))
+        return Thunk(lambda: dy * tb), da, db
 
     return alpha * tb, pullback
 
 
-@custom_vjp(name="trsm")
-def _solve(alpha: Array, a: Array, b: Array, *, lower: bool, unit: bool) -> Array:
-    return alpha * solve_triangular(a, b, lower, unit_diagonal=unit)
+# Y = α X with T X = B, so T Ẋ = Ḃ - Ṫ X. One adjoint solve, G = T⁻ᵀ (α dY), serves T and B:
+#   dα = Σ dY ∘ X    dT = -triangle of G Xᵀ    dB = G.
+def _trsm(alpha: Array | int, a: Array, b: Array, *, case: _Case) -> Ruled:
+    def solve(b: Array, transpose: bool) -> Array:
+        flags = {"transpose": transpose, "unit_diagonal": case.unit}
+        return case.turn(solve_triangular(case.t(a), case.turn(b), case.lower, **flags))
 
-
-# Y = α X with T X = B, so T Ẋ = Ḃ - Ṫ X. One adjoint solve, G = T⁻ᵀ (α dY), serves A and B:
-#   dα = Σ dY ∘ X    dA = -triangle of G Xᵀ    dB = G.
-@_solve.defrule
-def _solve_rule(
-    alpha: Array, a: Array, b: Array, *, lower: bool, unit: bool
-) -> tuple[Array, Pullback]:
-    x = solve_triangular(a, b, lower, unit_diagonal=unit)
+    x = solve(b, False)
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
-        g = CachedThunk(
-            lambda: solve_triangular(a, alpha * dy, lower, transpose=True, unit_diagonal=unit)
-        )
-        return (
-            Thunk(lambda: dy * x),
-            Thunk(lambda: triangle_of_product(-g(), x.mT, lower, unit, HIGHEST, like=a)),
-            g,
-        )
+        g = CachedThunk(lambda: solve(alpha * dy, True))
+        da = Thunk(lambda: -case.cotangent(case.turn(g()), case.turn(x), a, HIGHEST))
+        return Thunk(lambda: dy * x), da, g
 
     return alpha * x, pullback
 
 
-def _apply(
-    name: str,
-    rule: Callable[..., Array],
-    alpha: ArrayLike,
-    a: ArrayLike,
-    b: ArrayLike,
-    side: str,
-    lower: bool,
-    trans: str,
-    unit_diagonal: bool,
-    **options: Any,
-) -> Array:
-    """Reduces every flag to the left side and no transpose, by B T = (Tᵀ Bᵀ)ᵀ."""
+def _trmv(a: Array, x: Array, *, transpose: bool, precision: Precision) -> Ruled:
+    y, pullback = gemv_rule(1, a, x, None, None, transpose=transpose, precision=precision)
+    return y, lambda dy: pullback(dy)[1:3]
+
+
+def _trsv(a: Array, x: Array, *, case: _Case) -> Ruled:
+    y, pullback = _trsm(1, a, x, case=case)
+    return y, lambda dy: pullback(dy)[1:]
+
+
+def _read(
+    name: str, side: str, lower: bool, trans: str, unit_diagonal: bool, **given: tuple[Any, str]
+) -> tuple[_Case, list[Array]]:
     left, trans = letter(name, "side", side, "LR") == "L", letter(name, "trans", trans)
-    lower = boolean(name, "lower", lower) == ((trans == "N") == left)
-    options |= {"lower": lower, "unit": boolean(name, "unit_diagonal", unit_diagonal)}
-    is_vector = name == "trsv"
-    other = {"x": (b, "m")} if is_vector else {"b": (b, "mn")}
-    k, t, x = operands(
-        name, inexact=rule is _solve, alpha=(alpha, "11"), a=(a, "mm" if left else "nn"), **other
-    )
-    t = orient(t, trans)
-    if is_vector:
-        return rule(k, t, x[..., None], **options)[..., 0]
-    return rule(k, t, x, **options) if left else rule(k, t.mT, x.mT, **options).mT
+    transpose, unit = (trans == "N") != left, boolean(name, "unit_diagonal", unit_diagonal)
+    given["a"] = given["a"][0], "mm" if left else "nn"
+    checked = operands(name, inexact=name.startswith("trs"), **given)
+    arrays = [x.conj() if (key, trans) == ("a", "C") else x for key, x in zip(given, checked)]
+    return _Case(left, transpose, boolean(name, "lower", lower) != transpose, unit), arrays
 
 
 @op
@@ -113,9 +111,9 @@ def trmm(
     >>> print(thunks.blas.trmm(2.0, jnp.ones((2, 2)), jnp.ones((1, 2)), side="R"))
     [[4. 2.]]
     """
-    return _apply(
-        "trmm", _multiply, alpha, a, b, side, lower, trans, unit_diagonal, precision=precision
-    )
+    given = {"alpha": (alpha, "11"), "a": (a, ""), "b": (b, "mn")}
+    case, arrays = _read("trmm", side, lower, trans, unit_diagonal, **given)
+    return named("trmm", _trmm)(*arrays, case=case, precision=precision)
 
 
 @op
@@ -134,7 +132,9 @@ def trsm(
     >>> print(thunks.blas.trsm(1.0, jnp.ones((2, 2)), jnp.array([[4.0, 1.0]]), side="R"))
     [[3. 1.]]
     """
-    return _apply("trsm", _solve, alpha, a, b, side, lower, trans, unit_diagonal)
+    given = {"alpha": (alpha, "11"), "a": (a, ""), "b": (b, "mn")}
+    case, arrays = _read("trsm", side, lower, trans, unit_diagonal, **given)
+    return named("trsm", _trsm)(*arrays, case=case)
 
 
 @op
@@ -152,19 +152,9 @@ def trmv(
     >>> print(thunks.blas.trmv(jnp.ones((2, 2)), jnp.array([1.0, 2.0])))
     [1. 3.]
     """
-    half, vector = operands("trmv", a=(a, "nn"), x=(x, "n"))
-    full = triangular(
-        half, boolean("trmv", "lower", lower), boolean("trmv", "unit_diagonal", unit_diagonal)
-    )
-    return matvec(
-        jnp.ones((), full.dtype),
-        full,
-        vector,
-        None,
-        None,
-        letter("trmv", "trans", trans),
-        precision,
-    )
+    case, (t, vector) = _read("trmv", "L", lower, trans, unit_diagonal, a=(a, ""), x=(x, "m"))
+    full, f = triangular(t, case.lower != case.transpose, case.unit), named("trmv", _trmv)
+    return f(full, vector[..., None], transpose=case.transpose, precision=precision)[..., 0]
 
 
 @op
@@ -176,4 +166,5 @@ def trsv(
     >>> print(thunks.blas.trsv(jnp.ones((2, 2)), jnp.array([1.0, 3.0])))
     [1. 2.]
     """
-    return _apply("trsv", _solve, 1, a, x, "L", lower, trans, unit_diagonal)
+    case, (t, vector) = _read("trsv", "L", lower, trans, unit_diagonal, a=(a, ""), x=(x, "m"))
+    return named("trsv", _trsv)(t, vector[..., None], case=case)[..., 0]

@@ -4,68 +4,46 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._kernels.branches import any_in_batch
+from thunks._kernels.norms import into_range, norm
 from thunks._kernels.products import Precision
-from thunks._op import Pullback, op, operands
+from thunks._op import op, operands
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
-
-
-@custom_vjp(name="dot")
-def _dot(x: Array, y: Array, *, precision: Precision) -> Array:
-    return jnp.einsum("...i,...i->...", x, y, precision=precision)
+from thunks.blas._shared import Ruled, named
 
 
 # z = Σ x y, so dx = dz y and dy = dz x.
-@_dot.defrule
-def _dot_rule(x: Array, y: Array, *, precision: Precision) -> tuple[Array, Pullback]:
+def _dot(x: Array, y: Array, *, precision: Precision) -> Ruled:
     def pullback(dz: Array) -> tuple[Thunk[Array], ...]:
         return Thunk(lambda: dz[..., None] * y), Thunk(lambda: dz[..., None] * x)
 
-    return _dot(x, y, precision=precision), pullback
-
-
-@custom_vjp(name="scal")
-def _scal(alpha: Array, x: Array) -> Array:
-    return alpha * x
+    return jnp.einsum("...i,...i->...", x, y, precision=precision), pullback
 
 
 # y = α x, so dα = Σ dy x and dx = α dy.
-@_scal.defrule
-def _scal_rule(alpha: Array, x: Array) -> tuple[Array, Pullback]:
-    return _scal(alpha, x), lambda dy: (Thunk(lambda: dy * x), Thunk(lambda: alpha * dy))
+def _scal(alpha: Array, x: Array) -> Ruled:
+    return alpha * x, lambda dy: (Thunk(lambda: dy * x), Thunk(lambda: alpha * dy))
 
 
-def _into_range(length: Array) -> Array:
-    """A power of two that makes a vector of about this length safe to square. Usually it is 1."""
-    k = 2.0 ** (jnp.finfo(length.dtype).maxexp * 3 // 10)
-    return jnp.where(length > k, k**-2, jnp.where(length < 1 / k, k**2, jnp.ones_like(length)))
-
-
-def _length(x: Array) -> Array:
-    return jnp.sqrt((x * x.conj()).real.sum(-1))
+def _axpy(alpha: Array, x: Array, y: Array) -> Ruled:
+    scaled, pullback = _scal(alpha, x)
+    return scaled + y, lambda dz: (*pullback(dz), Thunk(lambda: dz))
 
 
 @custom_vjp(name="nrm2")
 def _nrm2(x: Array) -> Array:
-    """Sums again at another scale if the squares were out of range (after Blue, 1978)."""
-    y = _length(x)
-
-    def rescaled() -> Array:
-        scale = _into_range(y)  # passed in, it would cost the usual path a kernel
-        return _length(x * scale[..., None]) / scale
-
-    return lax.cond(any_in_batch(_into_range(y) != 1), rescaled, lambda: y)
+    return norm(x)
 
 
 # y² = Σ x̄ x, so y ẏ = Re Σ x̄ ẋ and dx = dy x̄ / y. At x = 0 the smallest subgradient is 0.
 @_nrm2.defrule
-def _nrm2_rule(x: Array) -> tuple[Array, Pullback]:
+def _nrm2_rule(x: Array) -> Ruled:
     y = _nrm2(x)
 
     def pullback(dy: Array) -> tuple[Array]:
-        scale = _into_range(length := jnp.where(y == 0, jnp.inf, y)[..., None])
-        return (dy[..., None] * (x.conj() * scale / (length * scale)),)
+        scale = into_range(length := jnp.where(y == 0, jnp.inf, y))
+        dy, scale, length = (t[..., None].astype(x.dtype) for t in (dy, scale, length * scale))
+        return (dy * (x.conj() * scale / length),)
 
     return y, pullback
 
@@ -77,10 +55,12 @@ def _asum(x: Array) -> Array:
 
 # y = Σ |Re x| + |Im x|, so dx = dy (sign Re x - i sign Im x), with sign 0 = 0.
 @_asum.defrule
-def _asum_rule(x: Array) -> tuple[Array, Pullback]:
+def _asum_rule(x: Array) -> Ruled:
     def pullback(dy: Array) -> tuple[Array]:
-        signs = jnp.sign(x.real) - 1j * jnp.sign(x.imag) if jnp.iscomplexobj(x) else jnp.sign(x)
-        return (dy[..., None] * signs,)
+        real = dy[..., None] * jnp.sign(x.real)
+        if not jnp.iscomplexobj(x):
+            return (real,)
+        return (lax.complex(real, -dy[..., None] * jnp.sign(x.imag)),)
 
     return _asum(x), pullback
 
@@ -93,7 +73,7 @@ def dot(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
     11.0
     """
     u, v = operands("dot", x=(x, "n"), y=(y, "n"))
-    return _dot(u, v, precision=precision)
+    return named("dot", _dot)(u, v, precision=precision)
 
 
 @op
@@ -104,7 +84,7 @@ def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
     (2+0j)
     """
     u, v = operands("dotc", x=(x, "n"), y=(y, "n"))
-    return _dot(u.conj(), v, precision=precision)
+    return named("dotc", _dot)(u.conj(), v, precision=precision)
 
 
 @op
@@ -115,7 +95,7 @@ def nrm2(x: ArrayLike) -> Array:
     [0. 0.]
     """
     (u,) = operands("nrm2", inexact=True, x=(x, "n"))
-    return _nrm2(u.astype(jnp.promote_types(u.dtype, jnp.float32))).astype(u.real.dtype)
+    return _nrm2(u.astype(jnp.float32) if u.dtype.itemsize < 4 else u).astype(u.real.dtype)
 
 
 @op
@@ -135,7 +115,7 @@ def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
     >>> print(thunks.blas.scal(2.0, jnp.array([1.0, 2.0])))
     [2. 4.]
     """
-    return _scal(*operands("scal", alpha=(alpha, "1"), x=(x, "n")))
+    return named("scal", _scal)(*operands("scal", alpha=(alpha, "1"), x=(x, "n")))
 
 
 @op
@@ -145,5 +125,4 @@ def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
     >>> print(thunks.blas.axpy(2.0, jnp.array([1.0, 2.0]), jnp.ones(2)))
     [3. 5.]
     """
-    k, u, v = operands("axpy", alpha=(alpha, "1"), x=(x, "n"), y=(y, "n"))
-    return _scal(k, u) + v
+    return named("axpy", _axpy)(*operands("axpy", alpha=(alpha, "1"), x=(x, "n"), y=(y, "n")))

@@ -49,6 +49,12 @@ def call(
     )
 
 
+def as_stored(x: Array, position: int) -> tuple[Array, bool]:
+    """The operand at `position` or else its transpose, whichever needs no copy, and which it is."""
+    by_columns = target().by_columns[position]
+    return x.mT if by_columns else x, by_columns
+
+
 def _lower(
     ctx: Any, *operands: Any, kernel: str, types: Any, rank: int, aliases: Any, flags: Any
 ) -> Any:

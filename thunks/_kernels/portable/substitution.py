@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.matrices import identity_like, orient, shared_axes, triangular
-from thunks._kernels.products import is_tiny, matmul
+from thunks._kernels.portable.products import is_tiny, matmul
 from thunks._kernels.target import target
 
 
