@@ -8,8 +8,11 @@ import importlib.util
 import os
 import shlex
 import subprocess
+import sysconfig
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
@@ -48,6 +51,25 @@ def build(objects: Path, *flags: str) -> Path:
     for stale in set(FOLDER.glob("*.so")) - {binary}:
         stale.unlink()
     return binary
+
+
+def get_build_hook() -> type:
+    """Hatchling's entry. Where compiling fails, the package installs with the portable back end."""
+    from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+    class Hook(BuildHookInterface):
+        def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+            try:
+                with tempfile.TemporaryDirectory() as objects:
+                    binary = build(Path(objects))
+            except (OSError, subprocess.CalledProcessError) as error:
+                self.app.display_warning(f"thunks: installing without the native back end: {error}")
+                return
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+            build_data["artifacts"].append(binary.name)
+
+    return Hook
 
 
 if __name__ == "__main__":
