@@ -8,17 +8,25 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from tests.catalog import OPS, arguments, function
+from tests.blas.helpers import mostly_slow
+from tests.catalog import BLAS, OPS, arguments, function
 from tests.helpers import assert_close, normal
 from thunks import blas, linalg
 
 kinds = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
+
+
+def sizes(tiny, other):
+    """Each op at a size, and at a tiny one if it has other code for that."""
+    unrolled = [name for name in OPS if name not in BLAS or name in ("trsm", "trsv")]
+    return [(name, other) for name in OPS] + [(name, tiny) for name in unrolled]
 
 
 def value_and_vjp(f):
@@ -34,7 +42,7 @@ def collectives(compiled):
     return Counter(re.findall(rf" ({names})(?:-start)?\(", compiled.as_text()))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", mostly_slow(OPS, "trsm", "solve_pd", "eigh"))
 def test_a_sharded_batch_is_never_gathered(name, rng):
     """Explicit sharding runs the op with automatic axes, so this covers both."""
     args = arguments(name, rng, batch=(4,), n=8)
@@ -45,8 +53,7 @@ def test_a_sharded_batch_is_never_gathered(name, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [3, 32])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(("name", "n"), sizes(3, 32))
 def test_vmap_over_an_explicitly_sharded_axis(name, n, rng):
     args, f = arguments(name, rng, batch=(4,), n=n, k=n - 1), function(name)
     with jax.set_mesh(jax.make_mesh((4,), ("i",), (AxisType.Explicit,))):
@@ -76,11 +83,15 @@ def test_second_derivatives_of_a_replicated_matrix_in_shard_map(name, options, n
 @kinds
 @pytest.mark.parametrize(
     "specs",
-    [(P("i"), P()), (P("i"), P(None, "j")), (P(None, "i"), P("i"))],
+    [
+        pytest.param((P("i"), P()), marks=pytest.mark.slow),
+        (P("i"), P(None, "j")),
+        pytest.param((P(None, "i"), P("i")), marks=pytest.mark.slow),
+    ],
     ids=["rows", "tiles", "inner"],
 )
 def test_gemm_needs_no_more_collectives_than_plain_jax(kind, specs, rng):
-    a, b = normal(rng, (2, 8, 8))
+    a, b = normal(rng, (2, 128, 128))  # large enough for a kernel
     out = {"out_sharding": P()} if kind == AxisType.Explicit and specs[1] == P("i") else {}
     with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"), (kind, kind))):
         args = 2.0, *jax.device_put((a, b), specs)
@@ -93,7 +104,9 @@ def test_gemm_needs_no_more_collectives_than_plain_jax(kind, specs, rng):
     assert_close([y, da, db], [2 * a @ b, 4 * a @ b @ b.T, 4 * a.T @ a @ b])
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "explicit vmap", "shard_map"])
+@pytest.mark.parametrize(
+    "how", mostly_slow(["auto", "explicit", "explicit vmap", "shard_map"], "explicit")
+)
 def test_a_shared_covariance(how, rng):
     x, mean, cov = normal(rng, (8, 6)), *arguments("gaussian_logpdf", rng)[1:]
     f = linalg.gaussian_logpdf
@@ -107,11 +120,10 @@ def test_a_shared_covariance(how, rng):
         args = jax.device_put(x, P("i")), mean, cov
         compiled = value_and_vjp(f).lower(*args).compile()
         jax.tree.map(assert_close, compiled(*args), expected)
-    if how != "explicit vmap":  # where JAX's own rule for triangular solves gathers
-        assert set(collectives(compiled)) == {"all-reduce"}
+    assert set(collectives(compiled)) == {"all-reduce"}
 
 
-@pytest.mark.parametrize("name", ["solve", "solve_pd", "trsv"])
+@pytest.mark.parametrize("name", mostly_slow(["solve", "solve_pd", "trsv"], "trsv"))
 def test_a_shared_matrix_gathers_no_right_hand_sides(name, rng):
     a, b = arguments(name, rng, batch=(4,))
     f, mesh = value_and_vjp(function(name)), jax.make_mesh((4,), ("i",), (AxisType.Auto,))
@@ -121,6 +133,7 @@ def test_a_shared_matrix_gathers_no_right_hand_sides(name, rng):
     assert set(collectives(compiled)) == {"all-reduce"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["det", "expm", "least_squares", "sqrtm", "solve_discrete_lyapunov", "svd", "sqrtmh"]
 )
@@ -134,19 +147,20 @@ def test_ops_with_loops_in_shard_map(name, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [3, 8])
-@pytest.mark.parametrize("name", [name for name in OPS if " " in OPS[name]])
+@pytest.mark.parametrize(("name", "n"), [case for case in sizes(3, 8) if " " in OPS[case[0]]])
 def test_each_argument_replicated_in_shard_map(name, n, rng):
     args, f = arguments(name, rng, batch=(2,), n=n), function(name)
-    mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,))
-    for sharded in range(len(args)):
+    mesh, whole = jax.make_mesh((2,), ("i",), (AxisType.Auto,)), value_and_vjp(f)
+    for sharded in range(1 if name == "funmh" else len(args)):  # its parameters have no batch
         given = [x if i == sharded else x[:1] for i, x in enumerate(args)]
         specs = tuple(P("i") if i == sharded else P() for i in range(len(args)))
-        if name != "funmh" or sharded == 0:  # whose parameters must not widen the batch
-            mapped = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=P("i"))
-            jax.tree.map(assert_close, value_and_vjp(mapped)(*given), value_and_vjp(f)(*given))
+        mapped = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=P("i"))
+        y, dxs = whole(*(np.broadcast_to(x, full.shape) for x, full in zip(given, args)))
+        dxs = [dx if i == sharded else np.sum(np.asarray(dx), 0)[None] for i, dx in enumerate(dxs)]
+        jax.tree.map(assert_close, value_and_vjp(mapped)(*given), (y, tuple(dxs)))
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -45,7 +45,7 @@ PLAIN = [
     ("trmm", "stm", lambda xp, k, a, b: k * (xp.tril(a) @ b)),
     ("trsm", "stm", lambda xp, k, a, b: k * _solve(xp, a, b)),
 ]
-TARGETS = {"syrk": 1.5, "herk": 1.5, "trmm": 1.3, "trsm": 1.25}
+TARGETS = {"syrk": 2.0, "herk": 2.0, "trmm": 1.8, "trsm": 1.6}
 
 
 def _case(name: str, kinds: str, plain: Any, n: int, dtype: type = float) -> Case:

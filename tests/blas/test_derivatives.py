@@ -1,14 +1,19 @@
+import inspect
 import itertools
+import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.blas.helpers import mostly_slow
 from tests.blas.test_values import all_flags, oriented
 from tests.catalog import BLAS, arguments
 from tests.helpers import assert_close, count_primitives, normal
-from thunks import blas
+from thunks import blas, explain
+from thunks._kernels import products
 from thunks.testing import check_rule
 
 
@@ -20,7 +25,9 @@ def vjp(f, args, subset):
     return jax.vjp(of_subset, *(args[i] for i in subset))
 
 
-@pytest.mark.parametrize("name", [name for name in BLAS if len(all_flags(name)) > 1])
+@pytest.mark.parametrize(
+    "name", mostly_slow([name for name in BLAS if len(all_flags(name)) > 1], "her2k")
+)
 def test_every_flag(name, rng):
     """One function sums the op over all its flags, each with its own weight."""
     f = getattr(blas, name)
@@ -29,7 +36,7 @@ def test_every_flag(name, rng):
         results = [f(*oriented(name, args, flags), **flags) for flags in all_flags(name)]
         return sum(jnp.sin(i + 1.0) * y.ravel() for i, y in enumerate(results))
 
-    args = arguments(name, rng, complex, n=3)
+    args = arguments(name, rng, complex, n=5)
     directions = [normal(rng, x.shape, x.dtype) for x in args]
     (y, dy), pullback = jax.jit(
         lambda: (jax.jvp(total, [args], [directions]), jax.vjp(total, args)[1])
@@ -40,6 +47,7 @@ def test_every_flag(name, rng):
     assert_close(sum((dx * v).sum().real for dx, v in zip(dxs, directions)), (y * dy).sum().real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemm", "syrk", "trsm"])
 def test_at_zero_alpha_and_beta(name, rng):
     check_rule(
@@ -60,7 +68,7 @@ COSTS = {
 }
 
 
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize("name", mostly_slow(COSTS, "trsm"))
 def test_no_subset_pays_for_another(name, rng):
     args = arguments(name, rng)
     for wanted in list(itertools.product([0, 1], repeat=len(args)))[1:]:
@@ -83,29 +91,75 @@ def test_gemm_keeps_only_alpha_and_b_for_a(rng):
     assert sorted(jnp.shape(x) for x in jax.tree.leaves(pullback)) == [(), (2, 3)]
 
 
+@pytest.mark.parametrize("name", mostly_slow(BLAS, "symm", "ger"))
+def test_explain_names_the_op_and_its_arguments(name, rng):
+    f, args = getattr(blas, name), arguments(name, rng, n=2)
+    flags = all_flags(name)[-1]  # from the right, where an op has a side
+    args, names = oriented(name, args, flags), list(inspect.signature(f).parameters)[: len(args)]
+    for i, wanted in enumerate(names):
+        (rule,) = explain(partial(f, **flags), *args, argnums=i).rules
+        assert (rule.name, list(rule.cotangents)) == (name, names)
+        assert [key for key, x in rule.cotangents.items() if x != "skipped"] == [wanted]
+
+
+@pytest.mark.parametrize("name", mostly_slow(BLAS, "herk", "nrm2"))
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_strict_promotion(name, dtype, rng):
+    f, args = getattr(blas, name), arguments(name, rng, dtype)
+
+    def second(*args):
+        def first(*args):
+            y, pullback = jax.vjp(f, *args)
+            return y, pullback(y)
+
+        return jax.jvp(first, args, args)
+
+    with jax.numpy_dtype_promotion("strict"):
+        (y, _), _ = jax.jit(second).lower(*args).out_info
+        loose = jax.eval_shape(lambda: f(*(x if x.ndim else 2 for x in args)))
+    assert y.dtype == loose.dtype and y.dtype in (dtype, np.float32)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "flags", "plain"),
+    "name", ["gemm", "symm", "hemm", "syrk", "herk", "syr2k", "her2k", "trmm", "trsm"]
+)
+def test_kernels_give_what_plain_products_give(name, rng, monkeypatch):
+    """For every flag, with the first matrix shared by a batch and then the other operands."""
+    f, args = getattr(blas, name), arguments(name, rng, complex, (2,), n=6, k=5, m=7)
+
+    def run(args):
+        results = []
+        for i, flags in enumerate(all_flags(name)):
+            given = [x[0] if (j == 1) == (i % 3 == 0) else x for j, x in enumerate(args)]
+            y, pullback = jax.vjp(partial(f, **flags), *oriented(name, given, flags))
+            results.append((y, pullback(y)))
+        return results
+
+    plain = jax.jit(lambda args: run(args))(args)
+    monkeypatch.setattr(products, "is_large", lambda *sides: True)
+    f.clear_cache()
+    try:
+        traced = jax.jit(lambda args: run(args)).trace(args)
+        assert re.search("thunks_(gemm|sy)", str(traced.jaxpr))
+        jax.tree.map(assert_close, traced.lower().compile()(args), plain)
+    finally:
+        f.clear_cache()
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
     [
-        ("herk", {}, lambda k, a: k * a @ a.T.conj()),
-        ("syr2k", {}, lambda k, a, b: k * (a @ b.T + b @ a.T)),
-        ("trmm", {}, lambda k, a, b: k * jnp.tril(a) @ b),
-        (
-            "trmm",
-            {"lower": False, "unit_diagonal": True},
-            lambda k, a, b: k * (jnp.triu(a, 1) @ b + b),
-        ),
-        ("trsm", {"trans": "C"}, lambda k, a, b: k * jnp.linalg.solve(jnp.tril(a).T.conj(), b)),
+        ("syrk", lambda k, a: k * a @ a.T),
+        pytest.param("trmm", lambda k, a, b: k * jnp.tril(a) @ b, marks=pytest.mark.slow),
     ],
 )
-def test_large_enough_for_panels(name, flags, plain, rng):
-    args = arguments(name, rng, complex, n=515, k=70)[: plain.__code__.co_argcount]
-    dy = normal(rng, jax.eval_shape(plain, *args).shape, complex)
+def test_both_modes_at_a_size_for_kernels(name, plain, rng):
+    args = arguments(name, rng, n=160, k=48)[: plain.__code__.co_argcount]
 
-    def run(f):
+    def run(f, args):
         y, pullback = jax.vjp(f, *args)
-        return y, *pullback(dy)
+        return y, *pullback(jnp.triu(y)), jax.jvp(f, args, args)[1]
 
-    for got, expected in zip(
-        jax.jit(lambda: run(lambda *args: getattr(blas, name)(*args, **flags)))(), run(plain)
-    ):
-        assert_close(got, expected)
+    results = jax.jit(lambda args: [run(f, args) for f in (getattr(blas, name), plain)])(args)
+    jax.tree.map(assert_close, *results)

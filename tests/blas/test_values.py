@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from scipy.linalg.blas import dzasum, get_blas_funcs
 
+from tests.blas.helpers import mostly_slow
 from tests.catalog import BLAS, arguments
 from tests.helpers import adjoint, assert_close, normal
-from thunks import blas
+from thunks import blas, linalg
 
 CHOICES = {"side": "LR", "lower": [True, False], "unit_diagonal": [True, False]}
 CHOICES |= dict.fromkeys(["trans", "trans_a", "trans_b"], "NTC")
@@ -71,7 +72,7 @@ def reference(name, args, flags):
     return result
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize("dtype", mostly_slow([np.float32, np.complex128], np.complex128))
 @pytest.mark.parametrize("name", BLAS)
 def test_against_scipy(name, dtype, rng):
     args, f = arguments(name, rng, dtype), getattr(blas, name)
@@ -84,10 +85,13 @@ def test_against_scipy(name, dtype, rng):
         assert_close(result, reference(name, *case), 100 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("n", [pytest.param(3, marks=pytest.mark.slow), 6])
+HALVES = [(name, 6) for name in BLAS if name[:2] in ("sy", "he", "tr")] + [("trsm", 3), ("trsv", 3)]
+
+
 @pytest.mark.parametrize("lower", [True, False])
-@pytest.mark.parametrize("name", [name for name in BLAS if name[:2] in ("sy", "he", "tr")])
-def test_the_other_triangle_is_never_read(name, lower, n, rng):
+@pytest.mark.parametrize("case", mostly_slow(HALVES, ("hemm", 6), ("trsm", 6)), ids=str)
+def test_the_other_triangle_is_never_read(case, lower, rng):
+    name, n = case
     clean, unit = arguments(name, rng, complex, n=n), name.startswith("tr") and lower
     i = -1 if name.endswith("k") else 0 if name in ("trmv", "trsv") else 1
     unread = np.triu(np.ones((n, n), bool), 1 - unit) if lower else np.tri(n, k=-1, dtype=bool)
@@ -105,7 +109,9 @@ def test_the_other_triangle_is_never_read(name, lower, n, rng):
     assert not run(dirty)[1:][i][unread].any()
 
 
-@pytest.mark.parametrize("name", ["gemv", "hemv", "gemm", "symm", "syrk", "her2k"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["gemv", "hemv", "gemm", "symm", "syrk", "her2k"], "gemm")
+)
 def test_c_is_not_read_when_beta_is_zero(name, rng):
     *args, _, c = arguments(name, rng)
     f = getattr(blas, name)
@@ -144,9 +150,10 @@ def test_norms_at_zero_and_infinity():
         assert f(jnp.array([jnp.inf, 1])) == jnp.inf and jnp.isnan(f(jnp.array([jnp.nan, 1])))
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", mostly_slow([jnp.bfloat16, jnp.float16], jnp.bfloat16))
 @pytest.mark.parametrize(
-    "name", ["dot", "nrm2", "asum", "gemv", "ger", "symm", "syrk", "trmm", "trsm"]
+    "name",
+    mostly_slow(["dot", "nrm2", "asum", "gemv", "ger", "symm", "syrk", "trmm", "trsm"], "trsm"),
 )
 def test_half_precision(name, dtype, rng):
     args = [abs(x).astype(dtype) for x in arguments(name, rng)]  # so that sums do not cancel
@@ -205,6 +212,13 @@ def test_precision_reaches_every_product(rng):
         (lambda a: blas.syrk(1, a, lower="U"), "syrk: lower is 'U'"),
         (lambda a: blas.herk(1j, a), "herk: alpha is complex"),
         (lambda a: blas.gemm(1, a, None), "gemm: b is None"),
+        (lambda a: blas.syrk(1, a, uplo="L"), "syrk: .*'uplo'. Pass alpha, a, beta, c, and by key"),
+        (lambda a: blas.trmv(a, a, True), "trmv: too many .* by keyword only lower, trans"),
+        (lambda a: blas.dot(a), "dot: missing .*'y'"),
+        (lambda a: blas.syrk(1, a, lower=a), "syrk: lower is an array.* such as True"),
+        (lambda a: blas.gemm(1, a, a, "T"), "gemm: beta is 'T'. Pass an array"),
+        (lambda a: linalg.solve(a, a, assume_a="pos"), "solve: .*'assume_a'. Pass a, b"),
+        (lambda a: linalg.eigh(a, a), "eigh: UPLO is an array"),
     ],
 )
 def test_bad_input(attempt, message):

@@ -38,7 +38,7 @@ def matmul(
     x: Array, y: Array, precision: Precision = HIGHEST, *, like: Array | None = None
 ) -> Array:
     """`x @ y`."""
-    if not _is_large(x, y, like):
+    if not _gains(x, y, like):
         return portable.matmul(x, y, precision, like=like)
     return _call(gemm, *_contract(x, y, like), precision)
 
@@ -53,7 +53,7 @@ def triangular_product(
     like: Array | None = None,
 ) -> Array:
     """The product of one triangle of `a` with `b`."""
-    if not _is_large(a, b) or portable.summed_axes(a, b, like):
+    if not _gains(a, b) or portable.summed_axes(a, b, like):
         return portable.triangular_product(a, b, lower, unit_diagonal, precision, like=like)
     return _call(trmm, a, b, precision, lower=lower, unit_diagonal=unit_diagonal)
 
@@ -68,7 +68,7 @@ def mirrored_product(
     like: Array | None = None,
 ) -> Array:
     """The product with `b` of the symmetric or Hermitian matrix in one triangle of `a`."""
-    if not _is_large(a, b) or portable.summed_axes(a, b, like):
+    if not _gains(a, b) or portable.summed_axes(a, b, like):
         return matmul(mirror(a, lower, hermitian), b, precision, like=like)
     return _call(symm, a, b, precision, lower=lower, hermitian=hermitian)
 
@@ -83,7 +83,7 @@ def triangle_of_product(
     like: Array | None = None,
 ) -> Array:
     """One triangle of `x @ y`, and zeros in the other."""
-    if not _is_large(x, y, like):
+    if not _gains(x, y, like):
         return portable.triangle_of_product(x, y, lower, strict, precision, like=like)
     return _call(gemmt, *_contract(x, y, like), precision, lower=lower, strict=strict)
 
@@ -92,14 +92,14 @@ def symmetric_product(
     x: Array, y: Array, precision: Precision = HIGHEST, hermitian: bool = True
 ) -> Array:
     """`x @ y`, which the caller knows to be symmetric or Hermitian."""
-    if not _is_large(x, y):
+    if not _gains(x, y):
         return portable.symmetric_product(x, y, precision, hermitian)
     return _call(gemms, x, y, precision, hermitian=hermitian)
 
 
 def gram(a: Array, hermitian: bool = True, precision: Precision = HIGHEST) -> Array:
     """`a aᴴ`, or `a aᵀ`."""
-    if not _is_large(a, a.mT):
+    if not _gains(a, a.mT):
         return syrk.portable(a, hermitian=hermitian, precision=precision)
     return syrk(a, hermitian=hermitian, precision=_resolved(precision))
 
@@ -113,25 +113,32 @@ def symmetrized_product(
     like: Array | None = None,
 ) -> Array:
     """`p + pᴴ` or `p + pᵀ`, for `p = x @ y`."""
-    if not _is_large(x, y, like):
+    if not _gains(x, y, like):
         return plus_adjoint(portable.matmul(x, y, precision, like=like), hermitian)
     return _call(syr2k, *_contract(x, y, like), precision, hermitian=hermitian)
 
 
 def plus_adjoint(a: Array, hermitian: bool = True) -> Array:
     """`a + aᴴ`, or `a + aᵀ`."""
-    is_large = _is_large(a, a) and a.shape[-1] >= 256  # below, it is all in the cache
+    is_large = _gains(a, a) and a.shape[-1] >= 256  # below, it is all in the cache
     return (symmetrize if is_large else symmetrize.portable)(a, hermitian=hermitian)
 
 
-def _is_large(x: Array, y: Array, like: Array | None = None) -> bool:
-    """Explicitly sharded matrices are left to JAX, which knows the product's sharding."""
-    inner = x.shape[-1] * math.prod(x.shape[i] for i in portable.summed_axes(x, y, like))
-    sides = x.shape[-2], inner, y.shape[-1]
+def is_large(*sides: int) -> bool:
+    """Whether a product with these three sizes gains from a kernel."""
     return (
-        all(isinstance(n, int) for n in (*x.shape, *y.shape))
+        all(isinstance(n, int) for n in sides)
         and min(sides) >= SMALLEST_SIDE
         and math.prod(sides) >= FEWEST_MULTIPLICATIONS
+    )
+
+
+def _gains(x: Array, y: Array, like: Array | None = None) -> bool:
+    """Explicitly sharded matrices are left to JAX, which knows the product's sharding."""
+    inner = x.shape[-1] * math.prod(x.shape[i] for i in portable.summed_axes(x, y, like))
+    return (
+        all(isinstance(n, int) for n in (*x.shape, *y.shape))
+        and is_large(x.shape[-2], inner, y.shape[-1])
         and x.dtype == y.dtype
         and jnp.issubdtype(x.dtype, jnp.inexact)
         and all(x.shape[i] == y.shape[i] for i in portable.summed_axes(x, y, like))
