@@ -1,24 +1,106 @@
-"""The Hermitian eigendecomposition and the SVD. A matrix with a non-finite entry gives NaN."""
+"""The Hermitian eigendecomposition and the SVD. A matrix with a non-finite entry gives NaN.
+
+Vectors have LAPACK's signs on a CPU, except in large batches of 2 x 2 and 3 x 3 matrices.
+"""
+
+import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels import native
+from thunks._kernels.matrices import adjoint
+from thunks._kernels.portable import jacobi
+from thunks._kernels.primitive import kernel
 
-def _finite(a: Array) -> tuple[Array, Array]:
-    """`a` with zeros for each matrix that LAPACK might loop on, and a factor that is NaN there."""
-    is_finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
-    return jnp.where(is_finite, a, 0), jnp.where(is_finite, 1, jnp.nan).astype(a.dtype)
+FEWEST_FOR_JACOBI = 256  # matrices in a batch
 
 
 def eigh(a: Array) -> tuple[Array, Array]:
-    """Ascending eigenvalues and the eigenvectors of the Hermitian part of `a`."""
-    a, spoil = _finite(a)
-    v, w = lax.linalg.eigh(a)
-    return w * spoil.real[..., 0], v * spoil
+    """The ascending eigenvalues and the eigenvectors of the Hermitian part of `a`."""
+    return heevd(a, vectors=True)
+
+
+def eigvalsh(a: Array) -> Array:
+    return heevd(a, vectors=False)[0]
 
 
 def svd(a: Array, *, full: bool = False) -> tuple[Array, Array, Array]:
     """`(u, s, vh)` with descending `s`."""
-    a, spoil = _finite(a)
-    u, s, vh = lax.linalg.svd(a, full_matrices=full)
-    return u * spoil, s * spoil.real[..., 0], vh * spoil
+    s, u, vh = gesdd(a, job="A" if full else "S")
+    return u, s, vh
+
+
+def svdvals(a: Array) -> Array:
+    return gesdd(a, job="N")[0]
+
+
+def _like_heevd(a: Array, *, vectors: bool) -> tuple[Array, ...]:
+    return (jnp.zeros(a.shape[:-1], a.real.dtype), a)[: 1 + vectors]
+
+
+@kernel(2, like=_like_heevd, tiny=0)
+def heevd(a: Array, *, vectors: bool) -> tuple[Array, ...]:
+    a, is_finite = _finite(a)
+    a = a / 2 + adjoint(a) / 2
+    w, v = jacobi.eigh(a) if _is_many_tiny(a) else lax.linalg.eigh(a, symmetrize_input=False)[::-1]
+    return _spoil(is_finite, w, v)[: 1 + vectors]
+
+
+@heevd.defnative
+def _(a: Array, *, vectors: bool) -> Any:
+    n = a.shape[-1]
+    if _is_many_tiny(a) or 3 * n * n >= 2**31:  # LAPACK counts its workspace in 32 bits
+        return NotImplemented
+    results = [((n,), a.real.dtype), ((n, n), a.dtype)][: 1 + vectors]
+    return native.call("heevd", [a], results, vectors=vectors)
+
+
+def _by_xla(a: Array, *, job: str) -> tuple[Array, ...]:
+    if job == "N":
+        return (lax.linalg.svd(a, full_matrices=False, compute_uv=False),)
+    u, s, vh = lax.linalg.svd(a, full_matrices=job == "A")
+    return s, u, vh
+
+
+@kernel(2, like=_by_xla, tiny=0)
+def gesdd(a: Array, *, job: str) -> tuple[Array, ...]:
+    """`s`, and then `u` and `vh`: all of them if `job` is "A", some if "S", and none if "N"."""
+    a, is_finite = _finite(a)
+    if not _is_many_tiny(a):
+        return _spoil(is_finite, *_by_xla(a, job=job))
+    u, s, vh = jacobi.svd(a)
+    return _spoil(is_finite, s, u, vh)[: 1 if job == "N" else 3]
+
+
+@gesdd.defnative
+def _(a: Array, *, job: str) -> Any:
+    m, n = a.shape[-2:]
+    k = min(m, n)
+    if _is_many_tiny(a) or k * (5 * k + 2 * max(m, n)) >= 2**31:
+        return NotImplemented
+    shapes = {"N": [], "S": [(k, m), (n, k)], "A": [(m, m), (n, n)]}[job]
+    results = [((k,), a.real.dtype), *((shape, a.dtype) for shape in shapes)]
+    s, *vectors = native.call("gesdd", [a], results, job=job)
+    return s, *(x if x.shape[-2] == x.shape[-1] else x.mT for x in vectors)
+
+
+def _is_many_tiny(a: Array) -> bool:
+    count = math.prod(a.shape[:-2])
+    return (
+        isinstance(count, int) and count >= FEWEST_FOR_JACOBI and a.shape[-2:] in [(2, 2), (3, 3)]
+    )
+
+
+def _finite(a: Array) -> tuple[Array, Array]:
+    """`a` with zeros for each matrix that LAPACK might loop on, and which are the others."""
+    is_finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
+    return jnp.where(is_finite, a, 0), is_finite
+
+
+def _spoil(is_finite: Array, values: Array, *vectors: Array) -> tuple[Array, ...]:
+    return (
+        jnp.where(is_finite[..., 0], values, jnp.nan),
+        *(jnp.where(is_finite, x, jnp.nan) for x in vectors),
+    )

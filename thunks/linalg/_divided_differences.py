@@ -14,6 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from thunks._compat import flatten
+from thunks._kernels.branches import repair
+from thunks._kernels.products import matmul
 from thunks._op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
@@ -80,6 +83,7 @@ def _first(f: Elementwise, w: Array, vote: Elementwise) -> tuple[Array, Array]:
         return x[..., :, None] - x[..., None, :]
 
     # The mean of f' over the gap, by two-point Hermite quadrature: its error is O(gap⁶).
+    w = w.astype(f0.dtype)
     gap = minus(w)
     lead, last = plus(f1) / 2, gap * (gap * plus(f3)) / 120
     series = lead - gap * minus(f2) / 10 + last
@@ -92,11 +96,12 @@ def _first(f: Elementwise, w: Array, vote: Elementwise) -> tuple[Array, Array]:
     )
 
 
-def _second(f: Elementwise, w: Array, vote: Elementwise) -> Array:
-    """f[wᵢ, wⱼ, wₖ]."""
+def _second(f: Elementwise, w: Array, vote: Elementwise, offset: Array) -> Array:
+    """f[wᵢ, wⱼ, wₖ] for all i and j, where k is `offset` after i, counting around."""
     first, error = _first(f, w, vote)
     n = w.shape[-1]
-    i, j, k = jnp.indices((n, n, n))
+    i, j = jnp.indices((n, n), offset.dtype)
+    k = (i + offset) % n
     low, high = jnp.minimum(jnp.minimum(i, j), k), jnp.maximum(jnp.maximum(i, j), k)
     middle = i + j + k - low - high
 
@@ -104,6 +109,7 @@ def _second(f: Elementwise, w: Array, vote: Elementwise) -> Array:
     f2, f3, f4, f5 = _derivatives(f, w, 5)[2:]
     reach = _reach(f2, f3, f4, f5)
     lead, f3, f4 = f2[..., middle], _finite(f3)[..., middle], _finite(f4)[..., middle]
+    w = w.astype(lead.dtype)
     u, v = w[..., low] - w[..., middle], w[..., high] - w[..., middle]
     series = lead / 2 + f3 * (u + v) / 6 + (f4 * u * (u + v) + f4 * v * v) / 24
     gap = v - u
@@ -114,34 +120,35 @@ def _second(f: Elementwise, w: Array, vote: Elementwise) -> Array:
     return _choose(series, rise, gap, noise + hidden, vote)[0]
 
 
-def _of_order(order: int, f: Elementwise, w: Array, vote: Elementwise) -> Array:
-    return _first(f, w, vote)[0] if order == 1 else _second(f, w, vote)
+def _table(f: Elementwise, w: Array, vote: Elementwise, offset: Array | None) -> Array:
+    return _first(f, w, vote)[0] if offset is None else _second(f, w, vote, offset)
 
 
 @custom_vjp(name="divided_differences")
-def differences(params: list[Array], w: Array, *, f: Partial, order: int) -> Array:
-    """The matrix f[wᵢ, wⱼ] or the symmetric tensor f[wᵢ, wⱼ, wₖ], of `f(params, w)`."""
-    return _of_order(order, Partial(f, params), w, lambda votes: votes)
+def differences(params: Any, w: Array, *, f: Partial, offset: Array | None = None) -> Array:
+    """The matrix f[wᵢ, wⱼ] of `f(params, w)`, or with an `offset`, a slice of f[wᵢ, wⱼ, wₖ]."""
+    return _table(Partial(f, params), w, lambda votes: votes, offset)
 
 
 # A series may be exact for f and not for its derivative: wᵖ is a polynomial at p = 2, but wᵖ log w
 # is not. So the derivative rides along as a guide, and has a vote on which form is differentiated.
 @differences.defrule
 def _differences_rule(
-    params: list[Array], w: Array, *, f: Partial, order: int
+    params: Any, w: Array, *, f: Partial, offset: Array | None = None
 ) -> tuple[Array, Pullback]:
-    def guided(p: list[Array], x: Array, guide: Elementwise, vote: Elementwise) -> Array:
+    def guided(p: Any, x: Array, guide: Elementwise, vote: Elementwise) -> Array:
         def both(points: Array) -> Array:
             return jnp.stack([f(p, points[0]), guide(points[1])])
 
-        return _of_order(order, both, jnp.stack([x, w]), vote)[0]
+        return _table(both, jnp.stack([x, w]), vote, offset)[0]
 
     def along_params(x: Array) -> Array:
-        keys = jax.random.split(jax.random.key(0), len(params))
-        direction = [
+        leaves, tree = flatten(params)
+        keys = jax.random.split(jax.random.key(0), len(leaves))
+        direction = tree.unflatten(
             jnp.zeros_like(p) + jax.random.normal(key, p.shape, p.dtype)
-            for key, p in zip(keys, params)
-        ]
+            for key, p in zip(keys, leaves)
+        )
         value, slope = jax.jvp(lambda p: f(p, x), (params,), (direction,))
         return jnp.where(jnp.isfinite(slope), slope, value)  # an unwanted one may have none
 
@@ -157,4 +164,42 @@ def _differences_rule(
             through(lambda x: guided(params, x, along_w, lambda votes: votes[:1] & votes[1:]), w),
         )
 
-    return differences(params, w, f=f, order=order), pullback
+    return differences(params, w, f=f, offset=offset), pullback
+
+
+def second_order(params: Any, w: Array, f: Partial, x: Array, y: Array) -> Array:
+    """The matrix Σⱼ f[wᵢ, wⱼ, wₖ] (xᵢⱼ yⱼₖ + yᵢⱼ xⱼₖ), in n² memory.
+
+    Where wᵢ and wₖ are apart, f[wᵢ, wⱼ, wₖ] = (f[wᵢ, wⱼ] - f[wⱼ, wₖ]) / (wᵢ - wₖ) makes it a sum
+    of matrix products. The diagonals on which that would lose digits are summed term by term.
+    """
+    n = w.shape[-1]
+    if n == 0:
+        return x
+    first = differences(params, w, f=f).astype(x.dtype)
+    rise = sum(matmul(first * p, q) - matmul(p, first * q) for p, q in [(x, y), (y, x)])
+    is_near = _would_cancel(lax.stop_gradient(Partial(f, params)), lax.stop_gradient(w))
+    quotient = rise / jnp.where(is_near, 1, w[..., None] - w[..., None, :]).astype(x.dtype)
+
+    @jax.checkpoint  # or a derivative would keep every slice
+    def term_by_term(offset: Array) -> Array:
+        second = differences(params, w, f=f, offset=offset).astype(x.dtype)
+        x_at_k, y_at_k = (jnp.roll(z.mT, -offset, -2) for z in (x, y))
+        return (second * (x * y_at_k + y * x_at_k)).sum(-1)
+
+    def diagonal(item: tuple[Array, Array]) -> Array:
+        offset, is_needed = item
+        return repair(jnp.zeros_like(x[..., 0]), is_needed, lambda: term_by_term(offset))
+
+    i, k = jnp.indices((n, n))
+    needed = jnp.moveaxis(is_near[..., k, (i + k) % n], -2, 0)
+    diagonals = jnp.moveaxis(lax.map(diagonal, (jnp.arange(n), needed)), 0, -2)
+    return jnp.where(is_near, diagonals[..., (k - i) % n, i], quotient)
+
+
+def _would_cancel(f: Elementwise, w: Array) -> Array:
+    """Whether the difference of rows i and k of f[wᵢ, wⱼ] has over 1000 times a rounding error."""
+    first, error = _first(f, w, lambda votes: votes)
+    change = abs(first - jnp.diagonal(first, axis1=-2, axis2=-1)[..., None])
+    noise = error.mean(-1, keepdims=True)
+    return ~(noise + noise.mT < 1000 * jnp.finfo(w.dtype).eps * (change + change.mT))

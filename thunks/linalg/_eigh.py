@@ -1,16 +1,27 @@
-"""The Hermitian eigendecomposition A = V diag(w) Vᴴ."""
+"""The Hermitian eigendecomposition A V = B V diag(w) with Vᴴ B V = I, where B is I by default."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean, letter
+from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, mirror
 from thunks._kernels.products import matmul, symmetric_product
+from thunks._kernels.substitution import solve_triangular
 from thunks._op import Pullback, op
-from thunks._rules import custom_vjp
-from thunks.linalg._common import add_to_diagonal, hermitian_part, reciprocal_gaps, square
+from thunks._rules import custom_vjp, implicit
+from thunks._thunk import CachedThunk, Thunk
+from thunks.linalg import _ties
+from thunks.linalg._cholesky import cholesky
+from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices
+from thunks.linalg._ties import weighted
+
+Basis = tuple[Array, Array]  # eigenvalues and eigenvectors, held constant
 
 
 class EighResult(NamedTuple):
@@ -18,68 +29,182 @@ class EighResult(NamedTuple):
     eigenvectors: Array
 
 
-@custom_vjp(name="eigh")
-def decompose(a: Array) -> tuple[Array, Array]:
-    v, w = lax.linalg.eigh(a)
-    return w, v
+def _gap_equation(x: Array, k: Array, a: Array, w: Array, v: Array) -> Array:
+    return weighted(x, w) - matmul(matmul(adjoint(v), matmul(hermitian_part(a), v)), x) - k
 
 
-# In the eigenbasis, with P = Vᴴ Ȧ V:  ẇₖ = Pₖₖ,  and  V̇ = V Ω  where column k of Ω solves
-# (wₖ - Vᴴ A V) ωₖ = pₖ. That system is its own adjoint, so with X its solution for Vᴴ Gᵥ,
-#   G = V (diag(G_w) + Hermitian part of X) Vᴴ.
-# It is solved by dividing by the gaps, with ties left out. Column k involves no other vector than
-# vₖ, so as an implicit solve it has the right derivative even when unused eigenvalues are tied.
-def _decompose_rule(a: Array) -> tuple[tuple[Array, Array], Pullback]:
-    w, v = decompose(a)
+_divide_by_gaps = implicit(
+    lambda k, a, w, v, *, inverse: k * inverse,
+    _gap_equation,
+    linear_solve=lambda _, k, *, inverse: k * inverse,
+    name="eigh",
+)
 
-    def system(x: Array) -> Array:
-        return x * w[..., None, :] - matmul(matmul(adjoint(v), matmul(hermitian_part(a), v)), x)
 
-    def divide_by_gaps(_: object, b: Array) -> Array:
-        return b * reciprocal_gaps(w)
+# In the eigenbasis, with P = Vᴴ Ȧ V and Q = Vᴴ Ḃ V:  ẇₖ = Pₖₖ - wₖ Qₖₖ,  and  V̇ = V Ω  where
+# column k of Ω solves (wₖ - Vᴴ A V) ωₖ = pₖ - wₖ qₖ, by dividing by the gaps. On the diagonal and
+# within ties, Ω = -Q / 2 keeps the vectors orthonormal. The system is its own adjoint, so with X
+# its solution for K = Vᴴ Gᵥ and Y = X + diag(G_w), the gradients are the Hermitian parts of
+#   G_A = V Y Vᴴ  and  G_B = -V (Y diag(w) + K / 2 on the diagonal and within ties) Vᴴ.
+# Column k involves no other vector than vₖ, so as an implicit solve it has the right derivative
+# even when unused eigenvalues are tied.
+def _rule(
+    a: Array, b: Array | None, *, value: Basis, basis: Basis, errors: Array
+) -> tuple[Basis, Pullback]:
+    w, v = _named("eigh")(a, b, value=basis, basis=basis, errors=errors)
 
-    def pullback(cotangents: tuple[Array | None, Array | None]) -> tuple[Array]:
+    def from_diagonal(d: Array) -> Array:
+        return symmetric_product(weighted(v.conj(), d), v.mT)
+
+    def from_matrix(y: Array) -> Array:
+        return symmetric_product(matmul(v, hermitian_part(y)), adjoint(v)).conj()
+
+    def pullback(cotangents: tuple[Any, Any]) -> tuple[Any, Any]:
         dw, dv = cotangents
         if dv is None:
-            assert dw is not None
-            return (symmetric_product(v.conj() * dw[..., None, :], v.mT),)
-        x = lax.custom_linear_solve(
-            system, matmul(adjoint(v), dv.conj()), divide_by_gaps, divide_by_gaps
-        )
-        x = hermitian_part(x) if dw is None else add_to_diagonal(hermitian_part(x), dw)
-        return (symmetric_product(matmul(v, x), adjoint(v)).conj(),)
+            return Thunk(lambda: from_diagonal(dw)), when_b(lambda: from_diagonal(-dw * w))
+        k, tied = matmul(adjoint(v), dv.conj()), _ties.are_tied(basis[0], errors)
+
+        @CachedThunk
+        def y() -> Array:
+            inverse = _ties.reciprocal(_ties.gaps(basis[0]), tied).astype(k.dtype)
+            x = _divide_by_gaps(k, a, w, v, inverse=inverse)
+            return x if dw is None else add_to_diagonal(x, dw.astype(x.dtype))
+
+        db = when_b(lambda: -from_matrix(weighted(y(), w) + jnp.where(tied, k / 2, 0)))
+        return Thunk(lambda: from_matrix(y())), db
+
+    def when_b(db: Callable[[], Array]) -> Thunk[Array] | None:
+        return None if b is None else Thunk(db)
 
     return (w, v), pullback
 
 
-decompose.defrule(_decompose_rule, symbolic_zeros=True)
+@functools.cache
+def _named(name: str) -> Any:
+    """The decomposition that is `value` when it is not differentiated, and `basis` when it is."""
+    decomposition = custom_vjp(lambda a, b, *, value, basis, errors: value, name=name)
+    decomposition.defrule(_rule, symbolic_zeros=True)
+    return decomposition
 
 
-def _read(name: str, a: ArrayLike, uplo: str | None, symmetrize_input: bool) -> Array:
-    matrix, lower = square(name, a), uplo is None or letter(name, "UPLO", uplo, "LU") == "L"
-    return matrix if boolean(name, "symmetrize_input", symmetrize_input) else mirror(matrix, lower)
+def eigenvalue_errors(
+    a: Array, b: Array | None, basis: Basis, *, always_own: bool = False
+) -> Array:
+    (w, v), (a, b) = basis, lax.stop_gradient((a, b))
+    bound = _ties.error_bound(w)
+    if b is not None:  # whose small eigenvalues make the vectors long
+        size_a, size_b = (abs(x).sum(-1).max(-1, keepdims=True, initial=0) for x in (a, b))
+        lengths = jnp.finfo(w.dtype).eps * (abs(v) ** 2).sum(-2)
+        bound += lengths * size_a + lengths * size_b * abs(w)
+
+    def own() -> Array:
+        errors = _ties.own_errors(a, v, w, v)
+        return (
+            errors if b is None else errors + abs(w) * _ties.own_errors(b, v, jnp.ones_like(w), v)
+        )
+
+    return jnp.minimum(bound, own()) if always_own else _ties.rounding_errors(w, bound, own)
+
+
+def eigenpairs(
+    name: str, a: Array, b: Array | None, basis: Basis, ties: str, *, value: Basis | None = None
+) -> tuple[Array, Array]:
+    """`basis`, or a cheaper `value`, as a differentiable function of the matrices."""
+    (w, v), value = basis, value or basis
+    errors = eigenvalue_errors(a, b, basis, always_own=ties == "split")
+    if ties == "split":
+        shift = _ties.spread(w, errors)
+        bv = v if b is None else matmul(hermitian_part(lax.stop_gradient(b)), v)
+        a += symmetric_product(weighted(bv, shift), adjoint(bv))
+        return _named(name)(a, b, value=value, basis=(w + shift, v), errors=jnp.zeros_like(w))
+    if ties == "drop":
+        return _named(name)(a, b, value=value, basis=basis, errors=errors)
+    tied, exactly = _ties.has_tie(w, errors), _ties.has_tie(w, jnp.zeros_like(w))
+    w, v = _named(name)(a, b, value=value, basis=(w, _ties.nudge(v, exactly)), errors=errors)
+    w, (v,) = _ties.guard(w, [v], tied=_ties.Tied(tied, [tied], exactly))
+    return w, v
+
+
+def decompose(name: str, a: Array, b: Array | None, ties: str, *, vectors: bool) -> Basis:
+    """Without `vectors`, they are computed only if the result is differentiated."""
+    reduced, l = lax.stop_gradient(a), None
+    if b is not None:  # with B = L Lᴴ, the matrix L⁻¹ A L⁻ᴴ has the eigenvectors Lᴴ V
+        l = cholesky(lax.stop_gradient(b))
+        reduced = solve_triangular(l, adjoint(solve_triangular(l, reduced, True)), True)
+    w, v = spectral.eigh(reduced)
+    if l is not None:
+        v = solve_triangular(l.conj(), v, True, transpose=True)
+    value = (w, v) if vectors else (spectral.eigvalsh(reduced), jnp.zeros_like(v))
+    return eigenpairs(name, a, b, (w, v), ties, value=value)
+
+
+def _read(
+    name: str, a: ArrayLike, b: ArrayLike | None, uplo: str | None, symmetrize_input: bool
+) -> tuple[Array, Array | None]:
+    lower = uplo is None or letter(name, "UPLO", uplo, "LU") == "L"
+    given = [x for x in matrices(name, a=(a, "nn"), b=(b, "nn")) if x is not None]
+    if not boolean(name, "symmetrize_input", symmetrize_input):
+        given = [mirror(x, lower) for x in given]
+    first, *second = jnp.broadcast_arrays(*given)
+    return first, second[0] if second else None
 
 
 @op
-def eigh(a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True) -> EighResult:
+def eigh(
+    a: ArrayLike,
+    UPLO: str | None = None,
+    symmetrize_input: bool = True,
+    *,
+    b: ArrayLike | None = None,
+    ties: str = "drop",
+) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix.
 
-    Derivatives are right as long as ties lie only among eigenpairs that the loss does not use.
-    For a function of the whole matrix, use `funmh`. Without `symmetrize_input`, only the triangle
-    named by `UPLO` is read.
+    By default, derivatives are right only if ties lie among eigenpairs that the loss does not use.
+    Otherwise they can be finite and wrong: the gradient of `(v * f(w)) @ v.T`, and the second
+    derivatives of a tied subspace. Use `funmh`, `trace_funmh` or `projector`, or choose `ties`.
+
+    Args:
+        a: Hermitian matrices.
+        UPLO: "L" or "U", the triangle that is read if `symmetrize_input` is off.
+        symmetrize_input: Whether the matrices are read as `(a + a^H) / 2`.
+        b: Positive definite matrices, for the problem `a v = w b v` with `v^H b v = 1`.
+        ties: "drop" leaves out the terms within a tie. "nan" gives NaN where they may matter.
+            "split" differentiates at a nearby matrix without ties, which is right for every
+            smooth loss to about a third of the digits.
 
     >>> top = lambda a: thunks.linalg.eigh(a).eigenvectors[:, -1]
     >>> print(jax.grad(lambda a: top(a)[0] * top(a)[2])(jnp.diag(jnp.array([3.0, 3.0, 5.0])))[0, 2])
     0.25
     """
-    return EighResult(*decompose(_read("eigh", a, UPLO, symmetrize_input)))
+    pencil = _read("eigh", a, b, UPLO, symmetrize_input)
+    return EighResult(*decompose("eigh", *pencil, _ties.policy("eigh", ties), vectors=True))
 
 
 @op
-def eigvalsh(a: ArrayLike, UPLO: str | None = "L", *, symmetrize_input: bool = True) -> Array:
+def eigvalsh(
+    a: ArrayLike,
+    UPLO: str | None = "L",
+    *,
+    symmetrize_input: bool = True,
+    b: ArrayLike | None = None,
+    ties: str = "drop",
+) -> Array:
     """The ascending eigenvalues of a Hermitian matrix.
 
-    >>> print(thunks.linalg.eigvalsh(jnp.diag(jnp.array([2.0, 1.0]))))
-    [1. 2.]
+    At a tie, the gradient of a loss that treats the tied values alike is right. By default its
+    second derivatives are finite and wrong. Use `trace_funmh`, or choose `ties`.
+
+    Args:
+        a: Hermitian matrices.
+        UPLO: "L" or "U", the triangle that is read if `symmetrize_input` is off.
+        symmetrize_input: Whether the matrices are read as `(a + a^H) / 2`.
+        b: Positive definite matrices, for the problem `a v = w b v`.
+        ties: "drop", "nan" or "split", as in `eigh`.
+
+    >>> print(thunks.linalg.eigvalsh(jnp.diag(jnp.array([2.0, 1.0])), b=4 * jnp.eye(2)))
+    [0.25 0.5 ]
     """
-    return decompose(_read("eigvalsh", a, UPLO, symmetrize_input))[0]
+    pencil = _read("eigvalsh", a, b, UPLO, symmetrize_input)
+    return decompose("eigvalsh", *pencil, _ties.policy("eigvalsh", ties), vectors=False)[0]

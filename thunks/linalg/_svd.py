@@ -1,5 +1,6 @@
 """The singular value decomposition A = U diag(s) Vᴴ."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,12 +8,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean
+from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
 from thunks._op import Pullback, op
-from thunks._rules import custom_vjp
-from thunks.linalg._common import add_to_diagonal, matrices, reciprocal, reciprocal_gaps, square
-from thunks.linalg._eigh import decompose
+from thunks._rules import custom_vjp, implicit
+from thunks.linalg import _eigh, _ties
+from thunks.linalg._common import add_to_diagonal, matrices, square
+from thunks.linalg._ties import weighted
+
+Factors = tuple[Array, Array, Array]  # U, s and Vᴴ
+Triple = tuple[Array, Array, Array]
 
 
 class SVDResult(NamedTuple):
@@ -21,51 +27,54 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-@custom_vjp(name="svd")
-def _tall(a: Array, *, full: bool) -> tuple[Array, Array, Array]:
-    u, s, vh = lax.linalg.svd(a, full_matrices=full)
-    return u, s, vh
+def _system(unknowns: Triple, rhs: Triple, a: Array, u: Array, s: Array, v: Array) -> Triple:
+    x, y, z = unknowns
+    av = matmul(a, v)
+    core = matmul(adjoint(u), av)
+    r = (av - matmul(u, core))[..., : z.shape[-2], :]
+    return (
+        weighted(x, s) - matmul(core, y) - rhs[0],
+        weighted(y, s) - matmul(adjoint(core), x) - matmul(adjoint(r), z) - rhs[1],
+        weighted(z, s) - matmul(r, y) - rhs[2],
+    )
 
 
-def _stack(x: Array, y: Array, z: Array) -> Array:
-    return jnp.concatenate([x, y, z], -2)
+def _divide(rhs: Triple, s: Array, errors: Array) -> Triple:
+    j, k, outside = rhs
+    by_gaps = _ties.reciprocal(_ties.gaps(s), _ties.are_tied(s, errors))
+    by_sums = _ties.reciprocal(_ties.sums(s), _ties.sums(s) <= _ties.ZERO * _ties.sums(errors))
+    plus, minus = (j + k) * by_gaps.astype(j.dtype) / 2, (j - k) * by_sums.astype(j.dtype) / 2
+    return (
+        plus + minus,
+        plus - minus,
+        weighted(outside, _ties.reciprocal(s, _ties.is_zero(s, errors))),
+    )
 
 
-def _unstack(stacked: Array) -> list[Array]:
-    return jnp.split(stacked, [stacked.shape[-1], 2 * stacked.shape[-1]], -2)
+_solve = implicit(
+    lambda rhs, a, u, s, v, *, held: _divide(rhs, *held),
+    _system,
+    linear_solve=lambda _, rhs, *, held: _divide(rhs, *held),
+    name="svd",
+)
 
 
-# Differentiate A vₖ = sₖ uₖ and Aᴴ uₖ = sₖ vₖ. Write U̇ = U X + Z, with Z orthogonal to U, and
-# V̇ = V Y. With S = Uᴴ A V and R = A V - U S, which are diagonal and zero here but not nearby,
+# For a tall A, differentiate A vₖ = sₖ uₖ and Aᴴ uₖ = sₖ vₖ. Write U̇ = U X + Z, with Z ⟂ U,
+# and V̇ = V Y. With S = Uᴴ A V and R = A V - U S, which are diagonal and zero here but not nearby,
 #   X s - S Y = Uᴴ Ȧ V     Y s - Sᴴ X - Rᴴ Z = Vᴴ Ȧᴴ U     Z s - R Y = (I - U Uᴴ) Ȧ V.
 # That system is its own adjoint. With (X, Y, Z) its solution for the gradients of U and V,
 #   G = U (diag(G_s) + X + Yᴴ) Vᴴ + Z Vᴴ.
 # X + Y comes from dividing by sₖ - sⱼ and X - Y by sₖ + sⱼ, so nothing is squared. As in `eigh`,
 # the implicit solve keeps second derivatives right when unused singular values are tied or zero.
-def _tall_rule(a: Array, *, full: bool) -> tuple[tuple[Array, Array, Array], Pullback]:
-    all_u, s, vh = _tall(a, full=full)
+def _rule(a: Array, *, value: Factors, basis: Factors, errors: Array) -> tuple[Factors, Pullback]:
+    all_u, s, vh = _named("svd")(a, value=basis, basis=basis, errors=errors)
     m, n = a.shape[-2:]
-    u, rest, v = all_u[..., :n], all_u[..., n:], adjoint(vh)
-    row = s[..., None, :]
-
-    def system(unknowns: Array) -> Array:
-        x, y, z = _unstack(unknowns)
-        av = matmul(a, v)
-        core = matmul(adjoint(u), av)
-        r = (av - matmul(u, core))[..., : z.shape[-2], :]
-        coupling = matmul(core, y), matmul(adjoint(core), x) + matmul(adjoint(r), z), matmul(r, y)
-        return unknowns * row - _stack(*coupling)
-
-    def divide(_: object, stacked: Array) -> Array:
-        b = _unstack(stacked)
-        plus = (b[0] + b[1]) * reciprocal_gaps(s) / 2
-        minus = (b[0] - b[1]) * reciprocal(row + row.mT, s) / 2
-        return _stack(plus + minus, plus - minus, b[2] * reciprocal(row, s))
+    u, rest = all_u[..., :n], all_u[..., n:]
 
     def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
         du, ds, dvh = cotangents
         if du is None and dvh is None:
-            return (matmul(u * ds[..., None, :], vh).conj(),)
+            return (matmul(weighted(u, ds), vh).conj(),)
         j = k = jnp.zeros_like(vh)
         outside = jnp.zeros_like(u if m > n else u[..., :0, :])
         if du is not None:
@@ -76,37 +85,80 @@ def _tall_rule(a: Array, *, full: bool) -> tuple[tuple[Array, Array, Array], Pul
             outside = gu - matmul(u, j) if m > n else outside
         if dvh is not None:
             k = matmul(vh, dvh.mT)
-        x, y, z = _unstack(lax.custom_linear_solve(system, _stack(j, k, outside), divide, divide))
-        left = matmul(u, x + adjoint(y) if ds is None else add_to_diagonal(x + adjoint(y), ds))
+        x, y, z = _solve((j, k, outside), a, u, s, adjoint(vh), held=(basis[1], errors))
+        core = x + adjoint(y)
+        left = matmul(u, core if ds is None else add_to_diagonal(core, ds.astype(core.dtype)))
         return (matmul(left + z if m > n else left, vh).conj(),)
 
     return (all_u, s, vh), pullback
 
 
-_tall.defrule(_tall_rule, symbolic_zeros=True)
+@functools.cache
+def _named(name: str) -> Any:
+    """The decomposition that is `value` when it is not differentiated, and `basis` when it is."""
+
+    def of_a(a: Array, *, value: Factors, basis: Factors, errors: Array) -> Factors:
+        return value
+
+    def of_x(x: Array, *, value: Factors, basis: Factors, errors: Array) -> Factors:
+        return value
+
+    decomposition = custom_vjp(of_x if name == "svdvals" else of_a, name=name)
+    decomposition.defrule(_rule, symbolic_zeros=True)
+    return decomposition
 
 
-def _decompose(a: Array, full: bool) -> tuple[Array, Array, Array]:
-    if a.shape[-2] >= a.shape[-1]:
-        return _tall(a, full=full)
-    u, s, vh = _tall(a.mT, full=full)
-    return vh.mT, s, u.mT
+def singular_value_errors(a: Array, basis: Factors, *, always_own: bool = False) -> Array:
+    u, s, vh = basis
+    k, bound = s.shape[-1], _ties.error_bound(s)
+
+    def own() -> Array:
+        return _ties.own_errors(lax.stop_gradient(a), u[..., :k], s, adjoint(vh)[..., :k])
+
+    return jnp.minimum(bound, own()) if always_own else _ties.rounding_errors(s, bound, own)
 
 
-@custom_vjp(name="svdvals")
-def _values(a: Array) -> Array:
-    return lax.linalg.svd(a, full_matrices=False, compute_uv=False)
+def transposed(factors: Factors) -> Factors:
+    return factors[2].mT, factors[1], factors[0].mT
 
 
-# ṡₖ = Re uₖᴴ Ȧ vₖ. The vectors are computed only under differentiation.
-@_values.defrule
-def _values_rule(a: Array) -> tuple[Array, Pullback]:
-    u, s, vh = _decompose(a, full=False)
-    return s, lambda ds: (matmul(u * ds[..., None, :], vh).conj(),)
+def _triples(name: str, a: Array, value: Factors, basis: Factors, ties: str) -> Factors:
+    """`value` as a differentiable function of `a`."""
+    m, n = a.shape[-2:]
+    if m < n:
+        return transposed(_triples(name, a.mT, transposed(value), transposed(basis), ties))
+    u, s, vh = basis
+    errors = singular_value_errors(a, basis, always_own=ties == "split")
+    if ties == "split":
+        shift = _ties.spread(s[..., ::-1], errors[..., ::-1])[..., ::-1]
+        a += matmul(weighted(u[..., :n], shift), vh)
+        return _named(name)(a, value=value, basis=(u, s + shift, vh), errors=jnp.zeros_like(s))
+    if ties == "drop":
+        return _named(name)(a, value=value, basis=basis, errors=errors)
+
+    # A zero is a tie for U alone, and only where its vector is free by more than a sign.
+    is_free = m > n or jnp.iscomplexobj(a)
+    right = _ties.has_tie(s, errors)
+    left = right | (_ties.is_zero(s, errors) & is_free)
+    exactly = _ties.has_tie(s, jnp.zeros_like(s)) | ((s == 0) & is_free)
+    extra = jnp.repeat(_ties.is_zero(s, errors).any(-1, keepdims=True), u.shape[-1] - n, -1)
+    u = jnp.concatenate([_ties.nudge(u[..., :n], exactly), u[..., n:]], -1)
+    u, s, vh = _named(name)(a, value=value, basis=(u, s, vh), errors=errors)
+    tied = _ties.Tied(left, [jnp.concatenate([left, extra], -1), right], exactly)
+    s, (u, v) = _ties.guard(s, [u, vh.mT], tied=tied)
+    return u, s, v.mT
 
 
-def _from_eigh(a: Array) -> tuple[Array, Array, Array]:
-    w, v = decompose(a)
+def _decompose(name: str, a: Array, ties: str, *, vectors: bool, full: bool = False) -> Factors:
+    """Without `vectors`, they are computed only if the result is differentiated."""
+    held = lax.stop_gradient(a)
+    u, _, vh = basis = spectral.svd(held, full=full and vectors)
+    value = basis if vectors else (jnp.zeros_like(u), spectral.svdvals(held), jnp.zeros_like(vh))
+    return _triples(name, a, value, basis, ties)
+
+
+def _from_eigh(a: Array, ties: str, *, vectors: bool) -> Factors:
+    w, v = _eigh.decompose("svd", a, None, ties, vectors=vectors)
     order = jnp.argsort(abs(w), -1)[..., ::-1]
     w, u = jnp.take_along_axis(w, order, -1), jnp.take_along_axis(v, order[..., None, :], -1)
     return u, abs(w), adjoint(jnp.where(w[..., None, :] < 0, -u, u))
@@ -119,43 +171,68 @@ def svd(
     compute_uv: bool = True,
     hermitian: bool = False,
     subset_by_index: tuple[int, int] | None = None,
+    *,
+    ties: str = "drop",
 ) -> Any:
-    """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`; just `S` without `compute_uv`.
+    """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
 
-    Derivatives are right as long as ties and zeros lie only among the singular triples that the
-    loss does not use. For `U @ Vh`, use `polar`.
+    By default, derivatives are right only if ties and zeros lie among the singular triples that
+    the loss does not use. Otherwise they can be finite and wrong: the gradient of `(U * S) @ Vh`,
+    truncated or not, and the second derivatives of `U @ Vh`. Use `low_rank` or `polar`, or choose
+    `ties`.
+
+    Args:
+        a: Matrices of any shape.
+        full_matrices: Whether `U` and `Vh` are square.
+        compute_uv: If off, the result is `S` alone.
+        hermitian: Whether `a` is Hermitian, which is faster.
+        subset_by_index: `(start, stop)`, the triples to return.
+        ties: "drop" leaves out the terms within a tie. "nan" gives NaN where they may matter.
+            "split" differentiates at a nearby matrix without ties or zeros, which is right for
+            every smooth loss to about a third of the digits.
 
     >>> print(jax.grad(lambda a: thunks.linalg.svd(a).S[0])(jnp.array([[2.0], [0.0]]))[0])
     [1.]
     """
-    full, with_vectors = (
-        boolean("svd", "full_matrices", full_matrices),
-        boolean("svd", "compute_uv", compute_uv),
-    )
-    matrix = (
-        square("svd", a)
-        if boolean("svd", "hermitian", hermitian)
-        else matrices("svd", a=(a, "mn"))[0]
-    )
-    part = slice(None) if subset_by_index is None else slice(*subset_by_index)
-    if subset_by_index is not None and not 0 <= part.start < part.stop <= min(matrix.shape[-2:]):
-        raise ValueError(
-            f"svd: subset_by_index is {subset_by_index}, but a has shape {matrix.shape}. Pass "
-            "(start, stop) within its singular values."
+    full = boolean("svd", "full_matrices", full_matrices)
+    vectors, ties = boolean("svd", "compute_uv", compute_uv), _ties.policy("svd", ties)
+    if boolean("svd", "hermitian", hermitian):
+        u, s, vh = _from_eigh(square("svd", a), ties, vectors=vectors)
+    else:
+        u, s, vh = _decompose(
+            "svd", *matrices("svd", a=(a, "mn")), ties, vectors=vectors, full=full
         )
-    if not with_vectors and not hermitian:
-        return _values(matrix)[..., part]
-    u, s, vh = _from_eigh(matrix) if hermitian else _decompose(matrix, full)
-    if s[..., part].shape == s.shape:
-        part = slice(None)
-    return SVDResult(u[..., part], s[..., part], vh[..., part, :]) if with_vectors else s[..., part]
+    if subset_by_index not in (None, (0, s.shape[-1])):
+        part = _subset(subset_by_index, s.shape[-1])
+        u, s, vh = u[..., part], s[..., part], vh[..., part, :]
+    return SVDResult(u, s, vh) if vectors else s
+
+
+def _subset(indices: Any, count: int) -> slice:
+    if not (
+        isinstance(indices, tuple) and len(indices) == 2 and 0 <= indices[0] < indices[1] <= count
+    ):
+        raise ValueError(
+            f"svd: subset_by_index is {indices}, but a has {count} singular values. Pass "
+            "(start, stop) within them."
+        )
+    return slice(*indices)
 
 
 @op
-def svdvals(x: ArrayLike, /) -> Array:
+def svdvals(x: ArrayLike, /, *, ties: str = "drop") -> Array:
     """The singular values, in descending order.
+
+    At a tie, the gradient of a loss that treats the tied values alike is right. By default its
+    second derivatives are finite and wrong, as is a material's stiffness at rest. Use
+    `trace_funmh` of `x^H x`, or choose `ties`.
+
+    Args:
+        x: Matrices of any shape.
+        ties: "drop", "nan" or "split", as in `svd`.
 
     >>> print(thunks.linalg.svdvals(jnp.diag(jnp.array([1.0, -2.0]))))
     [2. 1.]
     """
-    return _values(*matrices("svdvals", x=(x, "mn")))
+    (matrix,) = matrices("svdvals", x=(x, "mn"))
+    return _decompose("svdvals", matrix, _ties.policy("svdvals", ties), vectors=False)[1]
