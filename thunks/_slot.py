@@ -29,10 +29,15 @@ class Sealed:
 _NOT_SEARCHED = type, ModuleType, FrameType, Sealed
 
 
-def arrays_in(value: object, module: str | None = None) -> list[jax.Array]:
+def arrays_in(
+    value: object,
+    module: str | None = None,
+    inside: Callable[[object], list[object]] = gc.get_referents,
+) -> list[jax.Array]:
     """The JAX arrays and tracers that `value` holds, in containers, attributes or closures.
 
-    A function from `module` also holds the globals that its code names.
+    A function from `module` also holds the globals that its code names. `inside` lists what any
+    other object holds.
     """
     arrays: list[jax.Array] = []
     seen, pending = set(), [value]
@@ -48,7 +53,7 @@ def arrays_in(value: object, module: str | None = None) -> list[jax.Array]:
             if module and item.__globals__.get("__name__") == module:
                 pending += map(item.__globals__.get, _names(item.__code__))
         else:
-            pending += gc.get_referents(item)
+            pending += filter(gc.is_tracked, inside(item))  # the others hold no JAX array
     return arrays
 
 

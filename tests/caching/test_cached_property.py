@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -7,8 +8,8 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import cloudpickle
 import equinox
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,13 +62,19 @@ class Module(equinox.Module):
     square = thunks.cached_property(square)
 
 
-@flax.struct.dataclass
-class Struct:
-    x: jax.Array
-    square = thunks.cached_property(square)
+CLASSES = [Plain, Frozen, Module]
 
+with contextlib.suppress(ImportError):
+    import flax.struct
 
-classes = pytest.mark.parametrize("cls", [Plain, Frozen, Module, Struct])
+    @flax.struct.dataclass
+    class Struct:
+        x: jax.Array
+        square = thunks.cached_property(square)
+
+    CLASSES.append(Struct)
+
+classes = pytest.mark.parametrize("cls", CLASSES)
 
 
 @classes
@@ -140,6 +147,56 @@ def test_replacing_a_leaf_starts_afresh(cls):
         return obj.square
 
     assert (jax.grad(f)(3.0), f(5.0)) == (6, 25)
+
+
+class Slotted:
+    __slots__ = ("__weakref__", "x")
+    square = thunks.cached_property(square)
+    __init__ = NoPytree.__init__
+
+
+@pytest.mark.parametrize("cls", [Plain, NoPytree, Slotted])
+def test_assigning_and_deleting(cls):
+    obj = cls(2.0)
+    del obj.square
+    for x in 2.0, np.array(3.0), np.array(4.0), 0.0, -0.0:
+        obj.x = x
+        assert obj.square == obj.square == x * x
+    assert len(runs) == 5
+    del obj.square
+    assert (obj.square, len(runs)) == (0, 6)
+    if cls is not Slotted:
+        obj.square = 7
+        assert obj.square == 7
+        del obj.square
+        assert obj.square == 0
+
+
+def test_an_object_that_counts_and_refers_to_itself():
+    class Counter:
+        def __init__(self):
+            self.count, self.me, self.children = 0, self, [self]
+
+        @thunks.cached_property
+        def value(self):
+            self.count += 1
+            return self.count
+
+    obj = Counter()
+    assert obj.value == obj.value == 1
+    assert pickle.loads(cloudpickle.dumps(obj)).value == 2
+    ref = weakref.ref(obj)
+    del obj
+    gc.collect()
+    assert ref() is None
+
+
+def test_each_setting_has_its_own_value():
+    obj = Frozen(3.0)
+    for x64 in True, False, True:
+        with jax.enable_x64(x64):
+            assert obj.square.dtype.itemsize == 4 + 4 * x64
+    assert len(runs) == 2
 
 
 @classes

@@ -8,6 +8,8 @@ from jax.sharding import PartitionSpec as P
 import thunks
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(4.0)
 kinds = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]

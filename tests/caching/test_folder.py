@@ -1,9 +1,11 @@
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -40,6 +42,7 @@ def test_an_edited_function_never_gets_old_results(tmp_path, k):
         assert f(1.0) == np.sum(constant) and f.cache_info().hits == hits
 
 
+@pytest.mark.slow
 def test_random_keys_and_reductions_need_no_version(tmp_path):
     def draw(seed, impl="threefry2x32", combine=jnp.logaddexp):
         x = jax.random.normal(jax.random.key(seed, impl=impl), 3)
@@ -50,14 +53,31 @@ def test_random_keys_and_reductions_need_no_version(tmp_path):
         assert f(np.int32(1)) == draw(1, **change) and f.cache_info().hits == hits
 
 
-def test_a_constant_changed_in_place_is_not_filed_under_its_old_value(tmp_path):
-    k = np.ones(3)
-    f = memoize(lambda x: (x * k).sum(), store=tmp_path)
+def with_slope(k):
+    f = thunks.custom_vjp(lambda x: x)
+    f.defrule(lambda x: (x, lambda dy: ((dy * k).sum(),)))
+    return f
+
+
+@pytest.mark.parametrize(
+    ("shape", "make"),
+    [
+        (3, lambda k: lambda x: (x * k).sum()),
+        (3, lambda k: jax.jit(lambda x: (x * k).sum())),
+        (3000, lambda k: jax.jit(jax.checkpoint(jax.jit(lambda x: (x * k).sum())))),
+        ((), lambda k: lambda x: jax.lax.cond(x > 0, jax.jit(lambda: x * k), lambda: x)),
+        (3, lambda k: lambda x: jax.jvp(with_slope(k), (x,), (x,))[1]),
+    ],
+    ids=["plain", "jit", "large", "scalar", "rule"],
+)
+def test_a_constant_changed_in_place_is_not_filed_under_its_old_value(tmp_path, shape, make):
+    k = np.ones(shape)
+    f = memoize(make(k), store=tmp_path)
     f(1.0)
     k += 1
-    f(2.0)
-    k -= 1
-    assert memoize(f.__wrapped__, store=tmp_path)(2.0) == 6
+    f(2.0), jax.jit(f)(3.0)
+    g = memoize(make(np.ones(shape)), store=tmp_path)
+    assert (g(2.0), g(3.0), g.cache_info().hits) == (2 * k.size, 3 * k.size, 2)
 
 
 def test_an_edited_rule_never_gets_old_gradients(tmp_path):
@@ -80,9 +100,12 @@ def test_untraceable_code_needs_a_version(tmp_path):
         f(1.0, object())
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
-    "damage", ["empty", "truncated", "flipped", "text", "other entry", "pickle"]
+    ("damage", "wrap"),
+    [
+        *((x, lambda f: f) for x in ("empty", "truncated", "text", "other entry", "pickle")),
+        ("flipped", jax.jit),
+    ],
 )
 def test_a_damaged_file_is_computed_again(tmp_path, damage, wrap):
     scaled(tmp_path)(1.0)
@@ -107,6 +130,30 @@ def test_a_damaged_file_is_computed_again(tmp_path, damage, wrap):
         assert wrap(scaled(tmp_path))(1.0) == 2
     f = scaled(tmp_path)
     assert (f(1.0), f(5.0), f.cache_info().hits) == (2, 10, 2)
+
+
+@pytest.mark.parametrize("every_byte", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_any_damaged_byte_gives_the_right_value(tmp_path, rng, monkeypatch, every_byte):
+    """The entry is larger than what `zipfile` reads ahead. Each byte of each header is tried."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    expected = [rng.normal(size=2500), np.float32(3)]
+    f = memoize(lambda: expected, store=tmp_path, maxsize=0)
+    f()
+    (file,) = entries(tmp_path)
+    data = file.read_bytes()
+    start = data.index(expected[0].tobytes())
+    places = [*range(start + 8), *range(start + expected[0].nbytes - 8, len(data))]
+    length = data.rindex(b"\x93NUMPY", 0, start) + 8  # that of the array's header
+    sweep = int(os.environ.get("THUNKS_SWEEP", "1"))
+    places = places * sweep if every_byte else rng.choice(places, 40 * sweep)
+    for i, change in [(length, 16), *((i, 1 << rng.integers(8)) for i in places)]:
+        file.write_bytes(data[:i] + bytes([data[i] ^ change]) + data[i + 1 :])
+        before = f.cache_info().misses
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            got = f()
+        assert [x.tobytes() for x in got] == [x.tobytes() for x in expected], i
+        assert len(caught) == f.cache_info().misses - before >= (i == length), i
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
@@ -136,6 +183,20 @@ def test_clearing_deletes_only_its_own_entries(tmp_path):
     assert note.exists() and not mine.exists() and len(entries(tmp_path)) == 2
 
 
+def test_clearing_a_read_only_folder(tmp_path, monkeypatch):
+    def refuse(*_, **__):  # permissions would not stop root
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    f = scaled(tmp_path)
+    f.clear_cache(disk=True)
+    f(1.0), f(2.0)
+    for method, left in ("unlink", "2 of its 2 entries"), ("iterdir", "All its entries"):
+        monkeypatch.setattr(Path, method, refuse)
+        with pytest.raises(PermissionError, match=f"{re.escape(str(tmp_path))}.*{left} are left"):
+            f.clear_cache(disk=True)
+    assert f.cache_info().currsize == 0
+
+
 WORKER = """
 import os, signal, sys, pathlib, jax, thunks
 folder = pathlib.Path(sys.argv[1])
@@ -148,6 +209,7 @@ print(f.cache_info().misses)
 """
 
 
+@pytest.mark.slow
 def test_processes_share_a_folder_and_survive_a_kill(tmp_path):
     def start(mode):
         command = [sys.executable, "-W", "error", "-c", WORKER, tmp_path, mode]
@@ -188,7 +250,12 @@ def test_format_1_still_opens(tmp_path):
     f = traced(tmp_path)
     assert f(np.zeros(2)).tolist() == [0.5, 0.5]
     # Another JAX may trace the function differently, which is a miss by design.
-    assert f.cache_info().hits == 1 or jax.__version__ not in ("0.10.2", "0.11.2", "0.12.1")
+    assert f.cache_info().hits == 1 or jax.__version__ not in (
+        "0.10.2",
+        "0.11.2",
+        "0.12.1",
+        "0.12.2",
+    )
     for file in entries(tmp_path):
         with np.load(file, allow_pickle=False) as entry:
             assert entry["format"] == 1

@@ -1,8 +1,11 @@
+import dataclasses
 import gc
+import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +30,34 @@ def test_equal_arguments_of_different_types():
     f = lru_cache(jnp.array)
     assert [f(x).dtype for x in (1, 1.0, True)] == [int, float, bool]
     assert [f(((x,),)).dtype for x in (1, 1.0, True)] == [int, float, bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    x: float
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [float, np.float32, lambda x: complex(1, x), lambda x: (x,), lambda x: frozenset([x]), Box],
+)
+def test_the_sign_of_zero(wrap):
+    f = lru_cache(repr)
+    assert [f(wrap(x)) for x in (0.0, -0.0, 0.0)] == [repr(wrap(x)) for x in (0.0, -0.0, 0.0)]
+    assert f.cache_info().hits == 1
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_cloudpickle_gives_an_empty_copy(keyed):
+    @lru_cache(5, trace_context_in_key=keyed)
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    factorial(2)
+    copy = pickle.loads(cloudpickle.dumps(factorial))
+    assert (copy(3), copy.cache_info(), factorial.cache_info().misses) == (6, (0, 4, 5, 4), 3)
+    thunks.clear_caches()
+    assert copy.cache_info().currsize == 0
 
 
 @pytest.mark.parametrize("check_leaks", [False, True])
@@ -100,6 +131,7 @@ def test_clearing(keyed):
         assert other.cache_info().currsize == (clear in (f.clear_cache, f.cache_clear))
 
 
+@pytest.mark.slow
 def test_clearing_an_op_frees_its_executables_alone():
     def live():
         gc.collect()

@@ -1,13 +1,17 @@
 import functools
 import gc
+import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import thunks
 from tests.helpers import assert_close
@@ -16,10 +20,17 @@ from thunks.testing import check_rule
 
 SCALAR = jax.ShapeDtypeStruct((), np.float64)
 wraps = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+slow = pytest.mark.slow
 
 
-@pytest.fixture(params=["host", "device", "folder"])
-def options(request, tmp_path):
+@pytest.fixture(params=["host", pytest.param("device", marks=pytest.mark.slow)])
+def options(request):
+    return {"store": request.param, "maxsize": 16}
+
+
+@pytest.fixture(params=["folder", pytest.param("device", marks=pytest.mark.slow)])
+def lasting(request, tmp_path):
+    """A folder has a host store in front, so this tests both."""
     return {"store": tmp_path if request.param == "folder" else request.param, "maxsize": 16}
 
 
@@ -47,8 +58,8 @@ class Cube:
         return len(self._log)
 
 
-def test_eager_and_compiled_calls_share_entries(options):
-    cube = Cube(**options)
+def test_eager_and_compiled_calls_share_entries(lasting):
+    cube = Cube(**lasting)
     compiled = jax.jit(cube.f)
     assert [
         cube.f(2.0),
@@ -61,8 +72,14 @@ def test_eager_and_compiled_calls_share_entries(options):
     cube.f.clear_cache(disk=True)
     assert cube.f.cache_info() == (0, 0, 16, 0)
     assert (compiled(2.0), cube.f(2.0), cube.runs) == (8, 8, 3)
+
+
+@slow
+def test_entries_outlive_jaxs_caches(options):
+    cube = Cube(**options)
+    cube.f(2.0)
     jax.clear_caches()
-    assert (cube.f(2.0), cube.runs) == (8, 3)
+    assert (cube.f(2.0), cube.runs) == (8, 1)
 
 
 def test_loops(options):
@@ -74,6 +91,7 @@ def test_loops(options):
     assert lax.while_loop(lambda i: i < 3, f, 0) == 3
 
 
+@slow
 @wraps
 def test_inside_checkpoint_and_cond(options, wrap):
     f = jax.checkpoint(memoize(jnp.sin, **options))
@@ -97,7 +115,9 @@ def test_each_row_hits_or_misses_alone(options, wrap):
 
 
 @wraps
-@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "of_jit"])
+@pytest.mark.parametrize(
+    "inner", [lambda f: f, pytest.param(jax.jit, marks=slow)], ids=["plain", "of_jit"]
+)
 def test_gradients_are_right_on_a_hit_and_cached(options, wrap, inner):
     cube = Cube(**options)
     cube.f(3.0)
@@ -108,8 +128,8 @@ def test_gradients_are_right_on_a_hit_and_cached(options, wrap, inner):
     assert jax.grad(lambda x: 2 * cube.f(x))(3.0) == 54
 
 
+@slow
 @wraps
-@pytest.mark.slow
 def test_every_mode(options, wrap):
     f = memoize(lambda x, n: (jnp.sin(x) * n, n + 1), **options)
     x = jnp.array([0.5, 1.0])
@@ -123,6 +143,7 @@ def test_every_mode(options, wrap):
             assert_close(wrap(outer(jax.grad(total)))(x), np.diag(-2 * np.sin(x)))
 
 
+@slow
 def test_through_the_tester(rng):
     check_rule(memoize(lambda x, y: (jnp.sin(x) * y, x.sum())), rng.normal(size=2), 2.0, order=1)
 
@@ -134,7 +155,7 @@ def test_forward_mode_is_cached(options):
     assert f.cache_info().misses == 2
 
 
-@wraps
+@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.jit, marks=slow)])
 def test_keys_are_bitwise(options, wrap):
     f = memoize(lambda x: jax.tree.map(lambda x: 1 / x, x), **options)
     for x in 0.0, -0.0, np.nan, np.nan, np.float32(0), np.zeros(1), np.zeros((1, 1)), 0:
@@ -144,9 +165,13 @@ def test_keys_are_bitwise(options, wrap):
     assert wrap(f)({"a": 2.0}) == {"a": 0.5} and wrap(f)({"b": 2.0}) == {"b": 0.5}
 
 
+def numbers(x):
+    return (x if isinstance(x.dtype, np.dtype) else jax.random.key_data(x)).tolist()
+
+
 @wraps
-def test_every_dtype_survives(options, wrap):
-    f = memoize(lambda tree: tree, **options)
+def test_every_dtype_survives(lasting, wrap):
+    f = memoize(lambda tree: tree, **lasting)
     tree = [
         jnp.array([True, False]),
         jnp.bfloat16(1.5),
@@ -157,10 +182,10 @@ def test_every_dtype_survives(options, wrap):
     ]
     for _ in range(2):
         for got, expected in zip(wrap(f)(tree), tree):
-            assert got.dtype == expected.dtype and (got == expected).all()
-        if options["store"] not in ("host", "device"):
+            assert got.dtype == expected.dtype and numbers(got) == numbers(expected)
+        if lasting["store"] != "device":
             f.clear_cache()
-    assert wrap(memoize(lambda: 1.5, **options))() == 1.5
+    assert wrap(memoize(lambda: 1.5, **lasting))() == 1.5
 
 
 def test_a_python_scalar_stays_weak():
@@ -211,6 +236,114 @@ def test_a_traced_global_is_part_of_the_key(fn, monkeypatch):
     assert jax.value_and_grad(outer)(4.0) == (20, 5)
 
 
+table = []
+
+
+def test_a_long_list_is_searched_once_and_a_tracer_in_it_is_still_found(monkeypatch):
+    monkeypatch.setitem(globals(), "table", [float(i) for i in range(20_000)])
+    traces, searched, referents = [], [], gc.get_referents
+    f = memoize(lambda x: traces.append(1) or x * table[5])
+    monkeypatch.setattr(gc, "get_referents", lambda x: searched.append(x is table) or referents(x))
+    assert [jax.grad(f)(1.0) for _ in range(3)] == [5] * 3
+    assert len(traces) == 1 and searched and not any(searched)
+
+    def outer(w):
+        table[5] = w
+        return f(2.0)
+
+    assert jax.grad(outer)(5.0) == 2
+
+
+def test_a_function_is_traced_again_if_that_is_quicker_than_a_search(monkeypatch):
+    monkeypatch.setitem(globals(), "table", dict.fromkeys(range(50000), 1.0))
+    monkeypatch.setattr("thunks._caching._reach._OBJECTS_PER_SECOND", 1)
+    traces = []
+    f = memoize(lambda x: traces.append(1) or x * table[5])
+
+    def outer(w):
+        table[5] = w
+        return f(2.0)
+
+    assert [jax.grad(f)(1.0) for _ in range(2)] == [1, 1] and f.cache_info()[:2] == (2, 2)
+    assert len(traces) == 2 and jax.grad(outer)(1.0) == 2
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"maxsize": 2},
+        pytest.param({"max_bytes": 16}, marks=slow),
+        pytest.param({"maxsize": 2, "store": "device"}, marks=slow),
+    ],
+)
+def test_ever_new_static_values_take_bounded_memory(limit):
+    class Static:
+        pass
+
+    def live():
+        gc.collect()
+        return sum(ref() is not None for ref in statics), len(jax.live_arrays())
+
+    f = memoize(lambda x, n, _: x + n, static_argnames=["n", "_"], **limit)
+    statics, sizes = [], []
+    for n in range(50):
+        statics.append(weakref.ref(static := Static()))
+        jax.eval_shape(lambda n=n, static=static: f(1.0, n, static))
+        sizes += [live()] if n in (39, 49) else []
+    assert sizes[0] == sizes[1]
+
+
+def test_a_check_fails_on_a_hit_too(options):
+    def root(x):
+        checkify.check(x > 0, "{} is negative", x)
+        return jnp.sqrt(x)
+
+    f = memoize(root, **options)
+    checked = jax.jit(checkify.checkify(jax.grad(f)))
+    for _ in range(2):
+        assert f(4.0) == 2 and checked(4.0)[1] == 0.25 and checked(4.0)[0].get() is None
+        assert "-1.0 is negative" in checked(-1.0)[0].get()
+        with pytest.raises(checkify.JaxRuntimeError, match=r"-1\.0 is negative"):
+            f(-1.0)
+
+
+def test_a_local_reference(options):
+    def accumulate(x):
+        total = jax.new_ref(x)
+        total[...] += x * x
+        return total[...]
+
+    f = memoize(accumulate, **options)
+    assert f(2.0) == 6 and jax.jit(jax.value_and_grad(f))(3.0) == (12, 7)
+    with pytest.raises(TypeError, match="mutable reference"):
+        memoize(lambda ref: ref[...], **options)(jax.new_ref(1.0))
+
+
+@slow
+@pytest.mark.parametrize("residuals", [False, True])
+def test_an_optimistix_solve(residuals):
+    import optimistix as optx
+
+    def solve(a):
+        if residuals:
+            fn, solver = (lambda x, a: x**4 / 4 - a * x), optx.BFGS(1e-9, 1e-9)
+            return optx.minimise(fn, solver, jnp.array(1.0), a).value
+        return optx.root_find(lambda x, a: x**3 - a, optx.Newton(1e-9, 1e-9), 1.0, a).value
+
+    f = memoize(solve, residuals=residuals)
+    assert_close(jax.value_and_grad(f)(np.float64(8)), [2, 1 / 12], 1e-7)
+
+
+def test_cloudpickle_gives_an_empty_copy(lasting):
+    f = memoize(lambda x, n: x * n, static_argnames="n", **lasting)
+    f(1.0, 2)
+    copy = pickle.loads(cloudpickle.dumps(f))
+    assert copy.cache_info() == (0, 0, 16, 0) and copy(1.0, 2) == 2
+    assert copy.cache_info().hits == (lasting["store"] != "device")
+    thunks.clear_caches()
+    assert copy.cache_info().currsize == 0
+
+
 @wraps
 def test_numpy_function_with_a_rule(options, wrap):
     calls = []
@@ -246,8 +379,11 @@ def test_an_oversized_result_evicts_nothing():
 
 def test_donating_a_result_loses_nothing():
     cube = Cube()
-    cube.f(2.0).delete()
-    assert (cube.f(2.0), cube.runs) == (8, 1)
+    missed, first, second = (cube.f(np.full(2, 2.0)) for _ in range(3))
+    for x in missed, first:
+        jax.jit(jnp.negative, donate_argnums=0)(x)
+        assert x.is_deleted()
+    assert (second[0], cube.f(np.full(2, 2.0))[0], cube.runs) == (8, 8, 1)
 
 
 @pytest.mark.parametrize("store", ["host", "device"])

@@ -1,6 +1,6 @@
 """A digest of what a jaxpr computes, constants included.
 
-Stored results are filed under it, so a change to this file makes users' folders miss.
+Stored results are filed under it, so a change to what is written here makes users' folders miss.
 """
 
 import hashlib
@@ -11,16 +11,23 @@ import jax
 import numpy as np
 
 from thunks._caching._bytes import to_bytes
-from thunks._compat import CALLS, Aval, ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, trace
+from thunks._caching._origin import Origin
+from thunks._compat import Aval, ClosedJaxpr, Jaxpr, Literal, Tracer, equations, eval_jaxpr, trace
+from thunks._compat.settings import Numerical, numerical_settings
 from thunks._linear import Derivative
 
 
 class Fingerprint:
     def __init__(self, *parts: Any) -> None:
         self._hash = hashlib.sha256()
+        self._settings = numerical_settings()
+        self._in_context: dict[Any, Numerical] = {}
         self.is_complete = True  # false once it leaves something out
         self.is_opaque = False  # true once that may be the user's own code
+        self.callees: list[Origin] = []  # the opaque memoized functions that it calls
         self._add(parts)
+        if self._settings:
+            self._write(self._settings)
 
     @property
     def digest(self) -> str:
@@ -39,6 +46,8 @@ class Fingerprint:
         elif isinstance(x, ClosedJaxpr | Jaxpr):
             self._add(list(getattr(x, "consts", ())))
             self._add_jaxpr(getattr(x, "jaxpr", x))
+        elif isinstance(x, Tracer):  # left in a jaxpr that is given its constants as operands
+            self._write(x.shape, str(x.dtype))
         elif isinstance(x, jax.Array | np.ndarray | np.generic):
             self._write(x.shape, str(x.dtype))
             self._hash.update(to_bytes([x], [x]))
@@ -52,14 +61,22 @@ class Fingerprint:
             self._write(sorted(map(repr, x)))
         elif isinstance(x, Derivative):
             self._add(trace(x, [*x.residual_avals, *x.in_avals]))
-        elif isinstance(fingerprint := getattr(x, "fingerprint", None), Fingerprint):
-            self._write(fingerprint.digest)
-            self.is_complete &= fingerprint.is_complete
-            self.is_opaque |= fingerprint.is_opaque
+        elif isinstance(x, Fingerprint):
+            self._write(x.digest)
+            self.is_complete &= x.is_complete
+            self.is_opaque |= x.is_opaque
+            self._call(*x.callees)
+        elif isinstance(getattr(x, "fingerprint", None), Fingerprint):  # a memoized computation
+            self._add(x.fingerprint)
+            if x.fingerprint.is_opaque:
+                self._call(x.origin)
         elif " at 0x" in repr(x) or (callable(x) and not isinstance(x, type | jax.sharding.Mesh)):
             self.leave_out()
         else:
             self._write(x)
+
+    def _call(self, *origins: Origin) -> None:
+        self.callees += [origin for origin in origins if origin not in self.callees]
 
     def _add_jaxpr(self, jaxpr: Any) -> None:
         names: dict[Any, int] = {}
@@ -82,29 +99,27 @@ class Fingerprint:
         aliases = 0
         define([*jaxpr.constvars, *jaxpr.invars])
         for eqn in jaxpr.eqns:
-            name, params = eqn.primitive.name, eqn.params
-            if not eqn.outvars and ("callback" in name or name == "debug_print"):
-                continue  # it cannot change the result
-            if name == "convert_element_type" and _only_weakens(eqn):
+            if equations.only_reports(eqn):
+                continue
+            if equations.only_weakens(eqn):  # so a Python scalar shares entries with an array
                 names[eqn.outvars[0]] = names[eqn.invars[0]]
                 aliases += 1
                 continue
-            if name.startswith(CALLS):
-                params = {k: x for k, x in params.items() if isinstance(x, ClosedJaxpr | Jaxpr)}
-            if name in ("ffi_call", "call_exported"):
+            if equations.is_foreign(eqn):
                 self.leave_out()
             was_opaque = self.is_opaque
-            self._add([name, params])
-            if name in ("random_seed", "random_wrap", "reduce"):
-                self.is_opaque = was_opaque  # the key's dtype, or the jaxpr, stands for their code
+            self._add([eqn.primitive.name, equations.defining_params(eqn)])
+            if equations.spells_out_its_functions(eqn):
+                self.is_opaque = was_opaque
+            self._add_context(eqn.ctx)
             use(eqn.invars)
             define(eqn.outvars)
         use(jaxpr.outvars)
 
-
-def _only_weakens(eqn: Any) -> bool:
-    """Ignoring these lets a Python scalar share entries with an array of the same dtype."""
-    return (
-        not isinstance(eqn.invars[0], Literal)
-        and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
-    )
+    def _add_context(self, context: Any) -> None:
+        """An equation remembers some of the settings that the function itself changed."""
+        if context not in self._in_context:
+            with context.manager:
+                self._in_context[context] = numerical_settings()
+        if self._in_context[context] != self._settings:
+            self._write(self._in_context[context])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,69 +15,83 @@ from thunks._caching._computation import Computation
 from thunks._caching._folder import Folder
 from thunks._caching._table import CacheInfo, Table
 from thunks._compat import io_callback
+from thunks._compat.settings import Numerical, Settings, numerical_settings
 from thunks._flat import Arrays
 
 
 @dataclass(slots=True)
 class _Entry:
     data: bytes
-    # The same as arrays, with their types, for eager hits until one is donated.
-    placed: tuple[Arrays, Arrays] | None = None
+    # The same as arrays, for eager hits, with the types and settings that they were placed under.
+    placed: tuple[Arrays, Arrays, Settings] | None = None
 
 
-def _key(c: Computation, arguments: bytes) -> Hashable:
-    return c.key, arguments if len(arguments) < 32 else hashlib.sha256(arguments).digest()
+@dataclass(slots=True)
+class _Request:
+    c: Computation
+    settings: Numerical  # those under which it is compiled, which may not be those of its trace
+    arguments: bytes
+
+    @property
+    def key(self) -> Hashable:
+        x = self.arguments
+        return self.c.key, self.settings, x if len(x) < 32 else hashlib.sha256(x).digest()
+
+
+@jax.jit
+def _copies(arrays: Arrays) -> Arrays:
+    """Each caller gets arrays of its own, which it may donate."""
+    return [jnp.copy(x) for x in arrays]
 
 
 class HostStore:
     def __init__(self, table: Table, folder: Folder | None) -> None:
         self._table, self._folder = table, folder
 
-    def prepare(self, c: Computation) -> None:
+    def prepare(self, c: Computation) -> Sequence[Any]:
         if self._folder:
             self._folder.check(c)
-
-    def state(self, c: Computation) -> Sequence[Any]:
         return ()
 
-    def eager(self, c: Computation, args: Arrays) -> Arrays:
-        arguments = _bytes.to_bytes(args, c.in_avals)
-        key = _key(c, arguments)
-        if entry := self._table.get(key):
+    def eager(self, c: Computation, settings: Settings, args: Arrays) -> Arrays:
+        request = _Request(c, settings.numerical, _bytes.to_bytes(args, c.in_avals))
+        if entry := self._table.get(request.key):
             self._table.count(hit=True)
         else:
-            entry = self._compute_once(c, args, arguments)
-        arrays, avals = entry.placed or ((), None)
-        if avals is not c.out_avals or any(x.is_deleted() for x in arrays):
+            entry = self._compute_once(request, args)
+        placed = entry.placed
+        if placed is None or placed[1] is not c.out_avals or placed[2] != settings:
             arrays = _bytes.unpack(np.frombuffer(entry.data, np.uint8).copy(), c.out_avals)
-            entry.placed = arrays, c.out_avals
-        return arrays
+            placed = entry.placed = arrays, c.out_avals, settings
+        return _copies(placed[0])
 
-    def _compute_once(self, c: Computation, args: Arrays, arguments: bytes) -> _Entry:
-        computed = []
+    def _compute_once(self, request: _Request, args: Arrays) -> _Entry:
+        c, computed = request.c, []
 
         def compute() -> _Entry:
-            if entry := self._find(c, arguments):
+            if entry := self._find(request):
                 return entry
             computed.append(True)
             results = c.on_host(*args) if c.on_host else c.compiled(*c.consts, *args)
-            return self._insert(c, arguments, _bytes.to_bytes(results, c.out_avals))
+            return self._insert(request, _bytes.to_bytes(results, c.out_avals))
 
         try:
-            return self._table.pending(_key(c, arguments)).get(compute, c.name)
+            return self._table.pending(request.key).get(compute, c.name)
         finally:
             self._table.count(hit=not computed)
 
     def step(self, c: Computation, state: Arrays, args: Arrays) -> Arrays:
         """The callbacks only move bytes: running JAX inside one can hang."""
+        settings = numerical_settings()
 
         def find(arguments: Any) -> np.ndarray:
-            entry = self._find(c, np.asarray(arguments).tobytes())
+            entry = self._find(_Request(c, settings, np.asarray(arguments).tobytes()))
             self._table.count(hit=entry is not None)
             return np.frombuffer(entry.data + b"\1" if entry else bytes(c.out_size + 1), np.uint8)
 
         def insert(arguments: Any, results: Any) -> None:
-            self._insert(c, np.asarray(arguments).tobytes(), np.asarray(results).tobytes())
+            request = _Request(c, settings, np.asarray(arguments).tobytes())
+            self._insert(request, np.asarray(results).tobytes())
 
         def miss() -> Arrays:
             results = c(*args)
@@ -87,20 +102,27 @@ class HostStore:
         found = io_callback(find, jax.ShapeDtypeStruct((c.out_size + 1,), np.uint8), arguments)
         return lax.cond(found[-1] == 1, lambda: _bytes.unpack(found, c.out_avals), miss)
 
-    def _find(self, c: Computation, arguments: bytes) -> _Entry | None:
-        entry = self._table.get(_key(c, arguments))
-        if entry is None and self._folder and (data := self._folder.read(c, arguments)) is not None:
-            entry = self._remember(c, arguments, data)
+    def _find(self, request: _Request) -> _Entry | None:
+        entry = self._table.get(request.key)
+        if entry is None and self._folder:
+            data = self._folder.read(request.c, request.settings, request.arguments)
+            entry = None if data is None else self._remember(request, data)
         return entry
 
-    def _insert(self, c: Computation, arguments: bytes, data: bytes) -> _Entry:
-        entry = self._remember(c, arguments, data)
+    def _insert(self, request: _Request, data: bytes) -> _Entry:
+        entry = self._remember(request, data)
         if self._folder:
-            self._folder.write(c, arguments, data)
+            self._folder.write(request.c, request.settings, request.arguments, data)
         return entry
 
-    def _remember(self, c: Computation, arguments: bytes, data: bytes) -> _Entry:
-        self._table.put(_key(c, arguments), entry := _Entry(data), len(data))
+    def _remember(self, request: _Request, data: bytes) -> _Entry:
+        # A forward pass gives the plain value too. That stays off the disk, where it would outlive
+        # an edit to a rule that computed it.
+        if base := request.c.extends:
+            plain = _Request(base, request.settings, request.arguments)
+            if not self._table.get(plain.key):
+                self._remember(plain, data[: base.out_size])
+        self._table.put(request.key, entry := _Entry(data), len(data))
         return entry
 
     def info(self) -> CacheInfo:

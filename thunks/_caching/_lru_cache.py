@@ -1,14 +1,18 @@
 """`functools.lru_cache`, made safe for helpers that create arrays."""
 
+import abc
+import dataclasses
 import functools
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
+import numpy as np
 
-from thunks._caching._settings import all_settings
 from thunks._caching._table import CacheInfo, Table
 from thunks._compat import register_backend_cache
+from thunks._compat.settings import settings
 from thunks._functions import name_of
 from thunks._registry import register
 from thunks._slot import holds_tracers
@@ -42,8 +46,8 @@ def lru_cache(
 def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
     """Caches a Python-level helper on its hashable arguments.
 
-    The key includes the JAX settings that change results. A deleted array is never served, nor a
-    tracer outside the trace that made it. `jax.clear_caches()` clears it too.
+    The key includes every setting that makes `jax.jit` trace again. A deleted array is never
+    served, nor a tracer outside the trace that made it. `jax.clear_caches()` clears it too.
 
     Args:
         maxsize: How many results to keep, or `None` for all.
@@ -66,42 +70,96 @@ def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
     limit = None if maxsize is None else max(0, int(maxsize))
 
     def decorate(fn: Callable[..., Any]) -> Any:
-        cached: Any = (
-            _guarded(fn, limit) if trace_context_in_key else functools.lru_cache(limit)(fn)
-        )
-        cached.clear_cache = cached.cache_clear
-        register_backend_cache(cached, f"thunks.lru_cache of {name_of(fn)}")
-        return register(cached)
+        cache = (_Guarded if trace_context_in_key else _Plain)(fn, limit)
+
+        @functools.wraps(fn)
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            return cache.call(*args, **kwargs)
+
+        clear = cache.clear_cache
+        vars(cached).update(cache_info=cache.cache_info, clear_cache=clear, cache_clear=clear)
+        vars(cached).update(cache_parameters=lambda: {"maxsize": limit, "typed": False})
+        return cached
 
     return decorate
 
 
-def _types(x: Any) -> Any:
-    """1 and 1.0 are equal, but make different arrays."""
-    return (type(x), *map(_types, x)) if isinstance(x, tuple) else type(x)
+class _Cache(abc.ABC):
+    """The state of one cached function. A pickled copy starts empty."""
+
+    def __init__(self, fn: Callable[..., Any], maxsize: int | None) -> None:
+        self._fn, self._maxsize, self._name = fn, maxsize, name_of(fn)
+        register_backend_cache(register(self), f"thunks.lru_cache of {self._name}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._fn, self._maxsize)
+
+    @abc.abstractmethod
+    def clear_cache(self) -> None: ...
+
+    def cache_clear(self) -> None:
+        """JAX's name for it."""
+        self.clear_cache()
 
 
-def _guarded(fn: Callable[..., Any], maxsize: int | None) -> Any:
-    table, name = Table(maxsize), name_of(fn)
+class _Plain(_Cache):
+    def __init__(self, fn: Callable[..., Any], maxsize: int | None) -> None:
+        self.call = functools.lru_cache(maxsize)(fn)
+        super().__init__(fn, maxsize)
 
-    @functools.wraps(fn)
-    def cached(*args: Any, **kwargs: Any) -> Any:
-        key = args, (*kwargs.items(),), _types((*args, *kwargs.values())), all_settings()
+    def cache_info(self) -> CacheInfo:
+        return CacheInfo(*self.call.cache_info())
+
+    def clear_cache(self) -> None:
+        self.call.cache_clear()
+
+
+class _Guarded(_Cache):
+    def __init__(self, fn: Callable[..., Any], maxsize: int | None) -> None:
+        self._table = Table(maxsize)
+        super().__init__(fn, maxsize)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        table, ran = self._table, []
+
+        def compute() -> Any:
+            ran.append(True)
+            return self._fn(*args, **kwargs)
+
+        key = args, (*kwargs.items(),), _spelling((*args, *kwargs.values())), settings()
         try:
             slot = table.get(key) or table.pending(key)
         except TypeError as error:
             raise TypeError(
-                f"{name}: lru_cache needs hashable arguments, but got an {error}. For arrays, use "
-                "thunks.memoize."
+                f"{self._name}: lru_cache needs hashable arguments, but got an {error}. For "
+                "arrays, use thunks.memoize."
             ) from None
-        ran = []
         try:
-            value = slot.get(lambda: ran.append(True) or fn(*args, **kwargs), name)  # type: ignore[func-returns-value]
+            value = slot.get(compute, self._name)
         finally:
             table.count(hit=not ran)
         if ran and not (jax.config.jax_check_tracer_leaks and holds_tracers(key)):  # type: ignore[attr-defined]
             table.put(key, slot)
         return value
 
-    vars(cached).update(cache_info=table.info, cache_clear=table.clear)
-    return cached
+    def cache_info(self) -> CacheInfo:
+        return self._table.info()
+
+    def clear_cache(self) -> None:
+        self._table.clear()
+
+
+def _spelling(x: Any) -> Hashable:
+    """What equality overlooks: 1 and 1.0 make different arrays, and so do 0.0 and -0.0."""
+    if isinstance(x, int | str):
+        return type(x)
+    if isinstance(x, tuple):
+        return type(x), *map(_spelling, x)
+    if isinstance(x, numbers.Number | np.generic):
+        return type(x), str(x)
+    if isinstance(x, frozenset):
+        return frozenset((item, _spelling(item)) for item in x)
+    if (params := getattr(type(x), "__dataclass_params__", None)) and params.eq:
+        fields = [field.name for field in dataclasses.fields(x) if field.compare]
+        return type(x), *(_spelling(getattr(x, name, None)) for name in fields)
+    return type(x)

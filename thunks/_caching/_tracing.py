@@ -1,110 +1,134 @@
 """Tracing the function behind `memoize`."""
 
-import functools
-import inspect
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import checkify
 
 from thunks._caching._computation import Computation, Store
 from thunks._caching._fingerprint import Fingerprint
-from thunks._compat import Aval, Tracer, communicates, eval_jaxpr, flatten, trace, vary_as
+from thunks._caching._origin import Origin, Statics
+from thunks._compat import Aval, Jaxpr, Tracer, communicates, eval_jaxpr, flatten, trace, vary_as
+from thunks._compat.equations import has_checks
+from thunks._compat.settings import under_current_settings
 from thunks._flat import Arrays, scatter, select
-from thunks._functions import name_of, without_partial
-from thunks._slot import holds_tracers
+from thunks._functions import name_of
 
 
-class Traced(NamedTuple):
+class Call(NamedTuple):
+    """A function, and all of its arguments but the values of their arrays."""
+
+    fn: Callable[..., Any]
+    tree: Any
+    avals: Sequence[Aval]
+    statics: Statics
+
+    def __call__(self, leaves: Arrays) -> Any:
+        args, kwargs = self.tree.unflatten(leaves)
+        given = {where: x for where, x, _ in self.statics}
+        kwargs |= {key: x for key, x in given.items() if isinstance(key, str)}
+        return self.fn(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
+
+
+class Program(NamedTuple):
+    jaxpr: Jaxpr
+    consts: list[Any]
+    out_tree: Any
+    seconds: float = 0  # that the trace took
+    on_host: Callable[..., Arrays] | None = None
+
+    @property
+    def closed_over(self) -> Arrays:
+        """The tracers among the constants."""
+        return [x for x in self.consts if isinstance(x, Tracer)]
+
+
+@dataclass(slots=True)
+class Traced:
+    """A computation, whose first arguments are the tracers that the function closes over."""
+
     computation: Computation
     out_tree: Any
+    has_checks: bool  # then the results are a `checkify.Error`, and the function's own
+    seconds: float
+    last_used: int = 0
 
-
-def closes_over_tracers(fn: Callable[..., Any], statics: object) -> bool:
-    """Whether a tracer is in reach of `fn`: in a closure, or in a global of its module."""
-    inner = inspect.unwrap(without_partial(fn))
-    return holds_tracers([fn, inner, statics], getattr(inner, "__globals__", {}).get("__name__"))
-
-
-def trace_call(
-    fn: Callable[..., Any],
-    store: Store,
-    tree: Any,
-    avals: Sequence[Aval],
-    statics: tuple[Any, ...],
-    result_shape: Any,
-) -> tuple[Traced, Arrays]:
-    """The computation, and the tracers that `fn` closes over. Those are its first operands."""
-    name = name_of(fn)
-
-    def call(leaves: Arrays) -> Any:
-        args, kwargs = tree.unflatten(leaves)
-        given = {where: x for where, x, _ in statics}
-        kwargs |= {key: x for key, x in given.items() if isinstance(key, str)}
-        return fn(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
-
-    partial = (repr(fn.args), repr(fn.keywords)) if isinstance(fn, functools.partial) else ()
-    hidden = _Structure(tree), statics, partial
-    if result_shape is not None:
-        if closes_over_tracers(fn, statics):
-            raise TypeError(
-                f"memoize: {name} closes over a traced value, which a function with a "
-                "result_shape cannot be keyed on. Pass the value as an argument."
-            )
-        return _on_host(name, call, store, avals, hidden, result_shape), []
-
-    out_trees = []
-
-    def flat(*leaves: Any) -> Arrays:
-        results, out_tree = jax.tree.flatten(call(leaves))
-        out_trees.append(out_tree)
+    def unflatten(self, leaves: Arrays) -> Any:
+        results = self.out_tree.unflatten(leaves)
+        if self.has_checks:
+            error, results = results
+            checkify.check_error(error)
         return results
 
+
+def trace_program(call: Call) -> Program:
+    name, start = name_of(call.fn), time.perf_counter()
     try:
-        jaxpr, consts = trace(flat, avals, prune=False)
+        program = _trace(lambda *leaves: call(leaves), call.avals)
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             f"memoize: JAX cannot trace {name}. If it uses NumPy, pass result_shape=; if it "
             "branches on an argument, list that in static_argnames."
         ) from error
-    if communicates(jaxpr) or any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in consts):
+    has_refs = any(isinstance(v.aval, jax.ref.AbstractRef) for v in program.jaxpr.invars)
+    if has_refs or communicates(program.jaxpr):
         raise TypeError(
             f"memoize: {name} uses a collective or a mutable reference, so its arguments do not "
             "determine its result. Move that out of the function."
         )
-    is_traced = [isinstance(x, Tracer) for x in consts]
-    if closed_over := select(consts, is_traced):
-        count, concrete = len(closed_over), [None if t else x for x, t in zip(consts, is_traced)]
-
-        def opened(*xs: Any, inner: Any = jaxpr) -> Arrays:
-            merged = [c if x is None else x for c, x in zip(concrete, scatter(xs, is_traced))]
-            return eval_jaxpr(inner, (), *merged, *xs[count:])
-
-        jaxpr, consts = trace(opened, [*map(jax.typeof, closed_over), *avals], prune=False)
-    computation = Computation(name, store, jaxpr, consts, Fingerprint(jaxpr, consts), hidden)
-    return Traced(computation, out_trees[0]), closed_over
+    return program._replace(seconds=time.perf_counter() - start)
 
 
-class _Structure(NamedTuple):
-    """A tree structure whose repr is ours, so that it stays the same between JAX versions."""
+def _trace(fn: Callable[..., Any], avals: Sequence[Aval]) -> Program:
+    out_trees = []
 
-    tree: Any
+    def flat(*leaves: Any) -> Arrays:
+        results, out_tree = flatten(fn(*leaves))
+        out_trees.append(out_tree)
+        return results
 
-    def __repr__(self) -> str:
-        if (node := self.tree.node_data()) is None:
-            return "*"
-        return f"{node[0].__name__}({node[1]!r}, {[*map(_Structure, self.tree.children())]})"
+    return Program(*trace(flat, avals, prune=False), out_trees[0])
 
 
-def _on_host(
-    name: str,
-    call: Callable[[Arrays], Any],
-    store: Store,
-    avals: Sequence[Aval],
-    hidden: Any,
-    result_shape: Any,
+def prepare(
+    call: Call, program: Program, store: Store, version: str | None, residuals: bool
 ) -> Traced:
+    """Makes a program ready to be looked up in `store`."""
+    jaxpr, consts, out_tree, seconds, on_host = program
+    is_traced = [isinstance(x, Tracer) for x in consts]
+    avals = [*map(jax.typeof, select(consts, is_traced)), *call.avals]
+
+    def opened(*xs: Any) -> Any:
+        merged = [c if x is None else x for c, x in zip(program.consts, scatter(xs, is_traced))]
+        results = eval_jaxpr(program.jaxpr, (), *merged, *xs[sum(is_traced) :])
+        return program.out_tree.unflatten(results)
+
+    if is_checked := has_checks(jaxpr):  # a failed check is stored, and so fails on a hit too
+        jaxpr, consts, out_tree, *_ = _trace(checkify.checkify(opened), avals)
+    elif any(is_traced):
+        jaxpr, consts, *_ = _trace(opened, avals)
+
+    out_avals: list[Aval] = [v.aval for v in jaxpr.outvars]
+    if on_host:
+        types = [[(a.shape, str(a.dtype)) for a in xs] for xs in (avals, out_avals)]
+        (fingerprint := Fingerprint(types)).leave_out()
+    else:
+        fingerprint = Fingerprint(jaxpr, consts)
+    origin = Origin(
+        call.fn, version, call.tree, call.statics, fingerprint.is_opaque, [*avals, *out_avals]
+    )
+    name = name_of(call.fn)
+    c = Computation(name, store, jaxpr, consts, fingerprint, origin, residuals, on_host)
+    return Traced(c, out_tree, is_checked, seconds)
+
+
+def host_program(call: Call, result_shape: Any) -> Program:
+    """A callback to a function that JAX cannot trace."""
+    name, avals = name_of(call.fn), call.avals
     declared, out_tree = flatten(result_shape)
     if not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in declared):
         raise TypeError(
@@ -119,6 +143,7 @@ def _on_host(
         jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in declared
     ]
 
+    @under_current_settings
     def run(*leaves: Any) -> Arrays:
         results = out_tree.flatten_up_to(
             call([np.array(x, a.dtype) for x, a in zip(leaves, avals)])
@@ -134,7 +159,4 @@ def _on_host(
     def called_back(*leaves: Any) -> Arrays:
         return [vary_as(y, *avals) for y in jax.pure_callback(run, shapes, *leaves)]
 
-    jaxpr, consts = trace(called_back, avals)
-    fingerprint = Fingerprint([[(x.shape, str(x.dtype)) for x in xs] for xs in (avals, shapes)])
-    fingerprint.leave_out()
-    return Traced(Computation(name, store, jaxpr, consts, fingerprint, hidden, run), out_tree)
+    return Program(*trace(called_back, avals), out_tree, on_host=run)
