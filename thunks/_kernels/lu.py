@@ -1,0 +1,144 @@
+"""LU factors, with their solves and their inverse."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from thunks._kernels import native
+from thunks._kernels.matrices import identity_like, shared_axes, with_shared_as_rows
+from thunks._kernels.portable import lu as portable
+from thunks._kernels.portable.products import is_tiny
+from thunks._kernels.primitive import kernel
+from thunks._kernels.substitution import solve_triangular
+from thunks._kernels.target import target
+
+
+class LUFactors(NamedTuple):
+    """A[permutation] = L U, with the same pivots as LAPACK's."""
+
+    columns: Array  # the transpose of `packed`
+    diagonal: Array  # of U
+    pivots: Array
+    permutation: Array
+
+    @staticmethod
+    def of(a: Array) -> "LUFactors":
+        return LUFactors(*getrf(a))
+
+    @property
+    def packed(self) -> Array:
+        """L under the diagonal, and U."""
+        return self.columns.mT
+
+    def solve(self, b: Array, *, transpose: bool = False) -> Array:
+        """A⁻¹ b or A⁻ᵀ b."""
+        return getrs(self.columns, self.pivots, self.permutation, b, transpose=transpose)
+
+    def inverse(self) -> Array:
+        return getri(self.columns, self.pivots, self.permutation).mT
+
+    def signed_diagonal(self) -> Array:
+        """Numbers whose product is the determinant."""
+        rows = lax.broadcasted_iota(self.pivots.dtype, self.pivots.shape, self.pivots.ndim - 1)
+        return jnp.where(self.pivots == rows, self.diagonal, -self.diagonal)
+
+    def slogdet(self) -> tuple[Array, Array]:
+        d = self.signed_diagonal()
+        is_singular = (d == 0).any(-1)
+        sign, logarithm = jnp.sign(d).prod(-1), jnp.log(abs(d)).sum(-1)
+        return jnp.where(is_singular, 0, sign), logarithm
+
+
+class RankRevealingFactors(NamedTuple):
+    """A[rows][:, columns] = L D U, where L and U have a unit diagonal and no entry above 1.
+
+    So the small entries of D come last, at any rank. Call that A = X D Y.
+    """
+
+    packed: Array
+    rows: Array
+    columns: Array
+    sign: Array  # det(X Y)
+
+    @staticmethod
+    def of(a: Array) -> "RankRevealingFactors":
+        return RankRevealingFactors(*getc2(a))
+
+    @property
+    def diagonal(self) -> Array:
+        return jnp.diagonal(self.packed, axis1=-2, axis2=-1)
+
+    def reduce(self, b: Array) -> Array:
+        """X⁻¹ b Y⁻¹."""
+        b = self._divide(portable.take_rows(b, self.rows), lower=True, transpose=False)
+        return self._divide(portable.take_rows(b.mT, self.columns), lower=False, transpose=True).mT
+
+    def reduce_transposed(self, b: Array) -> Array:
+        """X⁻ᵀ b Y⁻ᵀ."""
+        b = self._divide(b.mT, lower=False, transpose=False)
+        b = self._divide(portable.take_rows(b, self.columns, undo=True).mT, True, True)
+        return portable.take_rows(b, self.rows, undo=True)
+
+    def _divide(self, b: Array, lower: bool, transpose: bool) -> Array:
+        return solve_triangular(self.packed, b, lower, transpose=transpose, unit_diagonal=True)
+
+
+def _indices(a: Array) -> Array:
+    return jnp.zeros(a.shape[:-1], "int32")
+
+
+@kernel(2, like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)))
+def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
+    return portable.factor(a)
+
+
+@getrf.defnative
+def _(a: Array) -> Any:
+    n = a.shape[-1]
+    results = [((n, n), a.dtype), ((n,), a.dtype), ((n,), "int32"), ((n,), "int32")]
+    return native.call("getrf", [a.mT], results, overwrite={0: 0})
+
+
+@kernel(2, 1, 1, 2, linear_in=((3,),), like=lambda *operands, transpose: operands[3])
+def getrs(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool) -> Array:
+    return portable.solve(columns, permutation, b, transpose=transpose)
+
+
+@getrs.defnative
+def _(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool) -> Any:
+    def solve(b: Array, rows: bool) -> Array:
+        operands, results = [columns, pivots, b], [(b.shape[-2:], b.dtype)]
+        return native.call(
+            "getrs", operands, results, overwrite={2: 0}, rows=rows, transpose=transpose
+        )[0]
+
+    if is_tiny(columns) or (shared_axes(columns, b) and target().is_partitioned):
+        return NotImplemented
+    if shared_axes(columns, b):
+        return with_shared_as_rows(lambda b: solve(b, True), columns, b.mT).mT
+    return solve(b, False)
+
+
+@getrs.deftranspose(3)
+def _(dx: Array, *operands: Any, transpose: bool) -> Array:
+    return getrs(*operands[:3], dx, transpose=not transpose)
+
+
+@kernel(2, 1, 1, like=lambda columns, *_: columns)
+def getri(columns: Array, pivots: Array, permutation: Array) -> Array:
+    """A⁻ᵀ."""
+    eye = identity_like(columns) + jnp.zeros_like(columns)
+    return portable.solve(columns, permutation, eye, transpose=False).mT
+
+
+@getri.defnative
+def _(columns: Array, pivots: Array, permutation: Array) -> Any:
+    results = [(columns.shape[-2:], columns.dtype)]
+    return native.call("getri", [columns, pivots], results, overwrite={0: 0})
+
+
+@kernel(2, like=lambda a: (a, _indices(a), _indices(a), a.sum((-2, -1))))
+def getc2(a: Array) -> tuple[Array, Array, Array, Array]:
+    """There is no native one: LAPACK's perturbs the small pivots, which are the ones that matter."""
+    return portable.pivot_completely(a)  # type: ignore[no-any-return]

@@ -1,0 +1,91 @@
+// The Cholesky factor and what is computed from it. Fortran sees L as U = Lᵀ, and Uᴴ U = conj(A).
+#include "kernel.h"
+
+namespace thunks {
+namespace {
+
+// The factor of the Hermitian part of A, and its diagonal.
+template <class T> void potrf(Call& call) {
+  auto l = call.result<T>(0, 0), diagonal = call.result<T>(1);
+  int n = l.rows, info = 0;
+  below_diagonal(n, [=](int i, int j) {
+    l(i, j) = (l(i, j) + conjugate(l(j, i))) * Real<T>(0.5);
+    l(j, i) = 0;
+  });
+  for (int i = 0; i < n; ++i) l(i, i) = std::real(l(i, i));
+  fortran<T>("potrf", 'U', n, l.data, n, &info);
+  for (int i = 0; i < n; ++i) {
+    diagonal[i] = l(i, i);
+    info |= !(std::real(l(i, i)) > 0);  // OpenBLAS takes NaN for a positive pivot
+  }
+  if (info) {
+    call.fail();
+    keep_triangle(l, true);
+  }
+}
+THUNKS_KERNEL(potrf);
+
+template <class T> void potri(Call& call) {
+  auto z = call.result<T>(0, 0);
+  int info = 0;
+  fortran<T>("potri", 'U', z.rows, z.data, z.rows, &info);
+  if (info) return call.fail();
+  mirror(z, true);
+}
+THUNKS_KERNEL(potri);
+
+// A X = B, which Fortran sees as Xᵀ Uᴴ U = Bᵀ. With `rows`, the buffers hold Bᵀ and Xᵀ.
+template <class T> void potrs(Call& call) {
+  auto l = call.operand<T>(0), x = call.result<T>(0, 1);
+  int n = l.rows, info = 0;
+  bool is_vector = x.size() == n;
+  if (!is_vector && !call.flag("rows")) {
+    for (char op : {'N', 'C'})
+      fortran<T>("trsm", 'R', 'U', op, 'N', x.cols, n, T(1), l.data, n, x.data, x.cols);
+    return;
+  }
+  auto conjugate_x = [=] {
+    if constexpr (is_complex<T>) std::transform(x.data, x.data + x.size(), x.data, conjugate<T>);
+  };
+  conjugate_x();
+  if (is_vector)
+    for (char op : {'C', 'N'}) fortran<T>("trsv", 'U', op, 'N', n, l.data, n, x.data, 1);
+  else
+    fortran<T>("potrs", 'U', n, x.rows, l.data, n, x.data, n, &info);
+  conjugate_x();
+}
+THUNKS_KERNEL(potrs);
+
+// The sweep of portable/cholesky.py in place, for U. With H half of U's gradient,
+//   G₁₂ = U₁₁⁻¹ (H₁₂ - U₁₂ G₂₂)    G₁₁ = U₁₁⁻¹ S U₁₁⁻ᴴ,
+// where S mirrors the upper triangle of (H₁₁ - U₁₂ G₁₂ᴴ) U₁₁ᴴ.
+template <class T> void potrf_pullback(Call& call) {
+  auto u = call.operand<T>(0), g = call.result<T>(0, 1);
+  int n = u.rows, block = std::clamp(n / 128 * 16, 32, 256);
+  T one = 1, half = 0.5;
+  for (int start = (n - 1) / block * block; start >= 0; start -= block) {
+    int size = std::min(block, n - start), stop = start + size, rest = n - stop;
+    T *u11 = &u(start, start), *g11 = &g(start, start);
+    for (int i = start; i < stop; ++i)
+      for (int j = start; j < stop; ++j) g(i, j) = j <= i ? g(i, j) * Real<T>(0.5) : 0;
+    if (rest) {
+      T *u12 = &u(stop, start), *g12 = &g(stop, start);
+      fortran<T>(is_complex<T> ? "hemm" : "symm", 'R', 'U', size, rest, -one, &g(stop, stop), n,
+                 u12, n, half, g12, n);
+      fortran<T>("trsm", 'L', 'U', 'N', 'N', size, rest, one, u11, n, g12, n);
+      fortran<T>("gemm", 'N', 'C', size, size, rest, -one, u12, n, g12, n, one, g11, n);
+    }
+    fortran<T>("trmm", 'R', 'U', 'C', 'N', size, size, one, u11, n, g11, n);
+    for (int i = start; i < stop; ++i) {
+      for (int j = start; j < i; ++j) g(j, i) = conjugate(g(i, j));
+      g(i, i) = std::real(g(i, i));
+    }
+    fortran<T>("trsm", 'L', 'U', 'N', 'N', size, size, one, u11, n, g11, n);
+    fortran<T>("trsm", 'R', 'U', 'C', 'N', size, size, one, u11, n, g11, n);
+  }
+  mirror(g, true);
+}
+THUNKS_KERNEL(potrf_pullback);
+
+}  // namespace
+}  // namespace thunks

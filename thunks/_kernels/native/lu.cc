@@ -1,0 +1,82 @@
+// LU factors and what is computed from them. The factors are stored by columns, as Fortran's.
+#include "kernel.h"
+
+namespace thunks {
+namespace {
+
+// Pivots count from 0, as JAX's do. They are part of a pytree, so anything may have changed them.
+bool are_in_range(Matrix<int> pivots) {
+  return std::all_of(pivots.data, pivots.data + pivots.cols,
+                     [=](int p) { return 0 <= p && p < pivots.cols; });
+}
+
+// Applies the exchanges to n lines, where entry k of line i is data[i * stride + k].
+template <class T> void exchange(T* data, Index stride, Matrix<int> pivots, bool backward) {
+  for (int step = 0, n = pivots.cols; step < n; ++step) {
+    int i = backward ? n - 1 - step : step;
+    if (pivots[i] != i)
+      std::swap_ranges(data + i * stride, data + (i + 1) * stride, data + pivots[i] * stride);
+  }
+}
+
+// A zero pivot is no failure: the factors are right, and the determinant is zero.
+template <class T> void getrf(Call& call) {
+  auto lu = call.result<T>(0, 0), diagonal = call.result<T>(1);
+  auto pivots = call.result<int>(2), permutation = call.result<int>(3);
+  int n = lu.rows, info = 0;
+  auto factorize = [&] { fortran<T>("getrf", n, n, lu.data, n, pivots.data, &info); };
+  if (n < 100) factorize();  // which OpenBLAS does on one thread
+  else on_large_stack(factorize);
+  for (int i = 0; i < n; ++i) diagonal[i] = lu(i, i), permutation[i] = i, --pivots[i];
+  if (!are_in_range(pivots)) return call.fail();
+  exchange(permutation.data, 1, pivots, false);
+}
+THUNKS_KERNEL(getrf);
+
+// A X = B or Aᵀ X = B, solved from the right for Xᵀ. With `rows`, the buffers hold Bᵀ and Xᵀ.
+template <class T> void getrs(Call& call) {
+  auto lu = call.operand<T>(0), x = call.result<T>(0, 2);
+  auto pivots = call.operand<int>(1);
+  if (!are_in_range(pivots)) return call.fail();
+  bool rows = call.flag("rows"), transpose = call.flag("transpose");
+  int n = lu.rows;
+  auto permute = [&] {
+    if (!rows) return exchange(x.data, x.cols, pivots, transpose);
+    for (int i = 0; i < x.rows; ++i) exchange(&x(i, 0), 1, pivots, transpose);
+  };
+  if (!transpose) permute();
+  for (bool lower : {!transpose, transpose}) {
+    char half = lower ? 'L' : 'U', diagonal = lower ? 'U' : 'N';
+    if (x.size() == n)
+      fortran<T>("trsv", half, transpose ? 'T' : 'N', diagonal, n, lu.data, n, x.data, 1);
+    else
+      fortran<T>("trsm", rows ? 'L' : 'R', half, transpose == rows ? 'T' : 'N', diagonal, x.cols,
+                 x.rows, T(1), lu.data, n, x.data, x.cols);
+  }
+  if (transpose) permute();
+}
+THUNKS_KERNEL(getrs);
+
+// Solves Z L = U⁻¹ in place, as LAPACK's getri does, but in panels wide enough for a fast gemm.
+template <class T> void getri(Call& call) {
+  auto z = call.result<T>(0, 0);
+  auto pivots = call.operand<int>(1);
+  int n = z.rows, block = std::min(n, std::clamp(n / 128 * 16, 64, 256)), info = 0;
+  fortran<T>("trtri", 'U', 'N', n, z.data, n, &info);
+  if (info || !are_in_range(pivots)) return call.fail();
+  Matrix<T> l{call.scratch<T>(Index(block) * n), block, n};
+  for (int start = (n - 1) / block * block; start >= 0; start -= block) {
+    int size = std::min(block, n - start), stop = start + size;
+    for (int j = start; j < stop; ++j)
+      for (int i = j + 1; i < n; ++i) l(j - start, i) = z(j, i), z(j, i) = 0;
+    if (stop < n)
+      fortran<T>("gemm", 'N', 'N', n, size, n - stop, T(-1), &z(stop, 0), n, &l(0, stop), n, T(1),
+                 &z(start, 0), n);
+    fortran<T>("trsm", 'R', 'L', 'N', 'U', n, size, T(1), &l(0, start), n, &z(start, 0), n);
+  }
+  exchange(z.data, n, pivots, true);
+}
+THUNKS_KERNEL(getri);
+
+}  // namespace
+}  // namespace thunks

@@ -1,0 +1,71 @@
+"""The QR factors of a tall matrix."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from thunks._kernels import native
+from thunks._kernels.matrices import shared_axes, with_shared_as_rows
+from thunks._kernels.portable import qr as portable
+from thunks._kernels.primitive import kernel
+from thunks._kernels.target import target
+
+
+class QRFactors(NamedTuple):
+    """A = Q R, where Q is m x n and is kept as Householder reflectors."""
+
+    columns: Array  # the transpose of the reflectors and R, packed in one matrix
+    tau: Array
+
+    @staticmethod
+    def of(a: Array) -> "QRFactors":
+        return QRFactors(*geqrf(a))
+
+    @property
+    def r(self) -> Array:
+        return jnp.triu(self.columns[..., : self.tau.shape[-1]].mT)
+
+    def project(self, b: Array) -> Array:
+        """Qᴴ b."""
+        return ormqr(*self, b, adjoint=True)[..., : self.tau.shape[-1], :]
+
+    def embed(self, x: Array) -> Array:
+        """Q x."""
+        n, m = self.columns.shape[-2:]
+        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, m - n), (0, 0)])
+        return ormqr(*self, padded, adjoint=False)
+
+
+@kernel(2, like=lambda a: (a.mT, a.sum(-2)))
+def geqrf(a: Array) -> tuple[Array, Array]:
+    columns, tau = jnp.linalg.qr(a, mode="raw")
+    return columns, tau
+
+
+@geqrf.defnative
+def _(a: Array) -> Any:
+    m, n = a.shape[-2:]
+    return native.call("geqrf", [a.mT], [((n, m), a.dtype), ((n,), a.dtype)], overwrite={0: 0})
+
+
+@kernel(2, 1, 2, linear_in=((2,),), like=lambda columns, tau, b, adjoint: b)
+def ormqr(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Array:
+    """The product with the square Q, or with its adjoint."""
+    return portable.multiply(columns, tau, b, adjoint=adjoint)
+
+
+@ormqr.defnative
+def _(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Any:
+    def multiply(rows: Array) -> Array:
+        operands, results = [columns, tau, rows], [(rows.shape[-2:], rows.dtype)]
+        return native.call("ormqr", operands, results, overwrite={2: 0}, adjoint=adjoint)[0]
+
+    if shared_axes(columns, b) and target().is_partitioned:
+        return NotImplemented
+    return with_shared_as_rows(multiply, columns, b.mT).mT
+
+
+@ormqr.deftranspose(2)
+def _(dy: Array, columns: Array, tau: Array, _: Any, *, adjoint: bool) -> Array:
+    return ormqr(columns, tau, dy.conj(), adjoint=not adjoint).conj()
