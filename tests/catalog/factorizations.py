@@ -1,6 +1,26 @@
 """The ops that rest on Cholesky, LU or QR factors."""
 
+from thunks import linalg
+
 OPS = {
     "gaussian_logpdf": "n n P", "solve_pd": "P nk", "logdet_pd": "P", "inv_pd": "P",
-    "cholesky": "P", "solve": "A nk", "det": "nn", "least_squares": "nk nm",
+    "cholesky": "P", "Cholesky": "P nk n", "solve": "A nk", "inv": "A", "slogdet": "A",
+    "LU": "A nk", "det": "nn", "least_squares": "nk nm", "pinv": "nk",
 }  # fmt: skip
+
+
+def Cholesky(a, b, x):
+    """Every method, in results that all have the whole batch."""
+    k = linalg.Cholesky(a)
+    scalar = k.gaussian_logpdf(x, 1) + k.quad(x)
+    y = k.solve(b) + (k.factor + k.inverse()).sum(-1, keepdims=True).reshape(
+        (1,) * (b.ndim - a.ndim) + a.shape[:-1] + (1,)
+    )
+    return y, scalar
+
+
+def LU(a, b):
+    lu = linalg.LU(a)
+    sign, logarithm = lu.slogdet()
+    y = (sign * logarithm.astype(a.dtype))[..., None, None] * lu.inverse().sum(-1, keepdims=True)
+    return lu.solve(b) + lu.solve(b, "C") + y.reshape((1,) * (b.ndim - a.ndim) + y.shape)

@@ -4,52 +4,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from thunks._kernels.branches import repair
 from thunks._kernels.matrices import adjoint, identity_like
-from thunks._kernels.products import matmul, pad_columns, panels
+from thunks._kernels.products import matmul
+from thunks._kernels.qr import QRFactors
+from thunks._kernels.spectral import svd
 from thunks._kernels.substitution import solve_triangular
-from thunks.linalg._common import peak
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first
 
 
-class _Reflectors(NamedTuple):
-    """Q, as a product of one I - Y T Yᴴ for each panel of its columns. It is never formed."""
-
-    panels: list[tuple[Array, Array]]  # Yᵀ and T
-
-    @staticmethod
-    def of(packed: Array, tau: Array) -> "_Reflectors":
-        """From LAPACK's vectors: T = (I + diag(τ) strict_upper(Yᴴ Y))⁻¹ diag(τ)."""
-
-        def panel(p: slice) -> tuple[Array, Array]:
-            rows, scale = packed[..., p, :], tau[..., p, None]
-            ones = jnp.eye(rows.shape[-2], rows.shape[-1], p.start, rows.dtype)
-            y = jnp.triu(rows, p.start + 1) + jnp.broadcast_to(ones, rows.shape)
-            coupling = scale * matmul(y.conj(), y.mT)
-            diagonal = scale * identity_like(coupling)
-            return y, solve_triangular(coupling, diagonal, False, unit_diagonal=True)
-
-        return _Reflectors([*map(panel, panels(tau.shape[-1]))])
-
-    def project(self, b: Array) -> Array:
-        """The first n rows of Qᴴ b."""
-        for y, t in self.panels:
-            b -= matmul(y.mT, matmul(adjoint(t), matmul(y.conj(), b)))
-        return b[..., : sum(t.shape[-1] for _, t in self.panels), :]
-
-    def embed(self, x: Array) -> Array:
-        """Q times x, padded with zeros."""
-        x = pad_columns(x.mT, 0, self.panels[0][0].shape[-1] - x.shape[-2]).mT
-        for y, t in reversed(self.panels):
-            x -= matmul(y.mT, matmul(t, matmul(y.conj(), x)))
-        return x
-
-
 class _Columns(NamedTuple):
-    """The same for a Q that is at hand."""
+    """What `QRFactors` does, for a Q that is at hand."""
 
     qh: Array
 
@@ -72,31 +40,34 @@ class Pseudoinverse(NamedTuple):
     """A⁺ = left @ Qᴴ."""
 
     left: Array
-    q: _Reflectors | _Columns
+    q: QRFactors | _Columns
     cut: _Cut | None
 
     @staticmethod
-    def of(a: Array, rcond: Array) -> "Pseudoinverse":
-        """R⁻¹ serves when it proves that no singular value is under the cutoff; else R's SVD."""
-        if (n := a.shape[-1]) <= LARGEST_SVD:
+    def of(a: Array, rcond: Array, *, with_cut: bool) -> "Pseudoinverse":
+        """Drops the singular values under `rcond`, of shape (..., 1, 1), times the largest.
+
+        R⁻¹ serves when it proves that there is none; else R's SVD. Only `across_cut` needs the cut.
+        """
+        if a.shape[-1] in range(LARGEST_SVD + 1):
             left, cut = _by_svd(a, rcond)
-            eye = identity_like(left) + jnp.zeros_like(left)
-            return Pseudoinverse(left, _Columns(adjoint(cut.u)), cut._replace(u=eye))
-        packed, tau = jnp.linalg.qr(a, mode="raw")
-        r = jnp.triu(packed[..., :n].mT)
-        r_inverse, scale = solve_triangular(r, identity_like(r), lower=False), peak(r)
-        norms = (
+            reduced = cut._replace(u=identity_like(left) + jnp.zeros_like(left))
+            return Pseudoinverse(left, _Columns(adjoint(cut.u)), reduced if with_cut else None)
+        q = QRFactors.of(a)
+        r = q.r
+        r_inverse = solve_triangular(r, identity_like(r), lower=False)
+        scale = abs(r).max((-2, -1), keepdims=True).astype(a.dtype)
+        size, inverse_size = (
             jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) for x in (r / scale, r_inverse * scale)
         )
-        doubtful = ~(next(norms) * next(norms) * rcond < 1)
 
-        def by_svd() -> tuple[Array, _Cut]:
+        def by_svd() -> tuple[Array, _Cut | None]:
             left, cut = _by_svd(r, rcond)
-            return matmul(left, adjoint(cut.u)), cut
+            return matmul(left, adjoint(cut.u)), cut if with_cut else None
 
-        no_cut = jax.tree.map(jnp.zeros_like, _Cut(r, r.real, r))
-        left, cut = repair((r_inverse, no_cut), doubtful, by_svd)
-        return Pseudoinverse(left, _Reflectors.of(packed, tau), cut)
+        no_cut = jax.tree.map(jnp.zeros_like, _Cut(r, r, r)) if with_cut else None
+        left, held = repair((r_inverse, no_cut), ~(size * inverse_size * rcond < 1), by_svd)
+        return Pseudoinverse(left, q, held)
 
     def apply(self, b: Array, transposed: bool) -> Array:
         """A⁺ b, or (A⁺)ᵀ b."""
@@ -116,16 +87,17 @@ class Pseudoinverse(NamedTuple):
 
         def solve() -> Array:
             c = matmul(matmul(adjoint(u), self.q.project(g)), adjoint(vh))
-            change = ratios * (ratios * c + adjoint(c)) / (1 - ratios**2)
+            change = ratios * (ratios * c + adjoint(c)) / (1 - ratios * ratios)
             return g + self.q.embed(matmul(matmul(u, change), vh))
 
-        return repair(g, ratios.any((-2, -1), keepdims=True), solve)
+        return repair(g, (ratios != 0).any((-2, -1), keepdims=True), solve)
 
 
 def _by_svd(a: Array, rcond: Array) -> tuple[Array, _Cut]:
     """V S⁺, and the cut."""
-    u, s, vh = lax.linalg.svd(a, full_matrices=False)
-    is_kept = ((s > 0) & (s >= rcond * s[..., :1])) | jnp.isnan(s)
+    u, s, vh = svd(a)
+    is_kept = ((s > 0) & (s >= rcond[..., 0] * s[..., :1])) | jnp.isnan(s)
     kept = jnp.where(is_kept, s, jnp.inf)[..., None, :]
     ratios = jnp.where(is_kept, 0, s)[..., None] / kept
-    return adjoint(vh) / kept, _Cut(u, ratios + ratios.mT, vh)
+    left = adjoint(vh) * (1 / kept).astype(a.dtype)
+    return left, _Cut(u, (ratios + ratios.mT).astype(a.dtype), vh)

@@ -1,102 +1,133 @@
-"""The determinant, with first and second derivatives at any rank."""
+"""The determinant, with derivatives to third order at any rank."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.branches import repair
+from thunks._kernels.lu import LUFactors, RankRevealingFactors
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import matmul
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp
-from thunks.linalg._common import add_to_diagonal, diagonal, square
-from thunks.linalg._solve import LU
+from thunks.linalg._common import add_to_diagonal, square
+from thunks.linalg._lu import LU
+from thunks.linalg._solve import factorize
+from thunks.linalg._wide import all_but_one, join, product
+
+ORDER = 3  # of the derivatives that hold at any rank, and of the block that is expanded by minors
 
 
-def _is_normal(x: Array) -> Array:
-    return jnp.isfinite(x) & (abs(x) >= jnp.finfo(x.dtype).tiny)
-
-
-def _from_factors(lu: LU) -> Array:
-    rows = lax.broadcasted_iota(lu.pivots.dtype, lu.pivots.shape, lu.pivots.ndim - 1)
-    d = jnp.where(lu.pivots == rows, 1, -1) * diagonal(lu.packed)
-    product = d.prod(-1)  # which may overflow or underflow on its way
-    by_logarithms = jnp.sign(d).prod(-1) * jnp.exp(jnp.log(abs(d)).sum(-1))
-    return jnp.where(_is_normal(product), product, jnp.where((d == 0).any(-1), 0, by_logarithms))
+def _from_factors(factors: LUFactors) -> Array:
+    return join(*product(factors.signed_diagonal()))
 
 
 @custom_vjp(name="det")
-def _det(a: Array, *, lu: LU) -> Array:
-    return _from_factors(lu)
+def _det(a: Array, *, factors: LUFactors) -> Array:
+    return _from_factors(factors)
 
 
 # ẏ = Σ C ∘ Ȧ, where C is the matrix of cofactors.
 @_det.defrule
-def _det_rule(a: Array, *, lu: LU) -> tuple[Array, Pullback]:
-    return _det(a, lu=lu), lambda dy: (dy[..., None, None] * _cofactors(a, lu=lu),)
+def _det_rule(a: Array, *, factors: LUFactors) -> tuple[Array, Pullback]:
+    def pullback(dy: Array) -> tuple[Array]:
+        if a.shape[-1] > ORDER:
+            return (dy[..., None, None] * _cofactors(a, factors=factors),)
+        return (dy[..., None, None] * _nan_unless_finite(a) * _by_minors(a),)
+
+    return _det(a, factors=factors), pullback
 
 
-def _all_but_one(s: Array) -> Array:
-    """The product of all the other entries along the last axis, without dividing."""
-    ones = jnp.ones_like(s[..., :1])
-    before = jnp.cumprod(jnp.concatenate([ones, s[..., :-1]], -1), -1)
-    return before * lax.cumprod(jnp.concatenate([s[..., 1:], ones], -1), s.ndim - 1, reverse=True)
+def _nan_unless_finite(a: Array) -> Array:
+    return jnp.where(jnp.isfinite(a).all((-2, -1), keepdims=True), 1, jnp.nan).astype(a.dtype)
 
 
-def _rotations(a: Array) -> tuple[Array, Array, Array, Array]:
-    """A = U S Vᴴ gives C(A) = det(U Vᴴ) conj(U) C(S) conj(Vᴴ)."""
-    u, s, vh = jnp.linalg.svd(a, full_matrices=False)
-    return jnp.linalg.det(matmul(u, vh))[..., None, None], u.conj(), s, vh.conj()
+def _by_minors(a: Array) -> Array:
+    """The cofactors of up to 3 rows, as polynomials. Minors this small gain nothing by pivots."""
+    if a.shape[-1] < 2:
+        return jnp.ones_like(a)
+    if a.shape[-1] == 2:
+        return jnp.where(identity_like(a) != 0, a, -a)[..., ::-1, ::-1]
+
+    def minor(i: int, j: int) -> Array:
+        (p, q), (r, s) = ([a[..., (i + k) % 3, (j + l) % 3] for l in (1, 2)] for k in (1, 2))
+        return p * s - q * r
+
+    return jnp.stack([jnp.stack([minor(i, j) for j in range(3)], -1) for i in range(3)], -2)
 
 
-@custom_vjp(name="cofactors")
-def _cofactors(a: Array, *, lu: LU) -> Array:
-    """det(A) A⁻ᵀ is accurate however close A is to singular, until it divides by zero."""
-    y = _from_factors(lu)[..., None, None]
-    c = y * lu.solve(identity_like(a) + jnp.zeros_like(a)).mT
-    failed = ~(_is_normal(y) & jnp.isfinite(c).all((-2, -1), keepdims=True))
+@custom_vjp(name="det")
+def _cofactors(a: Array, *, factors: LUFactors) -> Array:
+    """det(A) A⁻ᵀ is accurate however close A is to singular, until a factor leaves the range.
 
-    def by_svd() -> Array:
-        phase, u, s, vh = _rotations(a)
-        return phase * matmul(u * _all_but_one(s)[..., None, :], vh)
+    Then A = X D Y gives C(A) = det(X Y) X⁻ᵀ C(D) Y⁻ᵀ.
+    """
+    y, z = _from_factors(factors)[..., None, None], factors.inverse().mT
+    is_normal = jnp.isfinite(y) & (abs(y) >= jnp.finfo(y.dtype).tiny)
+    failed = ~(is_normal & jnp.isfinite(z).all((-2, -1), keepdims=True))
 
-    return repair(c, failed, by_svd)
+    def at_any_rank() -> Array:
+        xdy = RankRevealingFactors.of(a)
+        c = all_but_one(xdy.diagonal) * xdy.sign[..., None] * _nan_unless_finite(a)[..., 0]
+        return xdy.reduce_transposed(add_to_diagonal(jnp.zeros_like(a), c))
+
+    return jnp.where(failed, 1, y) * repair(z, failed, at_any_rank)
 
 
-# At a diagonal S, let pᵢⱼ be the product of all s but sᵢ and sⱼ. A change B moves the cofactors by
-#   Ċᵢⱼ = -pᵢⱼ Bⱼᵢ  off the diagonal,  and  Ċᵢᵢ = Σₖ≠ᵢ pᵢₖ Bₖₖ.
-# This is the Hessian of det, so it is its own transpose.
+# Near A, the cofactors are det(X Y) X⁻ᵀ C(D + B) Y⁻ᵀ, where B = X⁻¹ (change of A) Y⁻¹. The
+# derivative of det(A) A⁻ᵀ would instead cancel as many digits as A's condition number has.
 @_cofactors.defrule
-def _cofactors_rule(a: Array, *, lu: LU) -> tuple[Array, Pullback]:
+def _cofactors_rule(a: Array, *, factors: LUFactors) -> tuple[Array, Pullback]:
     def pullback(dc: Array) -> tuple[Array]:
-        phase, u, s, vh = _rotations(a)
-        on_diagonal = identity_like(a) != 0
-        p = jnp.where(on_diagonal, 0, _all_but_one(jnp.where(on_diagonal, 1, s[..., None, :])))
-        b = matmul(matmul(u.mT, dc), vh.mT)
-        change = add_to_diagonal(-p * b.mT, (p * diagonal(b)[..., None, :]).sum(-1))
-        return (phase * matmul(matmul(u, change), vh),)
+        xdy = RankRevealingFactors.of(lax.stop_gradient(a))
 
-    return _cofactors(a, lu=lu), pullback
+        def cofactors(a: Array) -> Array:
+            c = _near_diagonal(xdy.diagonal, xdy.reduce(a - lax.stop_gradient(a)))
+            return xdy.sign[..., None, None] * xdy.reduce_transposed(c)
+
+        return jax.vjp(cofactors, a)[1](dc)  # type: ignore[no-any-return]
+
+    return _cofactors(a, factors=factors), pullback
 
 
-def _expand(a: Array, row: int, columns: list[int]) -> Array:
-    """Laplace's expansion: a polynomial, which JAX differentiates rightly everywhere."""
-    if len(columns) == 1:
-        return a[..., row, columns[0]]
-    minors = [a[..., row, j] * _expand(a, row + 1, [k for k in columns if k != j]) for j in columns]
-    return sum(minors[2::2], minors[0]) - sum(minors[3::2], minors[1])
+# Split M after all but its last three rows, which hold the smallest of D. With Z = M₁₁⁻¹ and the
+# Schur complement S = M₂₂ - M₂₁ Z M₁₂, nothing divides by those three:
+#   C(M)ᵀ = det(M₁₁) (det(S) diag(Z, 0) + [-Z M₁₂; I] C(S)ᵀ [-M₂₁ Z, I]).
+# To stay in range, M = W (D + B), where W makes M₁₁ the identity and has determinant 1.
+def _near_diagonal(d: Array, b: Array) -> Array:
+    """C(D + B), for a B whose value is zero."""
+    k = d.shape[-1] - ORDER
+    leading = jnp.where(d[..., :k] == 0, 1, d[..., :k])
+    mantissa, e = product(leading)
+    third = join(jnp.ones_like(mantissa), e // 3)
+    trailing = jnp.stack([third, third, join(mantissa, e - 2 * (e // 3))], -1)
+    w = jnp.concatenate([1 / leading, trailing], -1)[..., None]
+    m = add_to_diagonal(w * b, jnp.concatenate([jnp.ones_like(leading), trailing * d[..., k:]], -1))
+
+    m11 = LU(m[..., :k, :k])
+    z, (sign, logarithm) = m11.inverse(), m11.slogdet()
+    right, left = -matmul(z, m[..., :k, k:]), -matmul(m[..., k:, :k], z)
+    s = m[..., k:, k:] + matmul(m[..., k:, :k], right)
+    c, eye = _by_minors(s), identity_like(s) + jnp.zeros_like(s)
+    outer = matmul(matmul(jnp.concatenate([right, eye], -2), c.mT), jnp.concatenate([left, eye], -1))
+    inner = (s * c)[..., :1, :].sum(-1, keepdims=True) * z
+    adjugate = outer + jnp.pad(inner, [(0, 0)] * (z.ndim - 2) + [(0, ORDER)] * 2)
+    result = w * (sign * jnp.exp(logarithm).astype(sign.dtype))[..., None, None] * adjugate.mT
+
+    # With more than three zeros in D, the cofactors and their first two derivatives are zero. So
+    # is this power, and its later derivatives are not finite, which says that we do not know them.
+    is_flat = (d[..., k - 1] == 0)[..., None, None]
+    unknown = jnp.where(is_flat, (b.real + b.imag).sum((-2, -1), keepdims=True), 1) ** 2.5
+    return jnp.where(is_flat, unknown.astype(b.dtype), result)
 
 
 @op
 def det(a: ArrayLike) -> Array:
-    """The determinant. Its gradient is the matrix of cofactors, at any rank.
+    """The determinant of `a`. Its first three derivatives are right at any rank.
 
     >>> print(jax.grad(thunks.linalg.det)(jnp.diag(jnp.array([0.0, 2.0, 3.0, 4.0])))[0, 0])
     24.0
     """
     matrix = square("det", a)
-    if (n := matrix.shape[-1]) == 0:
-        return jnp.ones(matrix.shape[:-2], matrix.dtype)
-    if n in (1, 2, 3):
-        return _expand(matrix, 0, list(range(n)))
-    return _det(matrix, lu=LU.of(lax.stop_gradient(matrix)))
+    return _det(matrix, factors=factorize(matrix))

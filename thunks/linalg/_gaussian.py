@@ -1,65 +1,95 @@
-"""The log-density of the multivariate normal distribution."""
+"""The quadratic form rᴴ Σ⁻¹ r, and the log-density of the multivariate normal distribution.
+
+With Σ = L Lᴴ and the constant w = L⁻¹ r, the form is |w|², and α = Σ⁻¹ r is one more substitution.
+"""
 
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.products import matmul
 from thunks._op import Pullback, op
-from thunks._rules import custom_vjp
+from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg._cholesky import divide, factor, inverse, log_determinant
-from thunks.linalg._common import matrices
+from thunks.linalg._common import hermitian_part, matrices
+from thunks.linalg._factorization import residual
+from thunks.linalg._positive_definite import factorize, inverse
+
+_alpha = implicit(
+    lambda a, b, *, factors, w: factors.divide(w, by_adjoint=True),
+    residual,
+    linear_solve=lambda _, b, *, factors, transpose: factors.solve(b, transpose=transpose),
+    name="solve_pd",
+)
 
 
-def _forward(x: Array, mean: Array, cov: Array) -> tuple[Array, Array, Array, float]:
-    k = 1 if jnp.iscomplexobj(cov) else 0.5
-    l = factor(cov)
-    z = divide(l, (x - mean)[..., None])
-    distance = (z * z.conj()).real.sum((-2, -1))
-    return -k * (distance + log_determinant(l) + cov.shape[-1] * math.log(math.pi / k)), l, z, k
+def whiten(factors: CholeskyFactors, r: Array) -> Array:
+    return factors.divide(lax.stop_gradient(r)[..., None])
+
+
+def _squared_norm(w: Array) -> Array:
+    return (w * w.conj()).real.sum((-2, -1))
+
+
+def _k(x: Array) -> float:
+    return 1 if jnp.iscomplexobj(x) else 0.5
+
+
+def density(x: Array, form: Array, logdet: Array) -> Array:
+    """-k (rᴴ Σ⁻¹ r + log det Σ + n log(π / k)), with k = 1/2, or 1 if `x` is complex."""
+    return -_k(x) * (form + logdet + x.shape[-1] * math.log(math.pi / _k(x)))
+
+
+@custom_vjp(name="Cholesky.quad")
+def quad(a: Array, x: Array, *, factors: CholeskyFactors, w: Array) -> Array:
+    return _squared_norm(w)
+
+
+# Gₓ = 2 α and G_A = -α αᴴ. A batch that shares A is summed inside that product.
+@quad.defrule
+def _quad_rule(a: Array, x: Array, *, factors: CholeskyFactors, w: Array) -> tuple[Array, Pullback]:
+    def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
+        alpha = CachedThunk(lambda: _alpha(a, x[..., None], factors=factors, w=w))
+        weighted = CachedThunk(lambda: dy.astype(a.dtype)[..., None, None] * alpha().conj())
+        da = Thunk(lambda: matmul(-weighted(), alpha().mT, like=a))
+        return da, Thunk(lambda: 2 * weighted()[..., 0])
+
+    return quad(a, x, factors=factors, w=w), pullback
 
 
 @custom_vjp(name="gaussian_logpdf")
-def _logpdf(x: Array, mean: Array, cov: Array) -> Array:
-    return _forward(x, mean, cov)[0]
+def _logpdf(x: Array, mean: Array, cov: Array, *, factors: CholeskyFactors, w: Array) -> Array:
+    return density(w[..., 0], _squared_norm(w), factors.logdet())
 
 
-# With r = x - mean and k = 1/2, or 1 if complex:  y = -k (rᴴ Σ⁻¹ r + log det Σ + n log(π / k)).
-# All three share the solve α = Σ⁻¹ r:
-#   Gₓ = -2k α    Gₘ = 2k α    G_Σ = k (α αᴴ - Σ⁻¹).
-# When a batch shares Σ, both terms are summed over it before any n x n work.
+# Gₓ = -2k α    Gₘ = 2k α    G_Σ = k (α αᴴ - Σ⁻¹).
+# One rule for both terms lets the inverse take the factor's memory once α is known.
 @_logpdf.defrule
-def _logpdf_rule(x: Array, mean: Array, cov: Array) -> tuple[Array, Pullback]:
-    y, l, z, k = _forward(x, mean, cov)
-
+def _logpdf_rule(
+    x: Array, mean: Array, cov: Array, *, factors: CholeskyFactors, w: Array
+) -> tuple[Array, Pullback]:
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
-        weight = k * dy[..., None, None]
-        alpha = CachedThunk(lambda: divide(l, z, by_adjoint=True))
+        weight = _k(cov) * dy.astype(cov.dtype)[..., None, None]
+        r = (x - mean)[..., None]
+        alpha = CachedThunk(lambda: _alpha(hermitian_part(cov), r, factors=factors, w=w))
         weighted = CachedThunk(lambda: weight * alpha().conj())
 
         @Thunk
         def dcov() -> Array:
             total = weight.sum([i for i, n in enumerate(cov.shape[:-2]) if n == 1], keepdims=True)
-            return matmul(weighted(), alpha().mT, like=cov) - total * inverse(l).conj()
+            z = inverse("inv_pd")(cov, z=factors.inverse(after=alpha()))
+            return matmul(weighted(), alpha().mT, like=cov) - total * z.conj()
 
         return Thunk(lambda: -2 * weighted()[..., 0]), Thunk(lambda: 2 * weighted()[..., 0]), dcov
 
-    return y, pullback
+    return _logpdf(x, mean, cov, factors=factors, w=w), pullback
 
 
-@op
-def gaussian_logpdf(x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> Array:
-    """The log-density at `x` of the normal distribution with this mean and covariance.
-
-    `x` and `mean` broadcast against each other, and `mean` may be a scalar. If any argument is
-    complex, the distribution is the circularly symmetric complex normal.
-
-    >>> print(jax.grad(thunks.linalg.gaussian_logpdf)(jnp.array([1.0, 2.0]), 0.0, 4 * jnp.eye(2)))
-    [-0.25 -0.5 ]
-    """
+def gaussian_operands(name: str, x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> list[Array]:
+    """The last axes of `x` and `mean` broadcast against each other."""
     point, centre = jnp.asarray(x), jnp.asarray(mean)
 
     def axes(v: Array, other: Array) -> str:
@@ -67,11 +97,19 @@ def gaussian_logpdf(x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> Array:
         return "n" if not stretches else "_" * min(v.ndim, 1)
 
     mean_axes = axes(centre, point) if centre.ndim else ""
-    return _logpdf(
-        *matrices(
-            "gaussian_logpdf",
-            x=(point, axes(point, centre)),
-            mean=(centre, mean_axes),
-            cov=(cov, "nn"),
-        )
-    )
+    return matrices(name, x=(point, axes(point, centre)), mean=(centre, mean_axes), cov=(cov, "nn"))
+
+
+@op
+def gaussian_logpdf(x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> Array:
+    """The log-density at `x` of the normal distribution with this `mean` and covariance `cov`.
+
+    `x` and `mean` broadcast against each other, and `mean` may be a scalar. If any argument is
+    complex, the distribution is the circularly symmetric complex normal.
+
+    >>> print(jax.grad(thunks.linalg.gaussian_logpdf)(jnp.array([1.0, 2.0]), 0.0, 4 * jnp.eye(2)))
+    [-0.25 -0.5 ]
+    """
+    point, centre, matrix = gaussian_operands("gaussian_logpdf", x, mean, cov)
+    factors = factorize(matrix)
+    return _logpdf(point, centre, matrix, factors=factors, w=whiten(factors, point - centre))

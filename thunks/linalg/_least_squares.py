@@ -1,75 +1,124 @@
-"""The minimum-norm least-squares solution X = A⁺ B."""
+"""The pseudo-inverse A⁺, and the minimum-norm least-squares solution X = A⁺ B."""
 
 import functools
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._compat import vary_as
-from thunks._kernels.matrices import adjoint
+from thunks._flags import boolean
+from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul
+from thunks._kernels.pseudoinverse import Pseudoinverse
 from thunks._op import Pullback, op
-from thunks._rules import custom_vjp
+from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg._common import peak, solve_for
-from thunks.linalg._pseudoinverse import Pseudoinverse
+from thunks.linalg._common import hermitian_part, matrices, peak, solve_for
+
+Product = Callable[[Array], Array]
 
 
-@custom_vjp(name="least_squares")
-def _solve(a: Array, b: Array, *, pinv: Pseudoinverse, transposed: bool) -> Array:
-    return pinv.apply(b, transposed)
-
-
-# At fixed rank (Golub and Pereyra, 1973), with R = B - A X and the shared solve dB = A⁺ᵀ dX:
+# At fixed rank (Golub and Pereyra, 1973), with R = B - A X and dB = A⁺ᵀ dX:
 #   dA = -dB Xᵀ + conj(R) (A⁺ conj(dB))ᵀ + (A⁺ᵀ conj(X)) (dX - Aᵀ dB)ᴴ.
-# The second term vanishes at full row rank, and the third at full column rank. Every A⁺ is this
-# function again, on the same factors, so higher derivatives follow.
-@_solve.defrule
-def _solve_rule(
-    a: Array, b: Array, *, pinv: Pseudoinverse, transposed: bool
-) -> tuple[Array, Pullback]:
-    by_a = functools.partial(_solve, a, pinv=pinv, transposed=transposed)
-    by_transpose = functools.partial(_solve, a.mT, pinv=pinv, transposed=not transposed)
-    x = by_a(b)
-
-    def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
-        db = CachedThunk(lambda: by_transpose(dx))
-
-        @Thunk
-        def da() -> Array:
-            scale = 1 / peak(pinv.left)  # so that applying A⁺ twice cannot overflow
-            at_fixed_rank = (
-                matmul(-db(), x.mT, like=a)
-                + matmul((b - matmul(a, x)).conj() / scale, by_a(db().conj() * scale).mT, like=a)
-                + matmul(by_transpose(x.conj()), adjoint(dx - matmul(a.mT, db())), like=a)
-            )
-            return _across_cut(a, at_fixed_rank, pinv, transposed) if pinv.cut else at_fixed_rank
-
-        return da, db
-
-    return x, pullback
+# The second term vanishes at full row rank, and the third at full column rank.
+def _cotangent(
+    equation: tuple[Array, Array, Array],
+    dx: Array,
+    db: Array,
+    by: tuple[Product, Product],
+    factors: Pseudoinverse,
+    transposed: bool,
+) -> Array:
+    """dA, for the `equation` (A, X, B). `by` multiplies by A⁺ and by A⁺ᵀ."""
+    (a, x, b), (by_a, by_transpose) = equation, by
+    size = peak(factors.left).astype(a.dtype)  # so that applying A⁺ twice cannot overflow
+    down = (1 / size.real).astype(a.dtype)
+    da = (
+        matmul(-db, x.mT, like=a)
+        + matmul((b - matmul(a, x)).conj() * size, by_a(db.conj() * down).mT, like=a)
+        + matmul(by_transpose(x.conj() * down), adjoint(dx - matmul(a.mT, db)) * size, like=a)
+    )
+    if factors.cut is None:
+        return da
+    return _across_cut(a, da.conj(), factors=factors, transposed=transposed).conj()
 
 
 # The above is the gradient G₁ for the part of A that is kept. The dropped part, E = A - A A⁺ A,
 # turns the kept singular vectors too, so the whole gradient solves G - E Gᴴ A⁺ᴴ - A⁺ᴴ Gᴴ E = G₁.
-def _across_cut(a: Array, da: Array, pinv: Pseudoinverse, transposed: bool) -> Array:
-    # In shard_map, JAX differentiates a solve only if all its operands vary along the same axes.
-    a, pinv = jax.tree.map(lambda x: vary_as(x, jax.typeof(da)), (a, pinv))
-    by_a = functools.partial(_solve, a, pinv=pinv, transposed=transposed)
-    by_transpose = functools.partial(_solve, a.mT, pinv=pinv, transposed=not transposed)
+def _cut_residual(
+    g: Array, a: Array, g1: Array, *, factors: Pseudoinverse, transposed: bool
+) -> Array:
+    by_a, by_transpose = _products(a, factors, transposed)
+    e = a - matmul(a, by_a(a))
+    return g - matmul(e, adjoint(by_a(g))) - by_transpose(matmul(g.mT, e.conj())).conj() - g1
 
-    def system(g: Array) -> Array:
-        e = a - matmul(a, by_a(a))
-        return g - matmul(e, adjoint(by_a(g))) - by_transpose(matmul(g.mT, e.conj())).conj()
 
-    return lax.custom_linear_solve(
-        system,
-        da.conj(),
-        lambda _, g: pinv.across_cut(g, transposed),
-        lambda _, d: pinv.across_cut(d.conj(), transposed).conj(),
-    ).conj()
+def _solve_cut(
+    _: object, g1: Array, *, factors: Pseudoinverse, transposed: bool, transpose: bool = False
+) -> Array:
+    if transpose:
+        return factors.across_cut(g1.conj(), transposed).conj()
+    return factors.across_cut(g1, transposed)
+
+
+_across_cut = implicit(_solve_cut, _cut_residual, linear_solve=_solve_cut, name="least_squares")
+
+
+def _products(a: Array, factors: Pseudoinverse, transposed: bool) -> tuple[Product, Product]:
+    return (
+        functools.partial(_solve, a, factors=factors, transposed=transposed),
+        functools.partial(_solve, a.mT, factors=factors, transposed=not transposed),
+    )
+
+
+@custom_vjp(name="least_squares")
+def _solve(a: Array, b: Array, *, factors: Pseudoinverse, transposed: bool) -> Array:
+    """With `transposed`, the factors are those of Aᵀ."""
+    return factors.apply(b, transposed)
+
+
+@_solve.defrule
+def _solve_rule(
+    a: Array, b: Array, *, factors: Pseudoinverse, transposed: bool
+) -> tuple[Array, Pullback]:
+    x = _solve(a, b, factors=factors, transposed=transposed)
+
+    def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
+        by = _products(a, factors, transposed)
+        db = CachedThunk(lambda: by[1](dx))
+        return Thunk(lambda: _cotangent((a, x, b), dx, db(), by, factors, transposed)), db
+
+    return x, pullback
+
+
+@custom_vjp(name="pinv")
+def _pinv(a: Array, *, factors: Pseudoinverse) -> Array:
+    """Of a wide matrix, for which B = I is the smaller identity. The factors are those of Aᵀ."""
+    return factors.q.embed(adjoint(factors.left)).conj()
+
+
+@_pinv.defrule
+def _pinv_rule(a: Array, *, factors: Pseudoinverse) -> tuple[Array, Pullback]:
+    x = _pinv(a, factors=factors)
+
+    def pullback(dx: Array) -> tuple[Array]:
+        by = functools.partial(matmul, x), functools.partial(matmul, x.mT)
+        return (_cotangent((a, x, identity_like(x)), dx, by[1](dx), by, factors, True),)
+
+    return x, pullback
+
+
+def _factorize(name: str, tall: Array, cutoff: ArrayLike, is_given: bool) -> Pseudoinverse:
+    """A default cutoff drops only rounding error, which turns no singular vector."""
+    cutoff, batch = jnp.asarray(cutoff, tall.real.dtype), tall.shape[:-2]
+    try:
+        cutoff = jnp.broadcast_to(cutoff, batch)[..., None, None]
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {cutoff.shape}. Pass one number, or one for each matrix: {batch}."
+        ) from None
+    return Pseudoinverse.of(*lax.stop_gradient((tall, cutoff)), with_cut=is_given)
 
 
 @op
@@ -84,13 +133,45 @@ def least_squares(a: ArrayLike, b: ArrayLike, *, rcond: ArrayLike | None = None)
     """
 
     def solve(a: Array, b: Array) -> Array:
-        m, n = a.shape[-2:]
-        eps = jnp.finfo(a.dtype).eps
-        cutoff = jnp.asarray(max(m, n) * eps if rcond is None else rcond)
-        constants = lax.stop_gradient((a.mT if m < n else a, jnp.where(cutoff < 0, eps, cutoff)))
-        pinv = Pseudoinverse.of(*constants)
-        if rcond is None:  # then only rounding error is dropped
-            pinv = pinv._replace(cut=None)
-        return _solve(a, b, pinv=pinv, transposed=m < n)
+        (m, n), eps = a.shape[-2:], jnp.finfo(a.dtype).eps
+        cutoff = jnp.asarray(max(m, n) * eps if rcond is None else rcond, eps.dtype)
+        cutoff = jnp.where(cutoff < 0, eps, cutoff)
+        tall = a.mT if m < n else a
+        factors = _factorize("least_squares: rcond", tall, cutoff, rcond is not None)
+        return _solve(a, b, factors=factors, transposed=m < n)
 
     return solve_for("least_squares", solve, a, "mn", b)
+
+
+@op
+def pinv(
+    a: ArrayLike,
+    rtol: ArrayLike | None = None,
+    hermitian: bool = False,
+    *,
+    rcond: ArrayLike | None = None,
+) -> Array:
+    """The Moore-Penrose pseudo-inverse. Derivatives keep the same number of singular values.
+
+    Args:
+        a: Matrices of shape (..., m, n).
+        rtol: Singular values up to `rtol` times the largest count as zero. One number, or one for
+            each matrix. By default it is 10 * max(m, n) * eps.
+        hermitian: Whether to read `a` as `(a + a^H) / 2`.
+        rcond: Another name for `rtol`.
+
+    >>> print(thunks.linalg.pinv(jnp.array([[2.0, 0.0], [0.0, 0.0]])).diagonal())
+    [0.5 0. ]
+    """
+    if rtol is not None and rcond is not None:
+        raise ValueError("pinv: rtol and rcond are two names for one argument. Pass only rtol.")
+    given, is_hermitian = rcond if rtol is None else rtol, boolean("pinv", "hermitian", hermitian)
+    (matrix,) = matrices("pinv", a=(a, "nn" if is_hermitian else "mn"))
+    matrix = hermitian_part(matrix) if is_hermitian else matrix
+    (m, n), eps = matrix.shape[-2:], jnp.finfo(matrix.dtype).eps
+    cutoff = jnp.asarray(10 * max(m, n) * eps if given is None else given, eps.dtype)
+    wide = matrix.mT if m > n else matrix
+    # The extra eps drops a value that is exactly at the cutoff, as JAX does.
+    factors = _factorize("pinv: rtol", wide.mT, cutoff * (1 + eps), given is not None)
+    x = _pinv(wide, factors=factors)
+    return x.mT if m > n else x

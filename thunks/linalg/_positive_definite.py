@@ -1,68 +1,56 @@
 """Solves, inverses and determinants of a positive definite matrix A = L Lᴴ."""
 
-import jax.numpy as jnp
-from jax import Array
+import functools
+from collections.abc import Callable
+
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._kernels.matrices import adjoint
-from thunks._kernels.products import matmul, panels, symmetric_product
+from thunks._kernels.cholesky import CholeskyFactors
+from thunks._kernels.products import matmul, symmetric_product
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp
-from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg._cholesky import divide, factor, inverse, log_determinant
 from thunks.linalg._common import hermitian_part, solve_for, square
+from thunks.linalg._factorization import solver
 
 
-def _cho_solve(l: Array, b: Array) -> Array:
-    return divide(l, divide(l, b), by_adjoint=True)
+def factorize(a: Array) -> CholeskyFactors:
+    return CholeskyFactors.of(lax.stop_gradient(a))
 
 
-@custom_vjp(name="solve_pd")
-def _solve_pd(a: Array, b: Array) -> Array:
-    return _cho_solve(factor(a), b)
+@functools.cache
+def inverse(name: str) -> Callable[..., Array]:
+    """The inverse `z`, as a function of `a`."""
+
+    @custom_vjp(name=name)
+    def f(a: Array, *, z: Array) -> Array:
+        return z
+
+    # Ż = -Z Ȧ Z, so dA = -Zᵀ H Zᵀ with H the Hermitian part of dZ. Only half of it is computed.
+    @f.defrule
+    def rule(a: Array, *, z: Array) -> tuple[Array, Pullback]:
+        z = f(a, z=z)
+        return z, lambda dz: (symmetric_product(matmul(z.conj(), -hermitian_part(dz)), z.conj()),)
+
+    return f
 
 
-# A X = B, so A Ẋ = Ḃ - Ȧ X:  dB = A⁻ᵀ dX,  and dA is the Hermitian part of -dB Xᵀ.
-@_solve_pd.defrule
-def _solve_pd_rule(a: Array, b: Array) -> tuple[Array, Pullback]:
-    l = factor(a)
-    x = _cho_solve(l, b)
+@functools.cache
+def log_determinant(name: str) -> Callable[..., Array]:
+    @custom_vjp(name=name)
+    def f(a: Array, *, factors: CholeskyFactors, z: Array | None) -> Array:
+        return factors.logdet()
 
-    def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
-        db = CachedThunk(lambda: _cho_solve(l.conj(), dx))
-        return Thunk(lambda: hermitian_part(matmul(-db(), x.mT, like=a))), db
+    # ẏ = tr(A⁻¹ Ȧ), so dA = dy A⁻ᵀ: one symmetric inverse, in place of the Cholesky pullback.
+    @f.defrule
+    def rule(a: Array, *, factors: CholeskyFactors, z: Array | None) -> tuple[Array, Pullback]:
+        def pullback(dy: Array) -> tuple[Array]:
+            a_inverse = inverse(name)(a, z=factors.inverse() if z is None else z)
+            return (dy.astype(a.dtype)[..., None, None] * a_inverse.conj(),)
 
-    return x, pullback
+        return f(a, factors=factors, z=z), pullback
 
-
-@custom_vjp(name="logdet_pd")
-def _logdet_pd(a: Array) -> Array:
-    return log_determinant(factor(a))
-
-
-# ẏ = tr(A⁻¹ Ȧ), so dA = dy A⁻ᵀ: one symmetric inverse, in place of the Cholesky pullback.
-@_logdet_pd.defrule
-def _logdet_pd_rule(a: Array) -> tuple[Array, Pullback]:
-    l = factor(a)
-    return log_determinant(l), lambda dy: (dy[..., None, None] * inverse(l).conj(),)
-
-
-@custom_vjp(name="inv_pd")
-def _inv_pd(a: Array) -> Array:
-    return inverse(factor(a))
-
-
-# Ż = -Z Ȧ Z, so dA = -Zᵀ H Zᵀ with H the Hermitian part of dZ. Only half of it is computed.
-@_inv_pd.defrule
-def _inv_pd_rule(a: Array) -> tuple[Array, Pullback]:
-    z = _inv_pd(a)
-
-    def pullback(dz: Array) -> tuple[Array]:
-        h = -hermitian_part(dz)  # multiplied by panels, which the second product needs anyway
-        rows = [matmul(z[..., p, :].conj(), adjoint(h)) for p in panels(z.shape[-1])]
-        return (symmetric_product(jnp.concatenate(rows, -2), z.mT),)
-
-    return z, pullback
+    return f
 
 
 @op
@@ -72,24 +60,30 @@ def solve_pd(a: ArrayLike, b: ArrayLike) -> Array:
     >>> print(thunks.linalg.solve_pd(4 * jnp.eye(2), jnp.array([4.0, 8.0])))
     [1. 2.]
     """
-    return solve_for("solve_pd", _solve_pd, a, "nn", b)
+
+    def solve(a: Array, b: Array) -> Array:
+        return solver("solve_pd")(hermitian_part(a), b, factors=factorize(a), transposed=False)
+
+    return solve_for("solve_pd", solve, a, "nn", b)
 
 
 @op
 def logdet_pd(a: ArrayLike) -> Array:
-    """The logarithm of the determinant of a positive definite matrix.
+    """The logarithm of the determinant of a positive definite matrix `a`.
 
     >>> print(jax.grad(thunks.linalg.logdet_pd)(jnp.array([[4.0]])))
     [[0.25]]
     """
-    return _logdet_pd(square("logdet_pd", a))
+    matrix = square("logdet_pd", a)
+    return log_determinant("logdet_pd")(matrix, factors=factorize(matrix), z=None)
 
 
 @op
 def inv_pd(a: ArrayLike) -> Array:
-    """The inverse of a positive definite matrix.
+    """The inverse of a positive definite matrix `a`.
 
     >>> print(thunks.linalg.inv_pd(jnp.array([[4.0]])))
     [[0.25]]
     """
-    return _inv_pd(square("inv_pd", a))
+    matrix = square("inv_pd", a)
+    return inverse("inv_pd")(matrix, z=factorize(matrix).inverse())

@@ -1,72 +1,71 @@
-"""The general linear solve."""
+"""Solves, inverses and log-determinants of a general matrix, from its LU factors."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.lu import LUFactors
 from thunks._kernels.products import matmul
-from thunks._kernels.substitution import solve_triangular
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp
-from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg._common import solve_for
+from thunks.linalg._common import solve_for, square
+from thunks.linalg._factorization import solver
+
+LU = LUFactors
 
 
-class LU(NamedTuple):
-    """A[permutation] = L U."""
-
-    packed: Array
-    pivots: Array
-    permutation: Array
-
-    @staticmethod
-    def of(a: Array) -> "LU":
-        return LU(*lax.linalg.lu(a))
-
-    def solve(self, b: Array, *, transpose: bool = False) -> Array:
-        def divide(b: Array, lower: bool) -> Array:
-            return solve_triangular(
-                self.packed, b, lower, transpose=transpose, unit_diagonal=lower, is_factor=True
-            )
-
-        if b.size == 0 or b.shape[-2] == 1:
-            return divide(b, lower=False)
-        if transpose:
-            return _scatter_rows(divide(divide(b, lower=False), lower=True), self.permutation)
-        return divide(divide(_gather_rows(b, self.permutation), lower=True), lower=False)
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
 
 
-@functools.partial(jnp.vectorize, signature="(n,k),(n)->(n,k)")
-def _gather_rows(b: Array, rows: Array) -> Array:
-    return b.at[rows].get(
-        unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
-    )
+def factorize(a: Array) -> LUFactors:
+    return LUFactors.of(lax.stop_gradient(a))
 
 
-@functools.partial(jnp.vectorize, signature="(n,k),(n)->(n,k)")
-def _scatter_rows(b: Array, rows: Array) -> Array:
-    return _gather_rows(b, jnp.argsort(rows))  # which XLA runs faster than a scatter
+@functools.cache
+def inverse(name: str) -> Callable[..., Array]:
+    """The inverse `z`, as a function of `a`."""
+
+    @custom_vjp(name=name)
+    def f(a: Array, *, z: Array) -> Array:
+        return z
+
+    # Ż = -Z Ȧ Z, so dA = -Zᵀ dZ Zᵀ.
+    @f.defrule
+    def rule(a: Array, *, z: Array) -> tuple[Array, Pullback]:
+        z = f(a, z=z)
+        return z, lambda dz: (-matmul(matmul(z.mT, dz), z.mT),)
+
+    return f
 
 
-@custom_vjp(name="solve")
-def _solve(a: Array, b: Array) -> Array:
-    return LU.of(a).solve(b)
+@functools.cache
+def log_determinant(name: str) -> Callable[..., SlogdetResult]:
+    @custom_vjp(name=name)
+    def f(a: Array, *, factors: LUFactors, z: Array | None) -> SlogdetResult:
+        return SlogdetResult(*factors.slogdet())
 
+    # The complex logarithm moves by tr(A⁻¹ Ȧ). Its real part is log |det|, and its imaginary part
+    # turns the sign:  dA = (dlog + i Im(dsign sign)) A⁻ᵀ.
+    @f.defrule
+    def rule(a: Array, *, factors: LUFactors, z: Array | None) -> tuple[SlogdetResult, Pullback]:
+        y = f(a, factors=factors, z=z)
 
-# A X = B, so A Ẋ = Ḃ - Ȧ X:  dB = A⁻ᵀ dX  and  dA = -dB Xᵀ, from the forward pass's factors.
-@_solve.defrule
-def _solve_rule(a: Array, b: Array) -> tuple[Array, Pullback]:
-    lu = LU.of(a)
-    x = lu.solve(b)
+        def pullback(dy: SlogdetResult) -> tuple[Array]:
+            weight = dy.logabsdet
+            if jnp.iscomplexobj(a):
+                weight = lax.complex(weight, (dy.sign * y.sign).imag)
+            a_inverse = inverse(name)(a, z=factors.inverse() if z is None else z)
+            return (weight[..., None, None] * a_inverse.mT,)
 
-    def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
-        db = CachedThunk(lambda: lu.solve(dx, transpose=True))
-        return Thunk(lambda: matmul(-db(), x.mT, like=a)), db
+        return y, pullback
 
-    return x, pullback
+    return f
 
 
 @op
@@ -76,4 +75,34 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
     >>> print(thunks.linalg.solve(jnp.array([[0.0, 2.0], [1.0, 0.0]]), jnp.array([4.0, 3.0])))
     [3. 2.]
     """
-    return solve_for("solve", _solve, a, "nn", b)
+
+    def by_factors(a: Array, b: Array) -> Array:
+        return solver("solve")(a, b, factors=factorize(a), transposed=False)
+
+    return solve_for("solve", by_factors, a, "nn", b)
+
+
+@op
+def inv(a: ArrayLike) -> Array:
+    """The inverse of `a`. That of a matrix with a zero pivot is not finite.
+
+    >>> print(thunks.linalg.inv(jnp.array([[1.0, 1.0], [1.0, 2.0]]))[0])
+    [ 2. -1.]
+    """
+    matrix = square("inv", a)
+    return inverse("inv")(matrix, z=factorize(matrix).inverse())
+
+
+@op
+def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
+    """The named pair `(sign, logabsdet)`, with `det(a) = sign * exp(logabsdet)`.
+
+    A singular `a` gives `(0, -inf)`. `method` may be "lu" or "qr", as in JAX, and changes nothing.
+
+    >>> print(*thunks.linalg.slogdet(jnp.array([[0.0, 1.0], [1.0, 0.0]])))
+    -1.0 0.0
+    """
+    if method is not None and str(method).lower() not in ("lu", "qr"):
+        raise ValueError(f"slogdet: method is {method!r}. Choose from None, 'lu', 'qr'.")
+    matrix = square("slogdet", a)
+    return log_determinant("slogdet")(matrix, factors=factorize(matrix), z=None)
