@@ -38,8 +38,8 @@ class CholeskyFactors(NamedTuple):
     def inverse(self, after: Array | None = None) -> Array:
         """A⁻¹. XLA copies L first, unless every other use of it leads to `after`."""
         if after is None or is_tiny(self.l):
-            return potri(self.l, jnp.array(False))
-        return potri(self.l, any_in_batch(jnp.isnan(after[..., :1, :1])))
+            return potri(self.l, jnp.zeros(1, bool))
+        return potri(self.l, any_in_batch(jnp.isnan(after[..., :1, :1]))[None])
 
     def logdet(self) -> Array:
         return 2 * jnp.log(self.diagonal.real).sum(-1)
@@ -61,7 +61,7 @@ def _(a: Array) -> Any:
     return native.call("potrf", [a], results, overwrite={0: 0})
 
 
-@kernel(2, 0, like=lambda l, after: l)
+@kernel(2, 1, like=lambda l, after: l)
 def potri(l: Array, after: Array) -> Array:
     return portable.inverse(l)
 
