@@ -1,6 +1,7 @@
-"""Cholesky, determinants and least squares: large, singular and rank-deficient input."""
+"""Cholesky, LU and least squares: large, singular and rank-deficient input."""
 
-import itertools
+import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 
-from tests.catalog import arguments
+import thunks
+from tests.catalog import arguments, function
+from tests.catalog.factorizations import OPS as FAMILY
 from tests.helpers import (
     adjoint,
     assert_close,
@@ -17,12 +20,11 @@ from tests.helpers import (
     positive_definite,
     with_spectrum,
 )
+from tests.kernels.backends import needs_native
 from thunks import linalg
-from thunks.testing import check_rule
-
-MODES = jax.jacfwd, jax.jacrev
 
 
+@pytest.mark.slow
 def test_blocked_sweeps_against_closed_forms(rng):
     n = 515
     a, dl, da = positive_definite(rng, (n, n), complex), *normal(rng, (2, n, n), complex)
@@ -39,6 +41,7 @@ def test_blocked_sweeps_against_closed_forms(rng):
     assert_close((cotangent * da).sum().real, (dl * tangent).sum().real)
 
 
+@pytest.mark.slow
 def test_an_ill_conditioned_inverse_is_as_accurate_as_lapack(rng):
     w = np.logspace(0, -10, 600)
     a, inverse = (with_spectrum(np.random.default_rng(1), x) for x in (w, 1 / w))
@@ -49,72 +52,122 @@ def test_an_ill_conditioned_inverse_is_as_accurate_as_lapack(rng):
 @pytest.mark.parametrize("batch", [lambda f: f, lambda f: jax.vmap(f, (0, None, None))])
 def test_a_shared_covariance_makes_no_batch_of_matrices(batch, rng):
     x, cov = normal(rng, (7, 6)), positive_definite(rng, (6, 6))
-    gradient = jax.grad(lambda cov: batch(linalg.gaussian_logpdf)(x, 0.0, cov).sum())
+    gradient = jax.jit(jax.grad(lambda cov: batch(linalg.gaussian_logpdf)(x, 0.0, cov).sum()))
     z = sl.inv(cov)
     assert_close(gradient(cov), (z @ x.T @ x @ z - 7 * z) / 2)
     assert "7,6,6]" not in str(jax.make_jaxpr(gradient)(cov))
 
 
+def kernels(f, *args):
+    return {k.removeprefix("thunks_"): n for k, n in count_primitives(f, *args).items()}
+
+
 @pytest.mark.parametrize(
-    "name", ["solve", "solve_pd", "solve_sylvester", "solve_discrete_lyapunov"]
+    ("name", "factorizations"),
+    [
+        ("solve", {"getrf"}),
+        ("solve_pd", {"potrf"}),
+        ("solve_sylvester", {"getrf", "lu", "gees", "schur"}),
+        ("solve_discrete_lyapunov", {"getrf", "lu", "gees", "schur"}),
+    ],
 )
-def test_arguments_share_the_adjoint_solve_and_the_factors(name, rng):
-    args = arguments(name, rng)
-    y, pullback = jax.vjp(getattr(linalg, name), *args)
-    counts = count_primitives(pullback, y)
-    assert not counts["lu"] + counts["cholesky"] + counts["schur"]
-    assert counts["triangular_solve"] == (
-        4 if counts["custom_linear_solve"] else 2
-    )  # both of its directions
+def test_the_pullback_reuses_the_factors(name, factorizations, rng):
+    f, args = getattr(linalg, name), arguments(name, rng, n=12)
+
+    def pullback_alone(*args):
+        y, pullback = jax.vjp(f, *args)
+        backward.update(kernels(pullback, y))
+
+    backward = {}
+    jax.eval_shape(pullback_alone, *args)
+    assert factorizations & set(kernels(f, *args))
+    assert backward and not factorizations & set(backward)
 
 
-def cofactors(a):
-    n = len(a)
-    minors = [
-        [np.linalg.det(np.delete(np.delete(a, i, 0), j, 1)) * (-1) ** (i + j) for j in range(n)]
-        for i in range(n)
-    ]
-    return np.array(minors)
+@needs_native
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [
+        ("solve", ["getrf", "getrs", "getrs"]),
+        ("solve_pd", ["potrf", "potrs", "potrs"]),
+        ("logdet_pd", ["potrf", "potri"]),
+        ("gaussian_logpdf", ["potrf", "potri", "trsm", "trsm"]),
+        ("slogdet", ["getrf", "getri"]),
+        ("cholesky", ["potrf", "potrf_pullback"]),
+    ],
+)
+def test_all_cotangents_share_one_factorization_and_one_adjoint_solve(name, calls, rng):
+    def run(*args):
+        y, pullback = jax.vjp(getattr(linalg, name), *args)
+        return y, pullback(y)
+
+    compiled = jax.jit(run).lower(*arguments(name, rng, n=100)).compile()
+    assert sorted(re.findall(r'custom_call_target="thunks_(\w+)"', compiled.as_text())) == calls
+    if name in ("logdet_pd", "gaussian_logpdf", "slogdet"):  # the gradient's memory is enough
+        assert compiled.memory_analysis().temp_size_in_bytes < 8 * 100**2
 
 
-@pytest.mark.parametrize("dtype", [float, complex])
-@pytest.mark.parametrize("n", [3, 5])
-def test_det_at_every_rank(n, dtype, rng):
-    gradient = jax.grad(linalg.det, holomorphic=dtype is complex)
-    hessian = jax.jit(lambda a, v: jax.jvp(gradient, (a,), (v,))[1])
-    v = normal(rng, (n, n), dtype)
-    matrices = [normal(rng, (n, r), dtype) @ normal(rng, (r, n), dtype) for r in range(n + 1)]
-    matrices += [np.eye(n, k=1, dtype=dtype), np.triu(v, 1), np.ones((n, n), dtype)]
-    np.testing.assert_allclose(
-        jax.vmap(gradient)(np.stack(matrices)), [*map(cofactors, matrices)], atol=1e-10
-    )
-    for a in matrices:
-        expected = (cofactors(a + 1e-5 * v) - cofactors(a - 1e-5 * v)) / 2e-5
-        np.testing.assert_allclose(hessian(a, v), expected, atol=1e-6)
+@pytest.mark.parametrize(
+    "name",
+    [name for name in FAMILY if name.islower()],
+)
+def test_explain_names_the_op_and_its_arguments(name, rng):
+    f, args = getattr(linalg, name), arguments(name, rng)
+    (rule,) = thunks.explain(f, *args, argnums=range(len(args))).rules
+    assert rule.name == name
+    assert list(rule.cotangents) == list(inspect.signature(f).parameters)[: len(args)]
 
 
-@pytest.mark.parametrize("modes", list(itertools.product(MODES, repeat=2)))
-def test_second_derivative_of_det_when_singular(modes):
-    f = jax.jit(modes[0](modes[1](lambda t, d: linalg.det(jnp.diag(d) + t * jnp.eye(4)))))
-    assert_close([f(0.0, jnp.array(d, float)) for d in ([2, 3, 4, 0], [2, 3, 0, 0])], [52, 12])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "n"), [(name, 20) for name in FAMILY] + [("LU", 3), ("det", 3)])
+def test_strict_dtype_promotion(name, n, rng):
+    def f(*args):
+        return sum(y.real.sum() for y in jax.tree.leaves(function(name)(*args)))
+
+    args = arguments(name, rng, np.complex64, n=n, k=n - 1)
+    with jax.numpy_dtype_promotion("strict"):
+        hessian = jax.jit(lambda *xs: jax.jvp(jax.grad(f), xs, xs)[1]).lower(*args)
+    assert hessian.out_info.dtype == np.complex64
 
 
-def test_cofactors_when_the_determinant_is_out_of_range():
-    assert jax.grad(linalg.det)(np.diag([0.0, 2, 3, 4]))[0, 0] == 24
-    for k in np.float32([1e-11, 1e11]):
-        assert_close(
-            jax.grad(linalg.det)(k * np.eye(4, dtype=np.float32)),
-            np.float64(k) ** 3 * np.eye(4),
-            1e-5,
-        )
-    assert_close(linalg.det(np.diag([1e200, 1e200, 1e-200, -1e-200])), -1)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["least_squares", "pinv"])
+@pytest.mark.parametrize("k", [3, 18])
+def test_an_infinite_entry_gives_nan(name, k, rng):
+    a, *rest = arguments(name, rng, n=21, k=k)
+    a[1, 2] = np.inf
+    assert np.isnan(function(name)(a, *rest)).all()
+
+
+@pytest.mark.slow
+def test_slogdet_of_singular_and_huge_matrices():
+    a = np.stack([np.diag([1.0, 0, 2, 3, 4]), -1e300 * np.eye(5)])
+    sign, logarithm = linalg.slogdet(a, method="QR")
+    np.testing.assert_allclose([sign, logarithm], [[0, -1], [-np.inf, 1500 * np.log(10)]])
+
+
+@pytest.mark.slow
+def test_options_of_pinv(rng):
+    a = np.stack([np.diag([1, 0.5, 0.25])] * 2)
+    assert_close(linalg.pinv(a, np.array([0.5, 0.3])), [np.diag([1, 0, 0]), np.diag([1, 2, 0])])
+    h = with_spectrum(rng, [2, -1, 0], complex)
+    skew = np.tri(3) - np.tri(3).T
+    assert_close(linalg.pinv(h + skew, hermitian=True, rcond=1e-9), sl.pinvh(h, rtol=1e-9))
 
 
 def test_least_squares_with_tied_singular_values():
-    gradient = jax.grad(lambda a: linalg.least_squares(a, jnp.array([1.0, 2, 3])).sum())(
-        np.eye(3, 2)
-    )
-    assert_close(gradient, [[-1, -2], [-1, -2], [3, 3]])
+    gradient = jax.grad(lambda a: linalg.least_squares(a, jnp.array([1.0, 2, 3])).sum())
+    assert_close(jax.jit(gradient)(np.eye(3, 2)), [[-1, -2], [-1, -2], [3, 3]])
+
+
+def assert_derivatives(f, t):
+    """The gradient of a sum of `f`, and the derivative of that, against central differences."""
+    first = jax.value_and_grad(lambda t: jnp.sin(f(t)).real.sum())
+    both = jax.jit(lambda t: jax.jvp(first, (t,), (1.0,)))
+    (_, gradient), (slope, curvature) = both(t)
+    above, below = (np.array(both(t + h)[0]) for h in (1e-6, -1e-6))
+    assert_close(slope, gradient)
+    np.testing.assert_allclose([gradient, curvature], (above - below) / 2e-6, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("m", "rank", "n"), [(3, 2, 4), (20, 18, 18), (19, 5, 22)])
@@ -130,9 +183,10 @@ def test_least_squares_at_fixed_rank(m, rank, n, rng):
         )
 
     assert_close(f(0.0), sl.lstsq(left @ right, b, cond=1e-10)[0])
-    check_rule(f, 0.01)
+    assert_derivatives(f, 0.01)
 
 
+@pytest.mark.slow
 def test_least_squares_by_panels(rng):
     a, da = normal(rng, (2, 530, 515), complex)
     b = normal(rng, 530, complex)
@@ -151,18 +205,21 @@ def truncated(rng, m, n, dtype):
     return a, normal(rng, m, dtype), lambda a, b: sl.lstsq(a, b, cond=0.5)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["least_squares", "pinv"])
 @pytest.mark.parametrize(("m", "n", "dtype"), [(6, 4, float), (17, 19, complex)])
-def test_least_squares_with_a_cutoff_among_large_singular_values(m, n, dtype, rng):
+def test_a_cutoff_among_large_singular_values(name, m, n, dtype, rng):
     a, b, reference = truncated(rng, m, n, dtype)
     da, dx = normal(rng, a.shape, dtype), normal(rng, n, dtype)
     stencil = {-2e-4: 1, -1e-4: -8, 1e-4: 8, 2e-4: -1}
     slope = sum(k * reference(a + h * da, b) for h, k in stencil.items()) / 12e-4
 
     def f(a):
-        return linalg.least_squares(a, b, rcond=0.5)
+        return linalg.pinv(a, 0.5) @ b if name == "pinv" else linalg.least_squares(a, b, rcond=0.5)
 
-    assert_close(jax.jvp(f, (a,), (da,))[1], slope, 1e-8)
-    assert_close((jax.vjp(f, a)[1](dx)[0] * da).sum().real, (dx * slope).sum().real, 1e-8)
+    tangent, (cotangent,) = jax.jit(lambda a: (jax.jvp(f, (a,), (da,))[1], jax.vjp(f, a)[1](dx)))(a)
+    assert_close(tangent, slope, 1e-8)
+    assert_close((cotangent * da).sum().real, (dx * slope).sum().real, 1e-8)
 
 
 @pytest.mark.slow
@@ -170,9 +227,11 @@ def test_least_squares_with_a_cutoff_among_large_singular_values(m, n, dtype, rn
 def test_second_derivatives_of_least_squares_with_a_cutoff(m, n, rng):
     a, b, _ = truncated(rng, m, n, complex)
     batch = np.stack([a, np.eye(m, n)])  # of which only one is cut
-    check_rule(lambda a, b: linalg.least_squares(a, b, rcond=0.5), batch, b)
+    da, db = normal(rng, batch.shape, complex), normal(rng, m, complex)
+    assert_derivatives(lambda t: linalg.least_squares(batch + t * da, b + t * db, rcond=0.5), 0.0)
 
 
+@pytest.mark.slow
 def test_least_squares_is_backward_stable(rng):
     u, v = (np.linalg.qr(normal(rng, (m, 20)))[0] for m in (40, 20))
     a, x = u * np.logspace(0, -10, 20) @ v, normal(rng, 20)

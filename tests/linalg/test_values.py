@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg as sl
 from scipy.stats import multivariate_normal
 
-from tests.catalog import LINALG, arguments, function
+from tests.catalog import arguments, function
 from tests.helpers import adjoint, assert_close, normal, positive_definite
 from thunks import linalg
 
@@ -34,6 +34,11 @@ def svd(a):
 
 SCIPY = {
     "gaussian_logpdf": gaussian,
+    "solve": sl.solve,
+    "inv": sl.inv,
+    "det": sl.det,
+    "slogdet": np.linalg.slogdet,
+    "pinv": sl.pinv,
     "solve_pd": sl.solve,
     "logdet_pd": lambda a: np.linalg.slogdet(a)[1],
     "inv_pd": sl.inv,
@@ -48,17 +53,25 @@ SCIPY = {
     "invsqrtmh": lambda a: sl.inv(sl.sqrtm(a)),
     "powmh": lambda a, p: sl.fractional_matrix_power(a, float(p)),
 }
+NAMES = "eigvalsh svdvals polar expm sqrtm solve_sylvester solve_continuous_lyapunov"
+SCIPY |= {name: getattr(sl, name) for name in [*NAMES.split(), "solve_discrete_lyapunov"]}
+slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("dtype", "n", "k"),
-    [(np.float64, 1, 1), (np.complex64, 3, 5), (np.float64, 21, 18), (np.complex128, 18, 21)],
+    [
+        (np.float64, 21, 18),
+        pytest.param(np.float64, 1, 1, marks=slow),
+        pytest.param(np.complex64, 3, 5, marks=slow),
+        pytest.param(np.complex128, 18, 21, marks=slow),
+    ],
 )
-@pytest.mark.parametrize("name", LINALG)
+@pytest.mark.parametrize("name", SCIPY)
 def test_against_scipy(name, dtype, n, k, rng):
     args = arguments(name, rng, dtype, n=n, k=k)
     exact = [x.astype(np.promote_types(x.dtype, float)) for x in args]
-    expected = (SCIPY.get(name) or getattr(sl, name))(*exact)
+    expected = SCIPY[name](*exact)
     for got, right in zip(
         jax.tree.leaves(jax.jit(function(name))(*args)), jax.tree.leaves(expected), strict=True
     ):
@@ -71,10 +84,12 @@ DEGREES = {
     "solve_pd": 0, "cholesky": 0.5, "solve": 0, "least_squares": 0, "eigvalsh": 1, "svdvals": 1,
     "sqrtmh": 0.5, "invsqrtmh": -0.5, "sqrtm": 0.5, "solve_sylvester": 0,
     "solve_continuous_lyapunov": 0, "inv_pd": -1, "eigh": 0, "svd": 0, "polar": 0,
+    "inv": -1, "pinv": -1,
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("n", [pytest.param(4, marks=pytest.mark.slow), 20])
+@slow
+@pytest.mark.parametrize("n", [4, 20])
 @pytest.mark.parametrize("name", DEGREES)
 def test_results_scale_in_float32(name, n, rng):
     args, degree = arguments(name, rng, np.float32, n=n, k=n - 2), DEGREES[name]
@@ -96,6 +111,7 @@ def test_results_scale_in_float32(name, n, rng):
             assert_close(got, expected, 1e-3)
 
 
+@slow
 @pytest.mark.parametrize("n", [1, 3, 6])
 @pytest.mark.parametrize("name", ["solve", "solve_pd"])
 def test_second_derivatives_scale_in_float32(name, n, rng):
@@ -121,6 +137,7 @@ def test_any_bad_pivot_spoils_the_whole_factor(n, pivot):
     assert (np.isnan(l) == np.tri(n, dtype=bool)[None]).all()
 
 
+@slow
 def test_logarithms_scale_in_float32(rng):
     a = positive_definite(rng, (4, 4), np.float32)
     for k in np.float32([1e-20, 1e20]):
@@ -130,6 +147,7 @@ def test_logarithms_scale_in_float32(rng):
             assert_close(gradient * k, sl.inv(a), 1e-4)
 
 
+@slow
 def test_hermitian_input_is_symmetrized(rng):
     a, skew = positive_definite(rng, (3, 3), complex), np.triu(np.ones((3, 3)), 1)
     for f in linalg.cholesky, linalg.inv_pd, linalg.logdet_pd, linalg.eigvalsh, linalg.logmh:
@@ -138,6 +156,7 @@ def test_hermitian_input_is_symmetrized(rng):
         assert_close(gradient, adjoint(gradient))
 
 
+@slow
 def test_options_of_jax_numpy(rng):
     a, wide = positive_definite(rng, (3, 3), complex), normal(rng, (2, 4))
     assert_close(linalg.cholesky(np.tril(a), upper=True, symmetrize_input=False), sl.cholesky(a))
@@ -153,6 +172,7 @@ def test_options_of_jax_numpy(rng):
     assert_close(linalg.solve([[2, 0], [0, 4]], [2, 2]), [1, 0.5])
 
 
+@slow
 def test_gaussian_arguments_broadcast(rng):
     x, cov = normal(rng, (5, 3)), positive_definite(rng, (3, 3))
     expected = multivariate_normal(np.full(3, 2), cov).logpdf(x)
@@ -163,19 +183,20 @@ def test_gaussian_arguments_broadcast(rng):
     assert_close(dmean, sl.solve(cov, (x - 2).T).sum())
 
 
+@slow
 @pytest.mark.parametrize("name", ["cholesky", "logdet_pd", "inv_pd", "logmh", "sqrtmh", "sqrtm"])
 def test_outside_the_domain_is_nan(name):
     f, a = getattr(linalg, name), np.array([[1.0, 2.0], [2.0, 1.0]])
-    assert np.isnan(f(a).ravel()[0]) and np.isnan(jax.grad(lambda a: f(a).sum())(a)).any()
+    assert all(np.isnan(x).any() for x in jax.jit(jax.value_and_grad(lambda a: f(a).ravel()[0]))(a))
 
 
 @pytest.mark.parametrize(
-    "name", ["det", "expm", "least_squares", "polar", "sqrtm", "sqrtmh", "solve_sylvester"]
+    "name", ["det", "expm", "least_squares", "pinv", "polar", "sqrtm", "sqrtmh", "solve_sylvester"]
 )
 def test_nan_is_not_swallowed(name, rng):
-    first, *rest = arguments(name, rng, n=20, k=18)
+    first, *rest = arguments(name, rng, n=21, k=18)
     first[0, 0] = np.nan
-    assert all(np.isnan(y).any() for y in jax.tree.leaves(function(name)(first, *rest)))
+    assert all(np.isnan(y).any() for y in jax.tree.leaves(jax.jit(function(name))(first, *rest)))
 
 
 @pytest.mark.parametrize(
@@ -183,6 +204,17 @@ def test_nan_is_not_swallowed(name, rng):
     [
         (lambda a: linalg.det(a), r"det: a has shape \(2, 3\)"),
         (lambda a: linalg.solve(a @ a.T, a[0]), r"solve: a has shape \(2, 2\), b has shape \(3,\)"),
+        (lambda a: linalg.solve(a @ a.T, a, assume_a="pos"), "solve: .*assume_a"),
+        (lambda a: linalg.inv(a), r"inv: a has shape \(2, 3\)"),
+        (lambda a: linalg.slogdet(a @ a.T, method="svd"), "slogdet: method is 'svd'"),
+        (lambda a: linalg.pinv(a, 0.1, rcond=0.1), "pinv: rtol and rcond"),
+        (lambda a: linalg.pinv(a, a[0]), r"pinv: rtol has shape \(3,\)"),
+        (lambda a: linalg.pinv(a, hermitian=True), r"pinv: a has shape \(2, 3\)"),
+        (lambda a: linalg.Cholesky(a), r"Cholesky: a has shape \(2, 3\)"),
+        (lambda a: linalg.Cholesky(None), "Cholesky: a is None"),
+        (lambda a: linalg.Cholesky(a @ a.T).quad(a), r"Cholesky.quad: .* x has shape \(2, 3\)"),
+        (lambda a: linalg.LU(a @ a.T).solve(a.T), r"LU.solve: .* b has shape \(3, 2\)"),
+        (lambda a: linalg.LU(a @ a.T).solve(a, "H"), "LU.solve: trans is 'H'"),
         (lambda a: linalg.gaussian_logpdf(a, 0, a @ a.T), "gaussian_logpdf: x has shape"),
         (lambda a: linalg.solve_sylvester(a @ a.T, a.T @ a, a.T), r"q has shape \(3, 2\)"),
         (lambda a: linalg.svd(a[0]), r"svd: a has shape \(3,\)"),

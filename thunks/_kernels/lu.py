@@ -35,8 +35,9 @@ class LUFactors(NamedTuple):
         """A⁻¹ b or A⁻ᵀ b."""
         return getrs(self.columns, self.pivots, self.permutation, b, transpose=transpose)
 
-    def inverse(self) -> Array:
-        return getri(self.columns, self.pivots, self.permutation).mT
+    def inverse(self, *, transpose: bool = False) -> Array:
+        """A⁻¹ or A⁻ᵀ."""
+        return getri(self.columns, self.pivots, self.permutation, transpose=transpose)
 
     def signed_diagonal(self) -> Array:
         """Numbers whose product is the determinant."""
@@ -97,7 +98,7 @@ def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
 def _(a: Array) -> Any:
     n = a.shape[-1]
     results = [((n, n), a.dtype), ((n,), a.dtype), ((n,), "int32"), ((n,), "int32")]
-    return native.call("getrf", [a.mT], results, overwrite={0: 0})
+    return native.call("getrf", [a], results, overwrite={0: 0})
 
 
 @kernel(2, 1, 1, 2, linear_in=((3,),), like=lambda *operands, transpose: operands[3])
@@ -125,20 +126,20 @@ def _(dx: Array, *operands: Any, transpose: bool) -> Array:
     return getrs(*operands[:3], dx, transpose=not transpose)
 
 
-@kernel(2, 1, 1, like=lambda columns, *_: columns)
-def getri(columns: Array, pivots: Array, permutation: Array) -> Array:
-    """A⁻ᵀ."""
+@kernel(2, 1, 1, like=lambda columns, *_, transpose: columns)
+def getri(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> Array:
     eye = identity_like(columns) + jnp.zeros_like(columns)
-    return portable.solve(columns, permutation, eye, transpose=False).mT
+    z = portable.solve(columns, permutation, eye, transpose=False)
+    return z.mT if transpose else z
 
 
 @getri.defnative
-def _(columns: Array, pivots: Array, permutation: Array) -> Any:
+def _(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> Any:
     results = [(columns.shape[-2:], columns.dtype)]
-    return native.call("getri", [columns, pivots], results, overwrite={0: 0})
+    return native.call("getri", [columns, pivots], results, overwrite={0: 0}, transpose=transpose)
 
 
 @kernel(2, like=lambda a: (a, _indices(a), _indices(a), a.sum((-2, -1))))
 def getc2(a: Array) -> tuple[Array, Array, Array, Array]:
-    """There is no native one: LAPACK's perturbs the small pivots, which are the ones that matter."""
+    """There is no native one: LAPACK's perturbs the small pivots, which matter most."""
     return portable.pivot_completely(a)  # type: ignore[no-any-return]

@@ -46,7 +46,7 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 @geqrf.defnative
 def _(a: Array) -> Any:
     m, n = a.shape[-2:]
-    return native.call("geqrf", [a.mT], [((n, m), a.dtype), ((n,), a.dtype)], overwrite={0: 0})
+    return native.call("geqrf", [a], [((n, m), a.dtype), ((n,), a.dtype)])
 
 
 @kernel(2, 1, 2, linear_in=((2,),), like=lambda columns, tau, b, adjoint: b)

@@ -28,6 +28,8 @@ def matrices(name: str, **arguments: tuple[Any, str]) -> list[Any]:
 
 
 def square(name: str, a: ArrayLike) -> Array:
+    if a is None:
+        raise TypeError(f"{name}: a is None. Pass an array.")
     return matrices(name, a=(a, "nn"))[0]
 
 

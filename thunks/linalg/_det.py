@@ -63,7 +63,7 @@ def _cofactors(a: Array, *, factors: LUFactors) -> Array:
 
     Then A = X D Y gives C(A) = det(X Y) X⁻ᵀ C(D) Y⁻ᵀ.
     """
-    y, z = _from_factors(factors)[..., None, None], factors.inverse().mT
+    y, z = _from_factors(factors)[..., None, None], factors.inverse(transpose=True)
     is_normal = jnp.isfinite(y) & (abs(y) >= jnp.finfo(y.dtype).tiny)
     failed = ~(is_normal & jnp.isfinite(z).all((-2, -1), keepdims=True))
 
@@ -110,7 +110,9 @@ def _near_diagonal(d: Array, b: Array) -> Array:
     right, left = -matmul(z, m[..., :k, k:]), -matmul(m[..., k:, :k], z)
     s = m[..., k:, k:] + matmul(m[..., k:, :k], right)
     c, eye = _by_minors(s), identity_like(s) + jnp.zeros_like(s)
-    outer = matmul(matmul(jnp.concatenate([right, eye], -2), c.mT), jnp.concatenate([left, eye], -1))
+    outer = matmul(
+        matmul(jnp.concatenate([right, eye], -2), c.mT), jnp.concatenate([left, eye], -1)
+    )
     inner = (s * c)[..., :1, :].sum(-1, keepdims=True) * z
     adjugate = outer + jnp.pad(inner, [(0, 0)] * (z.ndim - 2) + [(0, ORDER)] * 2)
     result = w * (sign * jnp.exp(logarithm).astype(sign.dtype))[..., None, None] * adjugate.mT

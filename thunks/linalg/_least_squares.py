@@ -37,7 +37,7 @@ def _cotangent(
     da = (
         matmul(-db, x.mT, like=a)
         + matmul((b - matmul(a, x)).conj() * size, by_a(db.conj() * down).mT, like=a)
-        + matmul(by_transpose(x.conj() * down), adjoint(dx - matmul(a.mT, db)) * size, like=a)
+        + matmul(by_transpose(x.conj() * down), (dx.mT - matmul(db.mT, a)).conj() * size, like=a)
     )
     if factors.cut is None:
         return da

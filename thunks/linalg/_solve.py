@@ -60,8 +60,8 @@ def log_determinant(name: str) -> Callable[..., SlogdetResult]:
             weight = dy.logabsdet
             if jnp.iscomplexobj(a):
                 weight = lax.complex(weight, (dy.sign * y.sign).imag)
-            a_inverse = inverse(name)(a, z=factors.inverse() if z is None else z)
-            return (weight[..., None, None] * a_inverse.mT,)
+            transposed = factors.inverse(transpose=True) if z is None else z.mT
+            return (weight[..., None, None] * inverse(name)(a.mT, z=transposed),)
 
         return y, pullback
 

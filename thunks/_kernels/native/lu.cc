@@ -19,11 +19,13 @@ template <class T> void exchange(T* data, Index stride, Matrix<int> pivots, bool
   }
 }
 
-// A zero pivot is no failure: the factors are right, and the determinant is zero.
+// The factors of Aᵀ would need no transpose, but would pivot on columns, which is less accurate
+// where they differ in scale. A zero pivot is no failure: the determinant is zero.
 template <class T> void getrf(Call& call) {
   auto lu = call.result<T>(0, 0), diagonal = call.result<T>(1);
   auto pivots = call.result<int>(2), permutation = call.result<int>(3);
   int n = lu.rows, info = 0;
+  transpose(lu);
   auto factorize = [&] { fortran<T>("getrf", n, n, lu.data, n, pivots.data, &info); };
   if (n < 100) factorize();  // which OpenBLAS does on one thread
   else on_large_stack(factorize);
@@ -75,6 +77,7 @@ template <class T> void getri(Call& call) {
     fortran<T>("trsm", 'R', 'L', 'N', 'U', n, size, T(1), &l(0, start), n, &z(start, 0), n);
   }
   exchange(z.data, n, pivots, true);
+  if (!call.flag("transpose")) transpose(z);
 }
 THUNKS_KERNEL(getri);
 

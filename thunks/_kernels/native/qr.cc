@@ -8,8 +8,11 @@ int panel_width(int n) { return std::min(n, std::clamp(n / 128 * 16, 32, 128)); 
 
 // geqrt factorizes each panel with products, where geqrf goes column by column.
 template <class T> void geqrf(Call& call) {
-  auto qr = call.result<T>(0, 0), tau = call.result<T>(1);
+  auto a = call.operand<T>(0), qr = call.result<T>(0), tau = call.result<T>(1);
   int m = qr.cols, n = qr.rows, block = panel_width(n), info = 0;
+  for (int top = 0; top < m; top += 16)  // few enough rows to stay in the cache
+    for (int j = 0; j < n; ++j)
+      for (int i = top; i < std::min(top + 16, m); ++i) qr(j, i) = a(i, j);
   Matrix<T> t{call.scratch<T>(Index(n) * block), n, block};
   fortran<T>("geqrt", m, n, block, qr.data, m, t.data, block, call.scratch<T>(t.size()), &info);
   for (int j = 0; j < n; ++j) tau[j] = t(j, j % block);
