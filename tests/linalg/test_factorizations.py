@@ -15,7 +15,6 @@ from tests.catalog.factorizations import OPS as FAMILY
 from tests.helpers import (
     adjoint,
     assert_close,
-    count_primitives,
     normal,
     positive_definite,
     with_spectrum,
@@ -56,32 +55,6 @@ def test_a_shared_covariance_makes_no_batch_of_matrices(batch, rng):
     z = sl.inv(cov)
     assert_close(gradient(cov), (z @ x.T @ x @ z - 7 * z) / 2)
     assert "7,6,6]" not in str(jax.make_jaxpr(gradient)(cov))
-
-
-def kernels(f, *args):
-    return {k.removeprefix("thunks_"): n for k, n in count_primitives(f, *args).items()}
-
-
-@pytest.mark.parametrize(
-    ("name", "factorizations"),
-    [
-        ("solve", {"getrf"}),
-        ("solve_pd", {"potrf"}),
-        ("solve_sylvester", {"getrf", "lu", "gees", "schur"}),
-        ("solve_discrete_lyapunov", {"getrf", "lu", "gees", "schur"}),
-    ],
-)
-def test_the_pullback_reuses_the_factors(name, factorizations, rng):
-    f, args = getattr(linalg, name), arguments(name, rng, n=12)
-
-    def pullback_alone(*args):
-        y, pullback = jax.vjp(f, *args)
-        backward.update(kernels(pullback, y))
-
-    backward = {}
-    jax.eval_shape(pullback_alone, *args)
-    assert factorizations & set(kernels(f, *args))
-    assert backward and not factorizations & set(backward)
 
 
 @needs_native

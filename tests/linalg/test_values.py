@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg as sl
 from scipy.stats import multivariate_normal
 
-from tests.catalog import arguments, function
+from tests.catalog import arguments, function, spectral
 from tests.helpers import adjoint, assert_close, normal, positive_definite
 from thunks import linalg
 
@@ -22,16 +22,6 @@ def gaussian(x, mean, cov):
     return multivariate_normal(cov=cov).logpdf(r)
 
 
-def eigh(a):
-    w, v = sl.eigh(a)
-    return w, v * v[:1].conj()
-
-
-def svd(a):
-    u, s, vh = sl.svd(a, full_matrices=False)
-    return s, u * vh.T[:1]
-
-
 SCIPY = {
     "gaussian_logpdf": gaussian,
     "solve": sl.solve,
@@ -44,17 +34,9 @@ SCIPY = {
     "inv_pd": sl.inv,
     "cholesky": lambda a: sl.cholesky(a, lower=True),
     "least_squares": lambda a, b: sl.lstsq(a, b)[0],
-    "eigh": eigh,
-    "svd": svd,
-    "funmh": lambda a, t: sl.sinm(t * a),
-    "expmh": sl.expm,
-    "logmh": sl.logm,
-    "sqrtmh": sl.sqrtm,
-    "invsqrtmh": lambda a: sl.inv(sl.sqrtm(a)),
-    "powmh": lambda a, p: sl.fractional_matrix_power(a, float(p)),
 }
-NAMES = "eigvalsh svdvals polar expm sqrtm solve_sylvester solve_continuous_lyapunov"
-SCIPY |= {name: getattr(sl, name) for name in [*NAMES.split(), "solve_discrete_lyapunov"]}
+EQUATIONS = "solve_sylvester", "solve_continuous_lyapunov", "solve_discrete_lyapunov"
+SCIPY |= spectral.SCIPY | {name: getattr(sl, name) for name in ("expm", "sqrtm", *EQUATIONS)}
 slow = pytest.mark.slow
 
 

@@ -59,14 +59,3 @@ def peak(a: Array) -> Array:
     """The largest magnitude in each matrix, or 1 in a zero one, as a constant that broadcasts."""
     largest = abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True, initial=0)
     return jnp.where(largest > 0, largest, 1)
-
-
-def reciprocal(x: Array, spectrum: Array, ulps: int = 8) -> Array:
-    """1 / x, or 0 where x is only rounding error in a decomposition with this spectrum."""
-    noise = ulps * jnp.finfo(x.dtype).eps * abs(spectrum).max(-1, initial=0)[..., None, None]
-    return 1 / jnp.where(abs(x) <= noise, jnp.inf, x)
-
-
-def reciprocal_gaps(w: Array) -> Array:
-    """1 / (wⱼ - wᵢ), or 0 at a tie. LAPACK splits one by about 10 eps at n = 4, and 20 at 64."""
-    return reciprocal(w[..., None, :] - w[..., None], w, ulps=32)
