@@ -4,7 +4,7 @@ The data are Keeling and Whorf's weekly measurements (Scripps Institution of Oce
 shipped with statsmodels. The kernel is that of Rasmussen and Williams (2006), section 5.4.3.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from benchmarks.harness import Case, Function, require_agreement
 from benchmarks.suites.gaussian import SPELLINGS
-from thunks.linalg import gaussian_logpdf, solve_pd
+from thunks.linalg import Cholesky, gaussian_logpdf
 
 FIRST_YEAR = 1958 + 87 / 365  # 29 March
 START = (
@@ -87,6 +87,18 @@ def with_tinygp(theta: Any, t: Any, y: Any) -> Any:
     return tinygp.GaussianProcess(kernel, t, diag=p[10]).log_probability(y)
 
 
+def with_sklearn(t: Any, y: Any) -> Callable[[], Any]:
+    model = GaussianProcessRegressor(START, alpha=0, optimizer=None).fit(t[:, None], y)
+    return lambda: model.log_marginal_likelihood(START.theta, eval_gradient=True)
+
+
+def step_case(name: str, t: Any, y: Any, spellings: dict[str, Function]) -> Case:
+    """From 0.12.2 on, plain JAX's LAPACK runs on one core, which raises the target."""
+    baselines = {key: step(logpdf) for key, logpdf in spellings.items()}
+    target = 3.5 if jax.__version_info__ >= (0, 12, 2) else 2
+    return Case(name, step(gaussian_logpdf), baselines, [START.theta, t, y], target, tolerance=1e-6)
+
+
 def fit(ours: Function, t: Any, y: Any, iterations: int) -> Any:
     def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = ours(theta, t, y)
@@ -110,10 +122,9 @@ def plot(theta: Any, t: Any, ppm: Any, path: str) -> None:
 
     @jax.jit
     def predict(t: Any, grid: Any) -> Any:
-        cross = signal(theta, t, grid)
-        weights = solve_pd(covariance(theta, t), cross)
-        variance = covariance(theta, t[:1])[0, 0] - (cross * weights).sum(0)
-        return ppm.mean() + (ppm - ppm.mean()) @ weights, 1.96 * jnp.sqrt(variance)
+        k, cross = Cholesky(covariance(theta, t)), signal(theta, t, grid).T
+        variance = covariance(theta, t[:1])[0, 0] - k.quad(cross)
+        return ppm.mean() + cross @ k.solve(ppm - ppm.mean()), 1.96 * jnp.sqrt(variance)
 
     mean, margin = predict(t, grid)
     figure = Figure(figsize=(9, 4.5), layout="constrained")
@@ -133,13 +144,8 @@ def run(quick: bool) -> Iterator[Case | str]:
     y = ppm - ppm.mean()
     ours = jax.jit(step(gaussian_logpdf))
 
-    model = GaussianProcessRegressor(START, alpha=0, optimizer=None).fit(t[:, None], y)
-
-    def sklearn() -> Any:
-        return model.log_marginal_likelihood(START.theta, eval_gradient=True)
-
     start = ours(START.theta, t, y)
-    error = require_agreement("thunks and scikit-learn", sklearn(), start, 1e-7)
+    error = require_agreement("thunks and scikit-learn", with_sklearn(t, y)(), start, 1e-7)
     yield (
         f"{len(t)} points. The starting log likelihood is {start[0]:.6f}; it and its gradient "
         f"match scikit-learn to {error:.0e}."
@@ -149,16 +155,5 @@ def run(quick: bool) -> Iterator[Case | str]:
     plot(result.x, t, ppm, "co2.png")
     yield f"After {result.nit} L-BFGS steps it is {-result.fun:.2f}. The fit is plotted in co2.png."
 
-    tiny = jax.jit(jax.value_and_grad(with_tinygp))
-    yield Case(
-        "One CO₂ step",
-        step(gaussian_logpdf),
-        {name: step(logpdf) for name, logpdf in SPELLINGS.items()},
-        [START.theta, t, y],
-        target=1.4,
-        peers={
-            "tinygp": lambda: jax.block_until_ready(tiny(START.theta, t, y)),
-            "scikit-learn": sklearn,
-        },
-        tolerance=1e-6,
-    )
+    # Only the faster spelling, to keep this short. The suite `gp` times both, and other libraries.
+    yield step_case("One CO₂ step", t, y, {"slogdet": SPELLINGS["slogdet"]})

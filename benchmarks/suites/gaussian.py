@@ -1,4 +1,7 @@
-"""gaussian_logpdf against plain JAX and against its floor, LAPACK's potrf and potri."""
+"""gaussian_logpdf against plain JAX and against its floor, LAPACK's potrf and potri.
+
+The aim is 0.85 of the floor's speed.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from scipy.linalg import lapack
 
 from benchmarks.cases import gradient_case, normal, positive_definite, symmetric
 from benchmarks.harness import Case
+from benchmarks.suites.linalg import potrf_potri
 from thunks.linalg import gaussian_logpdf
 
 
@@ -35,9 +38,7 @@ def run(quick: bool) -> Iterator[Case]:
     args = [normal(n), normal(n, seed=1), cov := positive_definite(n)]
     case = gradient_case(f"gaussian_logpdf, n = {n}", gaussian_logpdf, SPELLINGS, args, 2.2)
     columns = np.asfortranarray(cov)
-    case.floors["potrf + potri"] = lambda: lapack.dpotri(
-        lapack.dpotrf(columns, lower=1)[0], lower=1, overwrite_c=1
-    )
+    case.floors["potrf + potri"] = lambda: potrf_potri(columns)
     yield case
 
     n, count = (8, 5) if quick else (200, 1000)
@@ -45,5 +46,5 @@ def run(quick: bool) -> Iterator[Case]:
     name = f"gaussian_logpdf, n = {n}, {count} vectors"
     yield gradient_case(name, gaussian_logpdf, SPELLINGS, args, 1.0)
     yield gradient_case(
-        f"{name}, vmap", jax.vmap(gaussian_logpdf, (0, None, None)), SPELLINGS, args, 1.0
+        f"{name}, vmap", jax.vmap(gaussian_logpdf, (0, None, None)), SPELLINGS, args, 1.2
     )

@@ -1,12 +1,17 @@
-"""The factorizations and matrix functions, value and gradient, at n = 2048."""
+"""The ops that rest on Cholesky, LU or QR factors, value and gradient, at n = 2048.
+
+A row's floor is its large calls to BLAS and LAPACK made through SciPy, on arrays that are already
+stored by columns. The aim is 0.85 of that speed, and at least 0.8 of PyTorch's.
+"""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
+from scipy.linalg import blas, lapack
 
 from benchmarks.cases import Row, normal, positive_definite, symmetric
 from benchmarks.harness import Case, Function
@@ -15,32 +20,9 @@ from thunks import linalg
 jnl = jnp.linalg
 
 
-def _phase_free_eigh(w: Any, v: Any) -> Any:
-    return w, v * v[:1]
-
-
-def _phase_free_svd(u: Any, s: Any, vh: Any) -> Any:
-    return s, u * u[:1], vh * vh[:, :1]
-
-
-def _by_eigh(module: Any, f: Function, a: Any) -> Any:
-    w, v = module.eigh(a)
-    return (v * f(w)) @ v.T
-
-
-def _polar(module: Any, a: Any) -> Any:
-    u, s, vh = module.svd(a, full_matrices=False)
-    return u @ vh, (vh.T * s) @ vh
-
-
-def factorizations(n: int) -> dict[str, Row]:
-    eye, b = np.eye(n), normal(n, n, seed=1)
-    p, g = positive_definite(n), normal(n, n) / np.sqrt(n)
-    near_identity, tall = eye + g / 4, normal(2 * n, max(1, n // 2))
-
-    def hermitian(ours: Function, f: Function) -> Row:
-        return Row(ours, [p], {"eigh": lambda a: _by_eigh(jnl, f, a)})
-
+def rows(n: int) -> dict[str, Row]:
+    b, p = normal(n, n, seed=1), positive_definite(n)
+    near_identity, tall = np.eye(n) + normal(n, n) / np.sqrt(16 * n), normal(2 * n, max(1, n // 2))
     return {
         "logdet_pd": Row(
             linalg.logdet_pd,
@@ -80,6 +62,16 @@ def factorizations(n: int) -> dict[str, Row]:
             {"plain": jnl.solve},
             lambda t, a, b: t.linalg.solve(a, b),
         ),
+        "inv": Row(
+            linalg.inv, [near_identity], {"plain": jnl.inv}, lambda t, a: t.linalg.inv(a), 1.3
+        ),
+        "slogdet": Row(
+            lambda a: linalg.slogdet(a)[1],
+            [near_identity],
+            {"plain": lambda a: jnl.slogdet(a)[1]},
+            lambda t, a: t.linalg.slogdet(a)[1],
+            1.3,
+        ),
         "det": Row(linalg.det, [near_identity], {"plain": jnl.det}, lambda t, a: t.linalg.det(a)),
         "least_squares": Row(
             linalg.least_squares,
@@ -88,60 +80,74 @@ def factorizations(n: int) -> dict[str, Row]:
             lambda t, a, b: t.linalg.lstsq(a, b[:, None]).solution[:, 0],
             3,
         ),
-        "eigvalsh": Row(
-            linalg.eigvalsh, [p], {"plain": jnl.eigvalsh}, lambda t, a: t.linalg.eigvalsh(a), 1.1
-        ),
-        "eigh": Row(
-            lambda a: _phase_free_eigh(*linalg.eigh(a)),
-            [p],
-            {"plain": lambda a: _phase_free_eigh(*jnl.eigh(a))},
-            lambda t, a: _phase_free_eigh(*t.linalg.eigh(symmetric(a))),
-        ),
-        "svdvals": Row(
-            linalg.svdvals, [g], {"plain": jnl.svdvals}, lambda t, a: t.linalg.svdvals(a)
-        ),
-        "svd": Row(
-            lambda a: _phase_free_svd(*linalg.svd(a)),
-            [g],
-            {"plain": lambda a: _phase_free_svd(*jnl.svd(a))},
-            lambda t, a: _phase_free_svd(*t.linalg.svd(a)),
-        ),
-        "polar": Row(
-            linalg.polar,
-            [near_identity],
-            {"svd": lambda a: _polar(jnl, a)},
-            lambda t, a: _polar(t.linalg, a),
-        ),
-        "funmh": hermitian(lambda a: linalg.funmh(jnp.tanh, a), jnp.tanh),
-        "expmh": hermitian(linalg.expmh, jnp.exp),
-        "logmh": hermitian(linalg.logmh, jnp.log),
-        "sqrtmh": hermitian(linalg.sqrtmh, jnp.sqrt),
-        "invsqrtmh": hermitian(linalg.invsqrtmh, jax.lax.rsqrt),
-        "powmh": hermitian(lambda a: linalg.powmh(a, 0.3), lambda w: w**0.3),
+        "pinv": Row(linalg.pinv, [tall], {"plain": jnl.pinv}, lambda t, a: t.linalg.pinv(a)),
     }
 
 
-def exponential(n: int, radius: float) -> Row:
-    a = normal(n, n) * radius / np.sqrt(n)
-    return Row(linalg.expm, [a], {"plain": jsl.expm}, lambda t, a: t.linalg.matrix_exp(a), 1.1)
+def _potrf(a: Any) -> Any:
+    return lapack.dpotrf(a, lower=1)[0]
 
 
-def run(quick: bool) -> Iterator[Case | str]:
-    if quick:
-        rows = factorizations(4) | {"expm": exponential(4, 1)}
-        yield from (row.case(f"{name}, n = 4") for name, row in rows.items())
-        return
+def potrf_potri(a: Any) -> Any:
+    return lapack.dpotri(_potrf(a), lower=1, overwrite_c=1)[0]
 
-    for name, row in factorizations(2048).items():
-        yield row.case(f"{name}, " + ("4096 x 1024" if name == "least_squares" else "n = 2048"))
-    for radius in 1, 10, 0.01, 0.0001:
-        yield exponential(1024, radius).case(f"expm, n = 1024, spectral radius {radius}")
-    a = jax.ShapeDtypeStruct((1024, 1024), float)
-    ours, theirs = (
-        sum(
-            x.size * x.dtype.itemsize
-            for x in jax.tree.leaves(jax.eval_shape(lambda a, f=f: jax.vjp(f, a)[1], a))
-        )
-        for f in (linalg.expm, jsl.expm)
-    )
-    yield f"Residuals of expm, n = 1024: {ours / 1e6:.0f} MB; plain JAX, {theirs / 1e6:.0f} MB."
+
+def _getrf_getri(a: Any) -> Any:
+    lu, pivots, _ = lapack.dgetrf(a)
+    return lapack.dgetri(lu, pivots, int(lapack.dgetri_lwork(len(a))[0]), overwrite_lu=1)[0]
+
+
+def _cholesky(a: Any) -> Any:
+    l = _potrf(a)
+    s = blas.dtrsm(1, l, blas.dtrmm(1, l, a, lower=1, trans_a=1), lower=1, trans_a=1, overwrite_b=1)
+    return blas.dtrsm(1, l, s, side=1, lower=1, overwrite_b=1)
+
+
+def _inv_pd(a: Any) -> Any:
+    z = potrf_potri(a)
+    return blas.dsymm(1, z, blas.dsymm(1, z, a, lower=1), side=1, lower=1)
+
+
+def _inv(a: Any) -> Any:
+    z = _getrf_getri(a)
+    return blas.dgemm(1, blas.dgemm(1, z, a, trans_a=1), z, trans_b=1)
+
+
+def _solve_pd(a: Any, b: Any) -> Any:
+    l = _potrf(a)
+    return blas.dgemm(1, *(lapack.dpotrs(l, b, lower=1)[0] for _ in range(2)), trans_b=1)
+
+
+def _solve(a: Any, b: Any) -> Any:
+    lu, pivots, _ = lapack.dgetrf(a)
+    return blas.dgemm(1, *(lapack.dgetrs(lu, pivots, b, t)[0] for t in (1, 0)), trans_b=1)
+
+
+def _least_squares(a: Any, b: Any) -> Any:
+    packed, tau, *_ = lapack.dgeqrf(a, int(lapack.dgeqrf_lwork(*a.shape)[0]))
+    products = [lapack.dormqr("L", t, packed, tau, b[:, None], 1)[0] for t in "TN"]
+    return lapack.dtrtri(packed[: len(tau)]), products
+
+
+FLOORS: dict[str, tuple[str, Function]] = {
+    "logdet_pd": ("potrf + potri", potrf_potri),
+    "cholesky": ("potrf + trmm + 2 trsm", _cholesky),
+    "inv_pd": ("potrf + potri + 2 symm", _inv_pd),
+    "solve_pd": ("potrf + 2 potrs + gemm", _solve_pd),
+    "solve": ("getrf + 2 getrs + gemm", _solve),
+    "inv": ("getrf + getri + 2 gemm", _inv),
+    "slogdet": ("getrf + getri", _getrf_getri),
+    "det": ("getrf + getri", _getrf_getri),
+    "least_squares": ("geqrf + trtri + 2 ormqr", _least_squares),
+}
+
+
+def run(quick: bool) -> Iterator[Case]:
+    n = 6 if quick else 2048
+    for name, row in rows(n).items():
+        height, width = row.args[0].shape
+        case = row.case(f"{name}, " + (f"n = {n}" if height == width else f"{height} x {width}"))
+        if name in FLOORS:
+            calls, floor = FLOORS[name]
+            case.floors[calls] = partial(floor, *map(np.asfortranarray, row.args))
+        yield case
