@@ -27,8 +27,13 @@ THUNKS_KERNEL(potrf);
 
 template <class T> void potri(Call& call) {
   auto z = call.result<T>(0, 0);
-  int info = 0;
-  fortran<T>("potri", 'U', z.rows, z.data, z.rows, &info);
+  int n = z.rows, info = 0;
+  if (n > 64) {
+    fortran<T>("potri", 'U', n, z.data, n, &info);
+  } else {  // its two steps, unblocked: OpenBLAS's potri wakes its threads at any size
+    fortran<T>("trti2", 'U', 'N', n, z.data, n, &info);
+    fortran<T>("lauu2", 'U', n, z.data, n, &info);
+  }
   if (info) return call.fail();
   mirror(z, true);
 }

@@ -64,8 +64,9 @@ template <class T> void getri(Call& call) {
   auto z = call.result<T>(0, 0);
   auto pivots = call.operand<int>(1);
   int n = z.rows, block = std::min(n, std::clamp(n / 128 * 16, 64, 256)), info = 0;
-  fortran<T>("trtri", 'U', 'N', n, z.data, n, &info);
+  for (int i = 0; i < n; ++i) info |= z(i, i) == T(0);
   if (info || !are_in_range(pivots)) return call.fail();
+  fortran<T>(n > 64 ? "trtri" : "trti2", 'U', 'N', n, z.data, n, &info);  // trti2 wakes no threads
   Matrix<T> l{call.scratch<T>(Index(block) * n), block, n};
   for (int start = (n - 1) / block * block; start >= 0; start -= block) {
     int size = std::min(block, n - start), stop = start + size;
