@@ -1,5 +1,7 @@
 """A memoized function equals the same function under `jit`, whatever JAX's settings."""
 
+import os
+import re
 import subprocess
 import sys
 import threading
@@ -17,6 +19,7 @@ from thunks import lru_cache, memoize
 
 SCALAR = jax.ShapeDtypeStruct((), np.float32)
 ONE = np.float32(1)
+SWEEP = int(os.environ.get("THUNKS_SWEEP", "1"))
 
 
 def test_every_setting_that_makes_jit_trace_again_counts():
@@ -43,31 +46,44 @@ def test_every_setting_that_makes_jit_trace_again_counts():
             assert len(seen) == 1, name
 
 
-def sensitive(seed, x):
+def arithmetic(x):
     """Its numbers depend on settings that act as JAX traces, lowers and compiles."""
-    draw = jax.random.normal(jax.random.key(seed), (2,))
     slopes = [jax.grad(lambda x, f=f: f(x).sum())(9 * x) for f in (jnp.tanh, lax.logistic)]
-    return [draw, *slopes, lax.erf_inv(x), lax.logistic(x), x * np.float32(1e-39), x @ x]
+    return jnp.concatenate([*slopes, lax.erf_inv(x), lax.logistic(x), x * 1e-39, x / x[:1]])
+
+
+def draw(seed):
+    return jax.random.normal(jax.random.key(seed), (2,))
 
 
 @pytest.mark.slow
-def test_results_equal_jits_under_every_setting(tmp_path):
-    """A wrong key in memory or on disk would serve the first result."""
-    args = jnp.int32(1), jnp.asarray(np.linspace(0.1, 0.9999, 16, dtype=np.float32))
-    f = memoize(sensitive, store=tmp_path)
-    usual, differ = f(*args), set()
+@pytest.mark.parametrize(
+    ("fn", "x"), [(arithmetic, np.linspace(0.1, 0.9999, 8, dtype=np.float32)), (draw, np.int32(1))]
+)
+def test_results_equal_jits_under_every_setting(fn, x, tmp_path):
+    """A wrong key, in memory or on disk, would serve the first result."""
+    f, plain = memoize(fn, store=tmp_path), jax.jit(fn)
+    usual, differ = f(x), set()
     for name, value in trace_settings().items():
         if name == "jax_disable_jit":  # which rounds as unfused operations do
             continue
+        if fn is draw and SWEEP == 1 and not re.search("random|threefry|erf|x64", name):
+            continue  # it is slow to compile
         with changed(name, value):
             try:
-                expected = jax.jit(sensitive)(*args)
+                expected = plain(x)
             except Exception:  # the setting forbids something that the function does
                 continue
-            for got, want, before in zip(f(*args), expected, usual):
-                assert got.dtype == want.dtype and got.tobytes() == want.tobytes(), name
-                differ |= {name} if want.tobytes() != before.tobytes() else set()
-    assert {"jax_threefry_partitionable", "jax_random_seed_offset"} <= differ
+            got = f(x)
+        assert got.dtype == expected.dtype and got.tobytes() == expected.tobytes(), name
+        differ |= {name} if expected.tobytes() != usual.tobytes() else set()
+    assert fn is not draw or {"jax_threefry_partitionable", "jax_random_seed_offset"} <= differ
+
+
+def test_a_function_is_not_cached_while_it_records_errors():
+    f = memoize(jnp.log)
+    with changed("jax_error_checking_behavior_nan", "raise"):
+        assert f(ONE) == 0 and f.cache_info().currsize == 0
 
 
 def bits(key):

@@ -16,10 +16,9 @@ from thunks._caching._lookup import lookup
 from thunks._caching._origin import Statics, qualified_name
 from thunks._caching._reach import Reach
 from thunks._caching._table import CacheInfo, Table
-from thunks._caching._tracing import Call, Traced, host_program, prepare, trace_program
+from thunks._caching._tracing import Call, Program, Traced, host_program, prepare, trace_program
 from thunks._compat import is_eager, valid_jaxtype
 from thunks._compat.settings import settings
-from thunks._flat import Arrays
 from thunks._functions import name_of, signature_of
 from thunks._registry import register
 from thunks._slot import Sealed
@@ -119,32 +118,30 @@ class Memo:
             raise _bad_argument(name_of(self._fn), arguments, error) from None
 
         if traced is None or not eager:
-            traced, closed_over = self._trace(Call(self._fn, *key[:3]), key, traced)
-            leaves = [*closed_over, *leaves]
+            call = Call(self._fn, *key[:3])
+            if program := self._program(call, traced):
+                if program.has_refs:  # JAX's record of errors, which a hit would not update
+                    return program(leaves)
+                if (closed_over := program.closed_over) or traced is None:
+                    options, leaves = self._options, [*closed_over, *leaves]
+                    traced = prepare(call, program, self._store, options.version, options.residuals)
+                    traced = traced if closed_over else self._traces.add(key, traced)
+        assert traced is not None
         c = traced.computation
         return traced.unflatten(self._store.eager(c, now, leaves) if eager else lookup(c, *leaves))
 
-    def _trace(self, call: Call, key: Hashable, known: Traced | None) -> tuple[Traced, Arrays]:
-        """The trace to use, and the tracers that the function closes over this time."""
-        options = self._options
-        if options.result_shape is not None:
-            if self._reach.has_tracers(call.fn, call.statics):
-                raise TypeError(
-                    f"memoize: {name_of(call.fn)} closes over a traced value, which a function "
-                    "with a result_shape cannot be keyed on. Pass the value as an argument."
-                )
-            if known:
-                return known, []
-            program = host_program(call, options.result_shape)
-        else:
+    def _program(self, call: Call, known: Traced | None) -> Program | None:
+        """A new trace, unless there is one and the function has not closed over a tracer since."""
+        if (result_shape := self._options.result_shape) is None:
             if known and self._reach.has_tracers(call.fn, call.statics, known.seconds) is False:
-                return known, []
-            program = trace_program(call)
-        closed_over = program.closed_over
-        if known and not closed_over:
-            return known, []
-        traced = prepare(call, program, self._store, options.version, options.residuals)
-        return traced if closed_over else self._traces.add(key, traced), closed_over
+                return None
+            return trace_program(call)
+        if self._reach.has_tracers(call.fn, call.statics):
+            raise TypeError(
+                f"memoize: {name_of(call.fn)} closes over a traced value, which a function with a "
+                "result_shape cannot be keyed on. Pass the value as an argument."
+            )
+        return None if known else host_program(call, result_shape)
 
     def cache_info(self) -> CacheInfo:
         return self._store.info()

@@ -14,7 +14,7 @@ from thunks._caching._fingerprint import Fingerprint
 from thunks._caching._origin import Origin, Statics
 from thunks._compat import Aval, Jaxpr, Tracer, communicates, eval_jaxpr, flatten, trace, vary_as
 from thunks._compat.equations import has_checks
-from thunks._compat.settings import under_current_settings
+from thunks._compat.settings import records_errors, under_current_settings
 from thunks._flat import Arrays, scatter, select
 from thunks._functions import name_of
 
@@ -46,6 +46,13 @@ class Program(NamedTuple):
         """The tracers among the constants."""
         return [x for x in self.consts if isinstance(x, Tracer)]
 
+    @property
+    def has_refs(self) -> bool:
+        return any(isinstance(v.aval, jax.ref.AbstractRef) for v in self.jaxpr.invars)
+
+    def __call__(self, leaves: Arrays) -> Any:
+        return self.out_tree.unflatten(eval_jaxpr(self.jaxpr, (), *self.consts, *leaves))
+
 
 @dataclass(slots=True)
 class Traced:
@@ -74,8 +81,8 @@ def trace_program(call: Call) -> Program:
             f"memoize: JAX cannot trace {name}. If it uses NumPy, pass result_shape=; if it "
             "branches on an argument, list that in static_argnames."
         ) from error
-    has_refs = any(isinstance(v.aval, jax.ref.AbstractRef) for v in program.jaxpr.invars)
-    if has_refs or communicates(program.jaxpr):
+    is_pure = not (program.has_refs or communicates(program.jaxpr))
+    if not is_pure and not (program.has_refs and records_errors()):
         raise TypeError(
             f"memoize: {name} uses a collective or a mutable reference, so its arguments do not "
             "determine its result. Move that out of the function."

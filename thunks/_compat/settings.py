@@ -51,6 +51,12 @@ def numerical_settings() -> Numerical:
     return tuple((name, value) for name, value in now if value != NUMERICAL[name])
 
 
+def records_errors() -> bool:
+    """Whether `jax.numpy` writes its errors, such as a NaN, to a global reference."""
+    kinds = "nan", "divide", "oob"
+    return any(getattr(jax.config, f"jax_error_checking_behavior_{k}") != "ignore" for k in kinds)
+
+
 def under_current_settings(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` for a callback, whose thread does not have the caller's settings."""
     managers = (
