@@ -1,6 +1,6 @@
 """A tester for derivative rules, whether written with `thunks` or with JAX alone."""
 
 from thunks.testing._check import check_rule
-from thunks.testing._verdict import RuleError
+from thunks.testing._verdict import CheckWarning, InconclusiveError, RuleError
 
-__all__ = ["RuleError", "check_rule"]
+__all__ = ["CheckWarning", "InconclusiveError", "RuleError", "check_rule"]

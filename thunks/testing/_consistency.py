@@ -9,45 +9,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks.testing._problem import Arrays, Problem, largest, pick, wide
+from thunks.testing._problem import DOUBLE_EPS, Arrays, Problem, largest, pick, take, wide
+from thunks.testing._reference import Reference
 from thunks.testing._verdict import RuleError, blame, require_close
 
 _ALL_SUBSETS = 6  # beyond this many arguments, subsets are sampled
 
 
 class Baseline:
-    """The eager derivative in one mode, and how far rounding may move it."""
+    """The plain derivative in one mode, and how far rounding may move it."""
 
-    def __init__(self, problem: Problem, mode: str) -> None:
-        self.problem, self.mode = problem, mode
+    def __init__(self, problem: Problem, mode: str, reference: Reference | None) -> None:
+        self.problem, self.mode, self.reference = problem, mode, reference
         self.is_reverse = mode == "reverse"
-        self.along = problem.dys if self.is_reverse else problem.dxs
-        if self.is_reverse:
-            self.labels = [f"the cotangent of `{leaf.label}`" for leaf in problem.leaves]
-        else:
-            self.labels = [f"the tangent of output {j}" for j in range(len(problem.ys))]
-
-        self.values, self.raw = self.take(problem.fn, problem.xs, self.along)
+        self.along, self.labels = problem.along(mode), problem.labels(mode)
+        self.take = functools.partial(take, mode)
+        self.values, self.raw = problem.apply(mode)
         self.results = [wide(x) for x in self.raw]
-        shaken = self.take(problem.fn, problem.nearby(2 * problem.eps), self.along)
-        self.value_slack = self._slack(self.values, shaken[0], 0)
-        resolution = largest(*problem.ys) / max(1, min(map(largest, problem.xs)))
-        self.slack = self._slack(self.results, shaken[1], resolution)
 
-    def take(self, fn: Callable[..., Any], xs: Arrays, along: Arrays) -> tuple[Arrays, Arrays]:
-        """The value and the derivative."""
-        if self.is_reverse:
-            ys, pullback = jax.vjp(fn, *xs)
-            return ys, pullback(list(along))
-        return jax.jvp(fn, tuple(xs), tuple(along))
-
-    def _slack(self, results: Arrays, shaken: Arrays, resolution: float) -> list[float]:
-        """Rounding in the computation, plus what rounding the inputs does to the result."""
+    @functools.cached_property
+    def shakes(self) -> list[list[float]]:
+        """What rounding the inputs does to each value, and to each result."""
+        shaken = self.problem.apply(self.mode, self.problem.nearby(2 * self.problem.eps))
         return [
-            self.problem.rounding * (largest(x) + resolution)
-            + 16 * largest(np.nan_to_num(wide(x) - wide(s)))
-            for x, s in zip(results, shaken)
+            [largest(np.nan_to_num(wide(x) - wide(s))) for x, s in zip(*pair)]
+            for pair in zip((self.values, self.results), shaken)
         ]
+
+    def compare(self, k: int, when: str, want: np.ndarray, got: np.ndarray) -> bool:
+        """Raises unless rounding explains the difference, and returns whether that is small."""
+        problem = self.problem
+        size = largest(self.results[k], want)
+        tolerance = problem.rtol * abs(want) + problem.rounding * size
+        if not (abs(got - want) <= tolerance).all():
+            tolerance += problem.rounding * problem.resolution + 16 * self.shakes[1][k]
+            mode = f"{self.mode} mode {when}"
+            require_close(problem.name, self.labels[k], mode, want, got, tolerance)
+        return largest(got - want) <= max(0.2, 2 * problem.rtol) * max(size, largest(got))
 
     def require(
         self,
@@ -56,29 +54,49 @@ class Baseline:
         expected: Arrays | None = None,
         only: Sequence[int] | None = None,
     ) -> None:
-        indices = range(len(self.results)) if only is None else only
-        for k, got in zip(indices, actual):
+        problem = self.problem
+        for k, got in zip(range(len(self.results)) if only is None else only, actual):
+            if self.reference and expected is None:
+                self.reference.check(problem, self.mode, k, got, when)
+                continue
             want = wide((self.results if expected is None else expected)[k])
-            tolerance = self.problem.rtol * abs(want) + self.slack[k]
-            require_close(
-                self.problem.name,
-                self.labels[k],
-                f"{self.mode} mode {when}",
-                want,
-                wide(got),
-                tolerance,
-            )
+            if not self.compare(k, when, want, wide(got)) and problem.eps > DOUBLE_EPS:
+                problem.reservations.doubt(
+                    f"cannot tell whether {self.labels[k]} is right in {self.mode} mode {when}"
+                )
+
+    def check_precision(self, exact: "Baseline", as_traced: Problem | None) -> None:
+        """Against the same rule in double precision.
+
+        `as_traced` is the code that this precision runs, promoted, if the rule ran other code.
+        """
+        problem, when = self.problem, "against the same rule in double precision"
+        for k, (want, got) in enumerate(zip(exact.results, self.results)):
+            if not self.compare(k, when, want, got):
+                problem.reservations.skip(
+                    f"cannot tell {self.labels[k]} in {self.mode} mode from rounding: it is right "
+                    "in double precision, but has no correct digit in its own"
+                )
+        if as_traced is not None:
+            for k, (want, got) in enumerate(zip(exact.results, as_traced.apply(self.mode)[1])):
+                tolerance = problem.rtol * abs(want) + min(problem.rtol, 0.02) * largest(want)
+                if not (abs(got - want) <= tolerance).all():  # its constants are rounded
+                    tolerance += 2 * self.shakes[1][k] + exact.problem.rounding * problem.resolution
+                    if problem.eps < 1e-5:
+                        tolerance += problem.rounding * problem.resolution + 14 * self.shakes[1][k]
+                    mode = f"{self.mode} mode {when}"
+                    require_close(problem.name, self.labels[k], mode, want, wide(got), tolerance)
 
     def check_value(self) -> None:
         """The value under differentiation is the plain call's."""
         problem, mode = self.problem, f"{self.mode} mode, against the plain call"
         if (got := _types(self.values)) != (want := _types(problem.ys)):
             raise RuleError(f"{problem.name}: the value has type {got} in {mode}'s {want}.")
-        for j, (y, value) in enumerate(zip(problem.ys, self.values)):
-            tolerance = problem.rtol * abs(wide(y)) + self.value_slack[j]
-            require_close(
-                problem.name, f"the value of output {j}", mode, wide(y), wide(value), tolerance
-            )
+        for j, (y, value) in enumerate(zip(map(wide, problem.ys), map(wide, self.values))):
+            tolerance = problem.rtol * abs(y) + problem.rounding * largest(value)
+            if not (abs(value - y) <= tolerance).all():
+                tolerance += 16 * self.shakes[0][j]
+                require_close(problem.name, f"the value of output {j}", mode, y, value, tolerance)
 
     def check_types(self) -> None:
         models = self.problem.xs if self.is_reverse else self.problem.ys
@@ -89,127 +107,131 @@ class Baseline:
                     f"mode: expected {want}, actual {got}."
                 )
 
-    def check_linearity(self) -> None:
-        """Also that a pullback has no memory."""
+    @functools.cached_property
+    def _linear(self) -> Callable[[list[Any]], Arrays]:
+        """The derivative, as a function of the cotangent or the tangent."""
         problem = self.problem
-        apply: Callable[[list[Any]], Arrays] = functools.partial(problem.push, problem.xs)
-        if self.is_reverse:
-            apply = jax.vjp(problem.fn, *problem.xs)[1]
-        for label, *calls in zip(self.labels, apply(self.along), apply(self.along)):
+        if self.is_reverse and problem.eager:
+            return jax.vjp(problem.fn, *problem.xs)[1]
+        return lambda along: problem.apply(self.mode, along=along)[1]
+
+    def check_repetition(self) -> None:
+        """A pullback has no memory."""
+        problem, mode = self.problem, f"{self.mode} mode when it is called twice"
+        for label, *calls in zip(self.labels, self._linear(self.along), self._linear(self.along)):
             first, second = map(wide, calls)
-            mode = f"{self.mode} mode when it is called twice"
-            require_close(
-                problem.name, label, mode, first, second, problem.rounding * largest(first)
-            )
-        other = [
-            np.roll(u, 1, 0) * 0.5 if u.ndim and self.is_reverse else u * 0.5 for u in self.along
-        ]
-        other = [np.asarray(w, u.dtype) for u, w in zip(self.along, other)]
-        both = apply([np.asarray(u + w, u.dtype) for u, w in zip(self.along, other)])
-        self.require(
-            "for a sum: it is not linear", [wide(s) - wide(w) for s, w in zip(both, apply(other))]
-        )
-        big = 2.0**20 if problem.eps < 1e-6 else 4.0
+            tolerance = problem.rounding * largest(first)
+            require_close(problem.name, label, mode, first, second, tolerance)
+
+    def check_linearity(self) -> None:
+        def apply(along: Arrays) -> list[np.ndarray]:
+            if not self.problem.promoted_from:
+                along = [np.asarray(w).astype(u.dtype) for u, w in zip(self.along, along)]
+            return [wide(x) for x in self._linear([*map(np.asarray, along)])]
+
+        along = [wide(u) for u in self.along]
+        other = [np.roll(u, 1, 0) / 2 if u.ndim and self.is_reverse else u / 2 for u in along]
+        both = apply([u + w for u, w in zip(along, other)])
+        differences = [s - w for s, w in zip(both, apply(other))]
+        self.require("for a sum: it is not linear", differences, self.results)
+        big = 2.0**20 if self.problem.eps < 1e-6 else 4.0
         for k in -big, 1 / big:
-            scaled = apply([np.asarray(k * u, u.dtype) for u in self.along])
-            self.require(
-                f"for a multiple by {k:g}: it is not linear", [wide(x) / k for x in scaled]
-            )
+            scaled = [x / k for x in apply([k * u for u in along])]
+            self.require(f"for a multiple by {k:g}: it is not linear", scaled, self.results)
 
-    def check_subsets(self) -> None:
+    def check_subsets(self, singly: bool = False) -> None:
+        """With `singly`, only each argument alone."""
         problem = self.problem
-        subsets = _subsets(problem)
 
-        def restricted(xs: Arrays, along: Arrays, subset: Sequence[int]) -> Arrays:
-            def fn(*moving: Any) -> Arrays:
+        def restricted(subset: Sequence[int], xs: Arrays, along: Arrays) -> Arrays:
+            def fn(*moving: Any) -> list[Any]:
                 given = dict(zip(subset, moving))
                 return problem.fn(*(given.get(i, x) for i, x in enumerate(xs)))
 
-            with blame(problem.name, f"{self.mode} mode {_when(problem, subset)}"):
-                return self.take(
-                    fn, pick(xs, subset), along if self.is_reverse else pick(along, subset)
-                )[1]
+            along = along if self.is_reverse else pick(along, subset)
+            return self.take(fn, pick(xs, subset), along)[1]
 
-        run = problem.jit(lambda xs, along: [restricted(xs, along, s) for s in subsets])
-        for subset, results in zip(subsets, run(problem.xs, self.along)):
+        for subset in _subsets(problem, singly):
+            labels = ", ".join(problem.leaves[i].label for i in subset)
+            when = f"when only the subset ({labels}) is differentiated"
+            with blame(problem.name, f"{self.mode} mode {when}"):
+                run = functools.partial(restricted, subset)
+                results = problem.evaluate(run, problem.xs, self.along)
             if self.is_reverse:
-                self.require(_when(problem, subset), results, only=subset)
+                self.require(when, results, only=subset)
             else:
                 dxs = [dx if i in subset else np.zeros_like(dx) for i, dx in enumerate(self.along)]
-                self.require(_when(problem, subset), results, problem.push(problem.xs, dxs))
-
-    def check_leaks(self) -> None:
-        problem = self.problem
-        with (
-            blame(problem.name, f"{self.mode} mode, checked for leaked tracers,"),
-            jax.checking_leaks(),
-        ):
-            jax.eval_shape(
-                lambda xs: self.take(jax.jit(lambda *xs: problem.fn(*xs)), xs, self.along),
-                problem.xs,
-            )
+                self.require(when, results, self._linear(dxs))
 
     def check_jit(self) -> None:
         problem = self.problem
 
-        def both(xs: Arrays, along: Arrays) -> list[Arrays]:
-            return [self.take(fn, xs, along)[1] for fn in (problem.fn, problem.compiled)]
+        def of_jitted(xs: Arrays, along: Arrays) -> Arrays:
+            with jax.checking_leaks():
+                return self.take(jax.jit(lambda *xs: problem.fn(*xs)), xs, along)[1]
 
         with blame(problem.name, f"{self.mode} mode under jit"):
-            inside, outside = jax.jit(both)(problem.xs, self.along)
+            inside = problem.program(self.mode).compiled(problem.xs, self.along)[1]
         self.require("under jit", inside)
+        with blame(problem.name, f"{self.mode} mode of the jitted function, checked for leaks,"):
+            outside = problem.evaluate(of_jitted, problem.xs, self.along)
         self.require("of the jitted function, as in grad(jit(f))", outside)
 
     def check_vmap(self) -> None:
         """The point under test is the second row of four, which most mix-ups of rows move."""
         problem = self.problem
-        try:
-            jax.eval_shape(jax.vmap(problem.fn), *(np.stack([x] * 4) for x in problem.xs))
-        except Exception:  # then vmap is no concern of the rule's
-            return
-        xs = [
-            np.stack(rows)
-            for rows in zip(
-                problem.nearby(0.01), problem.xs, problem.nearby(0.02), problem.nearby(0.03)
-            )
-        ]
+        rows = problem.nearby(0.01), problem.xs, problem.nearby(0.02), problem.nearby(0.03)
+        xs = [np.stack([np.asarray(x).astype(row[1].dtype) for x in row]) for row in zip(*rows)]
         along = [
             np.stack([problem.random(u), u, problem.random(u), problem.random(u)])
             for u in self.along
         ]
+        ways = {
+            "under vmap": jax.vmap(lambda xs, along: self.take(problem.fn, xs, along)[1]),
+            "of the vmapped function": lambda *args: self.take(jax.vmap(problem.fn), *args)[1],
+        }
+        for when, way in ways.items():
+            with blame(problem.name, f"{self.mode} mode {when}"):
+                try:
+                    results = problem.evaluate(way, xs, along)
+                except Exception:
+                    if (reason := _why_not_vmap(problem, xs)) is None:
+                        raise
+                    problem.reservations.skip(f"vmap, which the function itself refuses: {reason}")
+                    return
+            self.require(when, [x[1] for x in results])
 
-        def both(xs: Arrays, along: Arrays) -> list[Arrays]:
-            inside = jax.vmap(lambda xs, along: self.take(problem.fn, xs, along)[1])(xs, along)
-            return [inside, self.take(jax.vmap(problem.fn), xs, along)[1]]
 
-        with blame(problem.name, f"{self.mode} mode under vmap"):
-            results = jax.jit(both)(xs, along)
-        for when, rows in zip(["under vmap", "of the vmapped function"], results):
-            self.require(when, [wide(x)[1] for x in rows])
+def _why_not_vmap(problem: Problem, xs: Arrays) -> str | None:
+    try:
+        jax.eval_shape(jax.vmap(problem.fn), *xs)
+    except Exception as error:
+        return type(error).__name__
+    return None
 
 
 def _types(xs: Arrays) -> list[str]:
-    return [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in xs]
+    return [
+        f"{x.dtype if hasattr(x, 'dtype') else jnp.result_type(x)}{list(jnp.shape(x))}" for x in xs
+    ]
 
 
-def _subsets(problem: Problem) -> list[tuple[int, ...]]:
+def _subsets(problem: Problem, singly: bool) -> list[tuple[int, ...]]:
     """The leaves of each proper subset of the arguments, and a few single leaves."""
     argnums = sorted({leaf.argnum for leaf in problem.leaves})
     count = len(argnums)
-    if count <= _ALL_SUBSETS:
-        masks: Any = itertools.product([False, True], repeat=count)
-    else:
-        masks = [*np.eye(count, dtype=bool), *(problem.rng.random((32, count)) < 0.5)]
+    masks: Any = np.eye(count, dtype=bool)
+    if not singly and count <= _ALL_SUBSETS:
+        masks = itertools.product([False, True], repeat=count)
+    elif not singly:
+        masks = [*masks, *(problem.rng.random((32, count)) < 0.5)]
     subsets = [
         tuple(i for i, leaf in enumerate(problem.leaves) if mask[argnums.index(leaf.argnum)])
         for mask in masks
     ]
-    subsets += [(int(i),) for i in problem.rng.permutation(len(problem.leaves))[:8]]
+    subsets += [
+        (int(i),) for i in problem.rng.permutation(len(problem.leaves))[: 0 if singly else 8]
+    ]
     return sorted(
         {s for s in subsets if 0 < len(s) < len(problem.leaves)}, key=lambda s: (len(s), s)
     )
-
-
-def _when(problem: Problem, subset: Sequence[int]) -> str:
-    labels = ", ".join(problem.leaves[i].label for i in subset)
-    return f"when only the subset ({labels}) is differentiated"

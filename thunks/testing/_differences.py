@@ -7,8 +7,8 @@ import numpy as np
 
 def differentiate(
     along: Callable[[float], np.ndarray], scale: float, eps: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The derivative of the vector `along(t)` at 0, and a bound on the error of each entry.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The derivative of the vector `along(t)` at 0, a bound on each entry's error, and its kink.
 
     No one step suits every function: `log` at 1e-6 needs a tiny one, `exp` there a large one,
     and `sin` at 1e6 one far below its input's `scale`. So take central differences on a ladder
@@ -40,7 +40,20 @@ def differentiate(
 
     # Large steps that saw nothing may have stepped over something.
     unresolved = abs(best) < 10 * bound
-    return best, np.where(unresolved, np.maximum(bound, 4 * noise[0] / min(scale, 1)), bound)
+    bound = np.where(unresolved, np.maximum(bound, 4 * noise[0] / min(scale, 1)), bound)
+    return best, bound, _kink((above + below) / 2, steps, noise)
+
+
+def _kink(even: np.ndarray, steps: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """How far the slopes on either side are from their mean.
+
+    The even part of a function grows like h² where it is smooth, and like h at a kink.
+    """
+    growth = np.diff(even, axis=0) / np.diff(steps, axis=0)
+    visible = (abs(growth) > 40 * (noise / steps)[1:])[:-1]
+    is_first = visible & (visible.cumsum(axis=0) == 1)
+    is_steady = abs(np.diff(growth, axis=0)) < 0.1 * abs(growth[:-1])
+    return 1.1 * np.where(is_first & is_steady, abs(growth[:-1]), 0).sum(axis=0)
 
 
 def _observed_noise(

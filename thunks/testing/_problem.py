@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._compat import Jaxpr, jaxprs_in_params
+from thunks.testing._program import Program
 from thunks.testing._structure import Projection
+from thunks.testing._verdict import Reservations
 
 Arrays = Sequence[Any]
+Function = Callable[..., list[Any]]
+
+DOUBLE_EPS = float(np.finfo(float).eps)
 
 
 @dataclass(frozen=True)
@@ -26,36 +30,76 @@ class Leaf:
 @dataclass(frozen=True)
 class Problem:
     name: str
-    fn: Callable[..., list[Any]]
+    fn: Function
     xs: list[jax.Array]
     leaves: list[Leaf]
     rng: np.random.Generator
+    reservations: Reservations
     eps: float  # of the coarsest floating-point type that the function computes in
     rtol: float
     traceable: bool
+    eager: bool  # whether plain derivatives are taken op by op
+    x64: bool  # whether `fn` needs 64-bit mode
+    promoted_from: float = 0  # if its traces are run in double precision, their own eps
     inner_mode: str = ""  # how `fn` itself differentiates the user's function
 
     def mode(self, outer: str) -> str:
         if self.inner_mode:
-            return (
-                f"{outer}-over-{self.inner_mode} mode (order {self.inner_mode.count('-over-') + 2})"
-            )
+            order = self.inner_mode.count("-over-") + 2
+            return f"{outer}-over-{self.inner_mode} mode (order {order})"
         return f"{outer} mode"
 
-    def jit(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(fn) if self.traceable else fn
+    def labels(self, mode: str) -> list[str]:
+        """What the results of a derivative in this mode are called."""
+        if mode == "reverse":
+            return [f"the cotangent of `{leaf.label}`" for leaf in self.leaves]
+        return [f"the tangent of output {j}" for j in range(len(self.ys))]
+
+    def stage(self, fn: Callable[..., Any], *example: Any) -> Program:
+        return Program(fn, example, x64=self.x64, promoted=bool(self.promoted_from))
+
+    def evaluate(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`, as under `jit` where the function allows."""
+        return self.stage(fn, *args)(*args) if self.traceable else fn(*args)
+
+    def program(self, mode: str) -> Program:
+        """The value and the derivative, from the inputs and a cotangent or a tangent."""
+        if mode not in self._programs:
+            fn = functools.partial(take, mode, self.fn)
+            self._programs[mode] = self.stage(fn, self.xs, self.along(mode))
+        return self._programs[mode]
+
+    def apply(
+        self, mode: str, xs: Arrays | None = None, along: Arrays | None = None
+    ) -> tuple[Arrays, Arrays]:
+        """The value and the derivative, by default at the point and in the direction under test."""
+        run = functools.partial(take, mode, self.fn) if self.eager else self.program(mode)
+        return run(xs or self.xs, along or self.along(mode))
+
+    def cotangents(self, used: Sequence[int]) -> Arrays:
+        """The cotangents of all inputs, when only the given outputs are used."""
+
+        def pull(xs: Arrays, dys: Arrays) -> Arrays:
+            return take("reverse", lambda *xs: pick(self.fn(*xs), used), xs, dys)[1]
+
+        return self.evaluate(pull, self.xs, pick(self.dys, used))
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., list[Any]]:
-        return self.jit(self.fn)
+    def _programs(self) -> dict[str, Program]:
+        return {}
 
     @functools.cached_property
-    def ys(self) -> list[Any]:
-        return (self.compiled if self.inner_mode else self.fn)(*self.xs)
+    def compiled(self) -> Function:
+        """The function, for the thousands of calls that finite differences make."""
+        return self.stage(self.fn, *self.xs).compiled if self.traceable else self.fn
+
+    @functools.cached_property
+    def ys(self) -> Arrays:
+        return self.fn(*self.xs) if self.eager else self.evaluate(self.fn, *self.xs)
 
     @functools.cached_property
     def dys(self) -> list[np.ndarray]:
-        return [self.random(y) for y in self.ys]
+        return [self.random(y) for y in self.output_types]
 
     @functools.cached_property
     def dxs(self) -> list[np.ndarray]:
@@ -64,44 +108,101 @@ class Problem:
             for leaf, x in zip(self.leaves, self.xs)
         ]
 
+    @functools.cached_property
+    def output_types(self) -> Arrays:
+        """As `fn` returns them, before any promotion."""
+        if self.eager:
+            return self.ys
+        with jax.enable_x64(self.x64):
+            return jax.eval_shape(self.fn, *self.xs)
+
+    def along(self, mode: str) -> list[np.ndarray]:
+        return self.dys if mode == "reverse" else self.dxs
+
+    def follow(self, other: "Problem") -> "Problem":
+        """Takes the random directions of the same problem in another form, and returns itself."""
+        vars(self).update(
+            dys=[dy.astype(y.dtype) for dy, y in zip(other.dys, self.output_types)],
+            dxs=[dx.astype(x.dtype) for dx, x in zip(other.dxs, self.xs)],
+        )
+        return self
+
     def random(self, like: Any) -> np.ndarray:
         """Entries near ±1, so that none is overlooked, with few bits, so that steps are exact."""
-        re, im = (
-            self.rng.integers(32, 96, (2, *like.shape))
-            / 64
-            * self.rng.choice([-1, 1], (2, *like.shape))
-        )
-        return np.asarray(re + 1j * im if jnp.iscomplexobj(like) else re).astype(like.dtype)
+
+        def draw() -> np.ndarray:
+            k = self.rng.integers(-64, 64, like.shape, np.int8)
+            return np.where(k < 0, k - 31, k + 32) / np.float32(64)
+
+        is_complex = jnp.issubdtype(like.dtype, jnp.complexfloating)
+        return np.asarray(draw() + 1j * draw() if is_complex else draw()).astype(like.dtype)
+
+    def as_input(self, i: int, x: np.ndarray) -> np.ndarray:
+        """`x`, in the precision in which leaf `i` is computed."""
+        return np.asarray(x) if self.promoted_from else np.asarray(x).astype(self.xs[i].dtype)
 
     def nearby(self, distance: float) -> list[np.ndarray]:
         """The inputs, with each entry moved by about this fraction of itself."""
-        moves = (
-            leaf.project(abs(wide(x)) * wide(self.random(x)))
-            for leaf, x in zip(self.leaves, self.xs)
-        )
         return [
-            np.asarray(wide(x) + distance * move).astype(x.dtype) for x, move in zip(self.xs, moves)
+            self.as_input(i, wide(x) + distance * leaf.project(abs(wide(x)) * wide(self.random(x))))
+            for i, (leaf, x) in enumerate(zip(self.leaves, self.xs))
         ]
-
-    def pull(self, xs: Arrays, dys: Arrays, outputs: Sequence[int] | None = None) -> list[Any]:
-        """The cotangents of all inputs, when only the given outputs are used."""
-        used = range(len(dys)) if outputs is None else outputs
-        _, pullback = jax.vjp(lambda *xs: pick(self.fn(*xs), used), *xs)
-        return list(pullback(pick(dys, used)))
-
-    def push(self, xs: Arrays, dxs: Arrays) -> list[Any]:
-        return jax.jvp(self.fn, tuple(xs), tuple(dxs))[1]
 
     def derivative(self, mode: str) -> "Problem":
         """The problem whose function is this one's derivative."""
-        apply, along = (self.pull, self.dys) if mode == "reverse" else (self.push, self.dxs)
-        inner_mode = f"{mode}-over-{self.inner_mode}" if self.inner_mode else mode
-        return dataclasses.replace(self, fn=lambda *xs: apply(xs, along), inner_mode=inner_mode)
+        along = self.along(mode)
+        derivative = dataclasses.replace(
+            self,
+            fn=lambda *xs: take(mode, self.fn, xs, along)[1],
+            eager=not self.traceable,
+            inner_mode=f"{mode}-over-{self.inner_mode}" if self.inner_mode else mode,
+        )
+        if self.traceable:  # spare it the traces and the program that this problem has already
+            program = self.program(mode)
+            vars(derivative).update(
+                ys=program(self.xs, along)[1],
+                output_types=self.xs if mode == "reverse" else self.output_types,
+                compiled=lambda *xs: program.compiled(xs, along)[1],
+            )
+        return derivative
 
     @property
     def rounding(self) -> float:
         """How far a sound computation may stray, relative to the largest number in it."""
         return min(256 * self.eps, self.rtol)
+
+    @property
+    def resolution(self) -> float:
+        """The size of the terms whose sum is a derivative that cancels to zero."""
+        return largest(*self.ys) / max(1, min(map(largest, self.xs)))
+
+    def audit(self, what: str, size: float, doubt: float, zero_passes: bool, flat: bool) -> None:
+        """Records what a comparison that found no fault could not have seen.
+
+        The derivative has this `size`, and may be off by `doubt`. `flat` says that the function
+        did not move at all.
+        """
+        if doubt <= max(0.1, self.rtol) * size + 1e-200 and not (zero_passes and size):
+            return
+        negligible = self.eps <= DOUBLE_EPS and doubt <= 1e-6
+        blurred = f"cannot tell {what} from zero"
+        if negligible or self.inner_mode:
+            if zero_passes and not (negligible and (self.inner_mode or not size)):
+                self.reservations.skip(f"{blurred}, since it is lost in rounding")
+        elif not zero_passes:
+            self.reservations.doubt(f"cannot tell whether single entries of {what} are right")
+        elif flat and not size:
+            self.reservations.doubt(blurred)
+        else:
+            self.reservations.give_up(blurred)
+
+
+def take(mode: str, fn: Function, xs: Arrays, along: Arrays) -> tuple[list[Any], list[Any]]:
+    """The value and the derivative."""
+    if mode == "reverse":
+        ys, pullback = jax.vjp(fn, *xs)
+        return ys, list(pullback(list(along)))
+    return jax.jvp(fn, tuple(xs), tuple(along))
 
 
 def pick(xs: Arrays, indices: Sequence[int]) -> list[Any]:
@@ -109,20 +210,18 @@ def pick(xs: Arrays, indices: Sequence[int]) -> list[Any]:
 
 
 def wide(x: Any) -> np.ndarray:
-    """A NumPy copy in double precision."""
+    """As a NumPy array in double precision."""
     x = np.asarray(x)
-    return x.astype(complex if np.iscomplexobj(x) else float)
+    return x.astype(complex if x.dtype.kind == "c" else float, copy=False)
 
 
 def largest(*xs: Any) -> float:
     return max((abs(wide(x)).max(initial=0) for x in xs), default=0)
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for body in jaxprs_in_params(eqn.params):
-            yield from equations(body)
+def norm(*xs: Any) -> float:
+    scale = largest(*xs) or 1.0
+    return scale * float(np.sqrt(sum(np.sum(abs(wide(x) / scale) ** 2) for x in xs)))
 
 
 def coarsest_eps(arrays: Arrays) -> float:

@@ -1,155 +1,136 @@
-"""Checking both modes against finite differences."""
+"""Checking every entry against plain autodiff of a naive version of the function."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from thunks.testing._differences import differentiate
-from thunks.testing._problem import Arrays, Problem, largest, wide
-from thunks.testing._verdict import RuleError, excess, likely_cause, mismatch, require_close
+from thunks.testing._pose import intermediates
+from thunks.testing._precision import widen
+from thunks.testing._problem import Arrays, Function, Problem, coarsest_eps, largest, norm, wide
+from thunks.testing._verdict import InconclusiveError, RuleError, require_close
 
-_ONE_BY_ONE = 9  # a leaf with more entries is probed in groups
-
-
-@dataclass(frozen=True)
-class Probe:
-    """How the outputs move when one input leaf moves in one direction."""
-
-    direction: np.ndarray
-    slopes: list[np.ndarray]
-    errors: list[np.ndarray]
+_LARGE = 5_000_000  # entries computed in all, from which a run costs more than a compile
+_SHORTEST_ROW = 8
 
 
-def probe(problem: Problem, i: int, direction: np.ndarray) -> Probe:
-    x, dtype = wide(problem.xs[i]), problem.xs[i].dtype
+class Reference:
+    """The naive function as written, and its `truth`: in double precision where it can be."""
 
-    def along(t: float) -> np.ndarray:
-        moved = np.asarray(x + t * direction).astype(dtype)
-        try:
-            ys = problem.compiled(*problem.xs[:i], moved, *problem.xs[i + 1 :])
-            return np.concatenate([wide(y).ravel() for y in ys])
-        except Exception:  # the step left the function's domain
-            return np.full(sum(y.size for y in problem.ys), np.nan)
+    def __init__(self, naive: Problem, truth: Problem, is_large: bool) -> None:
+        self.naive, self.truth, self.is_large = naive, truth, is_large
+        self._results: dict[tuple[str, tuple[int, ...]], tuple[Arrays, Arrays]] = {}
 
-    scale = largest(x[direction != 0]) or largest(x) or 1.0
-    results = differentiate(along, max(scale, 1e-3 * largest(x)), problem.eps)
-    if not all(np.isfinite(r).all() for r in results):
-        raise RuleError(
-            f"{problem.name}: the finite differences for `{problem.leaves[i].label}` are NaN or "
-            f"infinite, so {problem.mode('either')} cannot be checked. Choose a point inside the "
-            "function's domain, or name the input's structure with structure=."
-        )
-    ends = np.cumsum([y.size for y in problem.ys])[:-1]
-    slopes, errors = (
-        [part.reshape(y.shape) for part, y in zip(np.split(r, ends), problem.ys)] for r in results
-    )
-    return Probe(direction, slopes, errors)
+    @staticmethod
+    def of(problem: Problem, fn: Function, mode: str) -> "Reference":
+        types = intermediates(fn, problem.xs)
+        traceable = types is not None
+        naive = dataclasses.replace(problem, fn=fn, traceable=traceable, eager=not traceable)
+        if (got := _shapes(naive.output_types)) != (want := _shapes(problem.ys)):
+            raise ValueError(
+                f"check_rule: the outputs of reference have shapes {got}, but those of "
+                f"{problem.name} have {want}. Return the same values from both."
+            )
+        eps = coarsest_eps([*problem.xs, *naive.output_types, *(types or ())])
+        naive = dataclasses.replace(naive, eps=eps).follow(problem)
+        is_large = sum(getattr(t, "size", 0) for t in types or ()) > _LARGE
+        return Reference(naive, widen(naive, mode) or naive, is_large)
+
+    def derivative(self, mode: str, like: Problem) -> "Reference":
+        """The reference for `like`, which is the derivative of this one's problem."""
+        naive = self.naive.derivative(mode).follow(like)
+        truth = naive if self.truth is self.naive else self.truth.derivative(mode).follow(like)
+        return Reference(naive, truth, self.is_large)
+
+    def check_value(self, problem: Problem, mode: str) -> None:
+        for j, y in enumerate(problem.ys):
+            self._require(problem, f"the value of output {j}", "the plain call", y, mode, (), 0, j)
+
+    def check(
+        self,
+        problem: Problem,
+        mode: str,
+        k: int,
+        actual: Any,
+        when: str = "",
+        used: tuple[int, ...] = (),
+    ) -> None:
+        """Result `k` of a derivative. `used` are the outputs that have a cotangent, if not all."""
+        where = f"{problem.mode(mode)} {when}".rstrip()
+        self._require(problem, problem.labels(mode)[k], where, actual, mode, used, 1, k)
+
+    def _run(self, problem: Problem, mode: str, used: Sequence[int], xs: Any = None) -> Any:
+        along = problem.along(mode)
+        if used:
+            along = [dy if j in used else np.zeros_like(dy) for j, dy in enumerate(along)]
+        with jax.enable_x64(problem.x64):
+            return problem.apply(mode, xs, along)
+
+    def _require(
+        self,
+        problem: Problem,
+        what: str,
+        where: str,
+        actual: Any,
+        mode: str,
+        used: tuple[int, ...],
+        part: int,  # 0 for a value, 1 for a derivative
+        k: int,
+    ) -> None:
+        # Only a cotangent's part within its input's structure means anything.
+        is_cotangent = part == 1 and mode == "reverse"
+        restrict = problem.leaves[k].project if is_cotangent else np.asarray
+        if (mode, used) not in self._results:
+            self._results[mode, used] = self._run(self.truth, mode, used)
+        want, got = restrict(wide(self._results[mode, used][part][k])), restrict(wide(actual))
+        if not np.isfinite(want).all():
+            raise InconclusiveError(
+                f"{problem.name}: cannot tell whether {what} is right in {where}, since the "
+                "reference's is NaN or infinite. Choose another point, or leave out reference=."
+            )
+
+        eps = max(problem.eps, self.truth.eps)
+        constants = max(problem.promoted_from, self.truth.promoted_from)
+        rounding = max(min(256 * eps, max(4 * eps, 1e-4)), constants)
+        underflow = float(jax.numpy.finfo(actual.dtype).tiny)
+        tolerance = problem.rtol * abs(want) + rounding * _scale(want) + underflow
+        if part and largest(want) <= 1e-12 * min(problem.resolution, 1e3):  # it cancels to zero
+            tolerance = tolerance + rounding * problem.resolution
+            if (abs(got - want) <= tolerance).all():
+                return
+
+        if not (abs(got - want) <= tolerance).all():
+            # Allow what rounding the inputs does, and what the naive function loses itself.
+            others = [self._run(self.truth, mode, used, self.truth.nearby(eps / 2)) for _ in "12"]
+            others += [self._run(self.naive, mode, used)] if self.naive.eps <= eps else []
+            errors = [np.nan_to_num(restrict(wide(x[part][k])) - want, posinf=0) for x in others]
+            noise = functools.reduce(np.maximum, map(abs, errors))
+            if norm(got - want) <= norm(tolerance) + 4 * norm(noise):
+                tolerance = tolerance + 4 * _scale(noise)
+            try:
+                require_close(problem.name, what, where, want, got, tolerance)
+            except RuleError as error:
+                raise RuleError(f"{error}\n  expected values are the reference's") from None
+        if part and not used:
+            zero_passes = bool((abs(want) <= tolerance).all())
+            doubt = largest(got - want) / 2
+            problem.audit(f"{what} in {where}", largest(got), doubt, zero_passes, not want.any())
 
 
-def probes(problem: Problem, i: int, claimed: np.ndarray | None) -> list[Probe]:
-    """Moves each entry alone, or in groups whose claimed cotangents are of one magnitude.
+def _scale(x: np.ndarray) -> Any:
+    """For each entry, the size of its neighbours: rows and columns often have scales of their own.
 
-    Grouping keeps a large cotangent from drowning a small one.
+    One that is smaller than most may have cancelled, so it counts as typical.
     """
-    x = problem.xs[i]
-    if x.size <= _ONE_BY_ONE:
-        groups: np.ndarray = np.arange(x.size).reshape(x.shape)
-    elif claimed is None:
-        groups = np.zeros(x.shape)
-    else:
-        groups = np.nan_to_num(np.log10(largest(claimed) / abs(claimed)) // 3).clip(0, 5)
-    weights = np.ones(x.shape) if x.size <= _ONE_BY_ONE else wide(problem.random(x)).real
-    directions = [
-        v for g in np.unique(groups) for v in _within(problem, i, weights * (groups == g))
-    ]
-    return [probe(problem, i, v) for v in {v.tobytes(): v for v in directions}.values()]
+    sizes = abs(x)
+    rows = [sizes.max(d, keepdims=True) for d, n in enumerate(x.shape) if n >= _SHORTEST_ROW]
+    if not rows or not x.size:
+        return sizes.max(initial=0)
+    return functools.reduce(np.minimum, (np.maximum(row, np.median(row)) for row in rows))
 
 
-def _within(problem: Problem, i: int, v: np.ndarray) -> Iterator[np.ndarray]:
-    """The real and, for a complex leaf, the imaginary direction, within the leaf's structure."""
-    for unit in (1 + 0j, 1j) if np.iscomplexobj(problem.xs[i]) else (1,):
-        if (direction := problem.leaves[i].project(np.asarray(unit * v))).any():
-            yield direction
-
-
-def check_forward(problem: Problem, i: int, found: Sequence[Probe], push: Any) -> None:
-    still = [np.zeros(x.shape, x.dtype) for x in problem.xs]
-    results = [
-        [
-            wide(dy)
-            for dy in push(
-                problem.xs, [*still[:i], p.direction.astype(still[i].dtype), *still[i + 1 :]]
-            )
-        ]
-        for p in found
-    ]
-    for j in range(len(problem.ys)):
-        floor = problem.rounding * largest(*(p.slopes[j] for p in found))
-        for p, dys in zip(found, results):
-            tolerance = problem.rtol * abs(p.slopes[j]) + 2 * p.errors[j] + floor
-            what = f"the tangent of output {j} for `{problem.leaves[i].label}`"
-            require_close(
-                problem.name, what, problem.mode("forward"), p.slopes[j], dys[j], tolerance
-            )
-
-
-def check_reverse(
-    problem: Problem, i: int, found: Sequence[Probe], dx: np.ndarray, used: Sequence[int]
-) -> None:
-    """Checks <dx, v> = <dy, J v> for each probed direction v."""
-    dys = [wide(dy) for dy in problem.dys]
-
-    def expected(p: Probe) -> float:
-        return sum((dys[j] * p.slopes[j]).sum().real for j in used)
-
-    def wrongness(p: Probe, dx: np.ndarray) -> float:
-        terms = np.where(p.direction != 0, dx * p.direction, 0).real
-        tolerance = (
-            problem.rtol * max(abs(expected(p)), _norm([terms]))
-            + 4 * _norm([dys[j] * p.errors[j] for j in used])
-            + problem.rounding * largest(dx) * _norm([p.direction])
-        )
-        return float(excess(expected(p), terms.sum(), tolerance))
-
-    worst = max(found, key=lambda p: wrongness(p, dx))
-    if wrongness(worst, dx) <= 1 and np.isfinite(dx).all():
-        return
-
-    entries = np.flatnonzero(worst.direction if np.isfinite(dx).all() else ~np.isfinite(dx))
-    while len(entries) > 1:  # keep the half that is more wrong
-        errors = []
-        for half in (halves := np.array_split(entries, 2)):
-            part = np.where(_indicator(half, dx.shape), worst.direction, 0)
-            p = probe(problem, i, problem.leaves[i].project(part))
-            errors.append(abs(expected(p) - (dx * p.direction).sum().real))
-        entries = halves[np.argmax(errors)]
-    index = np.unravel_index(entries[0], dx.shape)
-    right, actual = 0.0, 0.0
-    for v in _within(problem, i, _indicator(entries, dx.shape)):
-        unit = v[index] / abs(v[index])
-        right += expected(probe(problem, i, v)) / unit
-        actual += np.where(v != 0, dx * v, 0).sum().real / unit
-    factor = np.divide(actual, right)
-    cause = likely_cause(dx, factor, lambda dx: all(wrongness(p, dx) <= 1 for p in found))
-    mode = problem.mode("reverse")
-    if len(used) < len(dys):
-        mode += f" when output {used[0]} is used alone"
-    raise mismatch(
-        problem.name,
-        f"the cotangent of `{problem.leaves[i].label}`",
-        mode,
-        index,
-        right,
-        actual,
-        cause,
-    )
-
-
-def _indicator(entries: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return np.isin(np.arange(np.prod(shape, dtype=int)), entries).reshape(shape).astype(float)
-
-
-def _norm(xs: Arrays) -> float:
-    return float(np.hypot.reduce(np.concatenate([[0], *(np.abs(x).ravel() for x in xs)])))
+def _shapes(xs: Arrays) -> list[tuple[int, ...]]:
+    return [x.shape for x in xs]

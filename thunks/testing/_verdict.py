@@ -1,6 +1,8 @@
 """Saying what went wrong."""
 
 import contextlib
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +15,62 @@ class RuleError(AssertionError):
     >>> issubclass(thunks.testing.RuleError, AssertionError)
     True
     """
+
+
+class InconclusiveError(RuleError):
+    """`check_rule` cannot tell whether a rule is right, since a zero derivative would pass too.
+
+    >>> issubclass(thunks.testing.InconclusiveError, thunks.testing.RuleError)
+    True
+    """
+
+
+class CheckWarning(UserWarning):
+    """`check_rule` found no fault, but one of its checks could not run or could not see enough.
+
+    >>> issubclass(thunks.testing.CheckWarning, UserWarning)
+    True
+    """
+
+
+class Reservations:
+    """What stands between finding no fault and a pass. It is said last, as a fault says more."""
+
+    def __init__(self) -> None:
+        self._skipped: list[str] = []
+        self._doubts: list[str] = []
+        self._blind: list[str] = []
+
+    def skip(self, reason: str) -> None:
+        self._skipped.append(reason)
+
+    def doubt(self, reason: str) -> None:
+        self._doubts.append(reason)
+
+    def give_up(self, reason: str) -> None:
+        self._blind.append(reason)
+
+    def declare(self, name: str, advice: str) -> None:
+        """Raises or warns, on behalf of the caller's caller."""
+
+        def message(heading: str, reasons: list[str], *ending: str) -> str:
+            lines = [f"  {reason}" for reason in dict.fromkeys(reasons)]
+            return "\n".join([f"{name}: {heading}", *lines, *ending])
+
+        heading = "no fault was found, but rounding or a kink may hide one."
+        if self._blind:
+            raise InconclusiveError(message(heading, self._blind, advice))
+        if self._doubts:
+            warnings.warn(message(heading, self._doubts, advice), CheckWarning, stacklevel=3)
+        if self._skipped:
+            text = message("no fault was found, but not every check could run.", self._skipped)
+            try:
+                warnings.warn(text, CheckWarning, stacklevel=3)
+            except CheckWarning as warning:  # every `jax.custom_vjp` has such checks: no failure
+                caller = sys._getframe(2)
+                warnings.showwarning(
+                    warning, CheckWarning, caller.f_code.co_filename, caller.f_lineno
+                )
 
 
 @contextlib.contextmanager
@@ -66,6 +124,8 @@ def likely_cause(actual: np.ndarray, factor: complex, agrees: Callable[[np.ndarr
 def require_close(
     name: str, what: str, mode: str, expected: Any, actual: Any, tolerance: Any
 ) -> None:
+    if (abs(actual - expected) <= tolerance).all():
+        return
     ratio = excess(expected, actual, tolerance)
     if (ratio > 1).any():
         index = np.unravel_index(ratio.argmax(), ratio.shape)
