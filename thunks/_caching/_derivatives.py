@@ -75,9 +75,9 @@ class ForwardPass(Direction):
 
         self.forward = c.derive(("forward", wanted), forward, c.in_avals, extends=c)
         stored = self.forward.out_avals
-        self._point_avals: list[Aval] = self.split(c.in_avals, stored)[1]
+        self._point_avals: Sequence[Aval] = self.split(c.in_avals, stored)[1]
 
-    def split(self, args: Arrays, found: Arrays) -> tuple[Arrays, list[Any]]:
+    def split(self, args: Arrays, found: Arrays) -> tuple[Arrays, Arrays]:
         """The function's results and the point, given what `forward` returned."""
         count = len(self._c.out_avals)
         stored = scatter(found[count:], self._is_stored)

@@ -11,6 +11,7 @@ from thunks._functions import without_partial
 from thunks._slot import Sealed, arrays_in
 
 _LONG = 10_000
+_SIZED = list, tuple, dict, set
 _OBJECTS_PER_SECOND = 1e6  # roughly; it only chooses between two ways to the same answer
 
 
@@ -30,18 +31,19 @@ class Reach(Sealed):
         Gives up with `None` when that would take more than about `seconds`.
         """
         left = max(_LONG, seconds * _OBJECTS_PER_SECOND)
-        copies = {}
+        copies: dict[int, list[object]] = {}
 
         def inside(item: object) -> list[object]:
             nonlocal left
             if type(item) is list and len(item) >= _LONG:
-                if _is_unchanged(item, copy := self._copies.get(id(item))):
+                if (copy := self._copies.get(id(item))) and _is_unchanged(item, copy):
                     copies[id(item)] = copy
                     return []
                 if not any(map(gc.is_tracked, copy := item.copy())):
                     copies[id(item)] = copy
                     return []
-            if (left := left - 1 - (len(item) if type(item) in _SIZED else 0) / 4) < 0:  # type: ignore[arg-type]
+            left -= 1 + (len(item) / 4 if type(item) in _SIZED else 0)  # type: ignore[arg-type]
+            if left < 0:
                 raise _TooFar
             return gc.get_referents(item)
 
@@ -57,10 +59,7 @@ class Reach(Sealed):
             self._copies = copies
 
 
-_SIZED = list, tuple, dict, set
-
-
-def _is_unchanged(items: list[object], copy: list[object] | None) -> bool:
+def _is_unchanged(items: list[object], copy: list[object]) -> bool:
     """Lists compare by address first, which is many times as quick as looking at each item.
 
     An item that has become a tracer is compared by value. Under a trace of our own, that raises.

@@ -103,12 +103,12 @@ class Value:
             return self._digest(x.__wrapped__)
         try:
             reduce = copyreg.dispatch_table.get(type(x))  # type: ignore[attr-defined]
-            recipe = reduce(x) if reduce else x.__reduce_ex__(4)
+            recipe: Any = reduce(x) if reduce else x.__reduce_ex__(4)
         except Exception:  # whatever its class raises to refuse pickling
             if " at 0x" in repr(x):
                 raise NoValue(repr(x)) from None
             return self._digest(repr(x))
         if isinstance(recipe, str):
             return self._digest(recipe)
-        _, args, state, items, pairs, *_ = *recipe, None, None, None
+        _, args, state, items, pairs, *_ = [*recipe, None, None, None]
         return self._digest([type(x), args, state, [*(items or ())], [*(pairs or ())]])

@@ -59,7 +59,7 @@ def records_errors() -> bool:
 
 def under_current_settings(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` for a callback, whose thread does not have the caller's settings."""
-    managers = (
+    managers: tuple[Any, ...] = (
         jax.enable_x64,
         jax.default_matmul_precision,
         jax.default_prng_impl,
