@@ -5,8 +5,7 @@ from thunks._caching._cached_property import cached_property
 from thunks._caching._lru_cache import lru_cache
 from thunks._caching._memoize import memoize
 from thunks._registry import clear_caches
-from thunks._rules import custom_vjp
-from thunks._rules._explain import explain
+from thunks._rules import custom_vjp, explain, implicit, scalar_rule, tangent
 from thunks._thunk import CachedThunk, Thunk, not_implemented, unthunk
 
 __all__ = [
@@ -17,10 +16,13 @@ __all__ = [
     "clear_caches",
     "custom_vjp",
     "explain",
+    "implicit",
     "linalg",
     "lru_cache",
     "memoize",
     "not_implemented",
+    "scalar_rule",
+    "tangent",
     "testing",
     "unthunk",
 ]

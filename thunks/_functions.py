@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 
@@ -19,7 +20,7 @@ def accepted(fn: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
 def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
     try:
         return inspect.signature(fn)
-    except ValueError:  # a builtin
+    except (TypeError, ValueError):  # a builtin
         return inspect.signature(lambda *args, **kwargs: None)
 
 
@@ -27,6 +28,13 @@ def without_partial(fn: Any) -> Any:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return fn
+
+
+@functools.lru_cache(1024)
+def global_names(code: CodeType) -> frozenset[str]:
+    """The names that the code may read as globals, in its inner functions too."""
+    inner = (global_names(x) for x in code.co_consts if isinstance(x, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 def name_of(fn: Any) -> str:

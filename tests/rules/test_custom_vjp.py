@@ -301,7 +301,7 @@ def test_projection(x, dx, expected):
         (lambda dy: (dy,), TypeError, "but returned 1"),
         (lambda dy: None, TypeError, "but returned None"),
         (lambda dy: ({"v": dy}, None), TypeError, "`p` must have its argument's tree structure"),
-        (lambda dy: (dy, None), TypeError, "`p` must have its argument's tree structure"),
+        (lambda dy: (dy, None), ValueError, r"`p\['w'\]` has shape \(\)"),
         (lambda dy: ({"w": jnp.ones(3)}, None), ValueError, r"`p\['w'\]` has shape \(3,\).*\(2,\)"),
         (lambda dy: (None, lambda: dy), TypeError, "`x`.*Wrap it in thunks.Thunk"),
     ],

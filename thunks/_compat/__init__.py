@@ -1,11 +1,14 @@
-"""Every JAX name that is experimental or differs between versions, and thin helpers on them."""
+"""All that this library assumes about JAX. Each assumption has a test in `tests/compat`.
 
-from collections.abc import Callable, Iterator, Sequence
+This module has the names that are experimental or differ between versions, and thin helpers.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jaxlib.version
-from jax.api_util import debug_info
 from jax.core import Tracer, eval_context, eval_jaxpr
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.experimental import io_callback
@@ -13,16 +16,19 @@ from jax.extend import linear_util
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import (
     ClosedJaxpr,
+    DebugInfo,
     Jaxpr,
     Literal,
     Primitive,
-    find_top_trace,
     jaxprs_in_params,
+    primal_dtype_to_tangent_dtype,
     unmapped_aval,
     valid_jaxtype,
 )
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
+
+from thunks._compat.traces import is_eager, open_traces
 
 __all__ = [
     "ClosedJaxpr",
@@ -37,8 +43,10 @@ __all__ = [
     "eval_context",
     "eval_jaxpr",
     "io_callback",
+    "is_eager",
     "jaxprs_in_params",
     "mlir",
+    "open_traces",
     "pe",
     "register_backend_cache",
     "unmapped_aval",
@@ -50,9 +58,6 @@ Aval = Any  # the type of an array, as `jax.typeof` gives it
 # Beside a jaxpr, the parameters of these say how to transform it, not what it computes.
 CALLS = "jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat", "checkpoint"
 
-# Before 0.12, partial evaluation (which `scan` uses under `grad`) inlines a `custom_jvp`.
-PARTIAL_EVAL_DROPS_RULES = jax.__version_info__ < (0, 12)
-
 # From 0.12.2, jaxlib brings a LAPACK that runs on one core. Before, it calls SciPy's.
 LAPACK_IS_SERIAL = jaxlib.version.__version_info__ >= (0, 12, 2)
 
@@ -62,34 +67,23 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     return jax.tree.flatten(tree, is_leaf)
 
 
-def open_traces() -> Iterator[Any]:
-    """This thread's current trace, then each one that encloses it."""
-    trace = find_top_trace(())
-    while trace is not None:
-        yield trace
-        trace = getattr(trace, "parent_trace", None)
+def with_children(tree: Any, children: Sequence[Any]) -> Any:
+    """The root node of a tree structure, with these children."""
+    leaves = [jax.tree.structure(0)] * len(children)
+    node = tree.from_node_data_and_children(
+        jax.tree_util.default_registry, tree.node_data(), leaves
+    )
+    return node.unflatten(children)
 
 
-def is_staging() -> bool:
-    """Whether operations are being recorded into a jaxpr, as under `jit` and `scan`."""
-    return any(type(trace).__name__ == "DynamicJaxprTrace" for trace in open_traces())
+def wrapped(fn: Callable[..., Any], name: str = "thunks") -> Any:
+    """`fn` as JAX's tracing takes it, without the cost of inspecting its signature."""
+    return linear_util.wrap_init(fn, debug_info=_debug_info(name))
 
 
-def stages_next() -> bool:
-    """Whether an operation will be recorded into a jaxpr before anything differentiates it."""
-    names = (type(trace).__name__ for trace in open_traces())
-    return next((name for name in names if name != "BatchTrace"), None) == "DynamicJaxprTrace"
-
-
-def named_batch_axes() -> list[tuple[Any, int]]:
-    """The name and size of each enclosing `vmap` axis that has a name."""
-    axes = (t.axis_data for t in open_traces() if type(t).__name__ == "BatchTrace")
-    return [(axis.name, axis.size) for axis in axes if type(axis.name) is not object]
-
-
-def is_eager() -> bool:
-    """Whether no transformation at all is under way."""
-    return type(find_top_trace(())).__name__ == "EvalTrace"
+@functools.lru_cache(1024)
+def _debug_info(name: str) -> Any:
+    return DebugInfo("thunks", name, None, None)
 
 
 def trace(
@@ -104,11 +98,9 @@ def trace(
     With `prune`, dead code is removed, and so are the values that only dead code reads. With
     `lower`, the primitives that JAX expands before it compiles are expanded.
     """
-    info = debug_info("thunks", fn, (), {}).with_unknown_names()
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(
-        linear_util.wrap_init(fn, debug_info=info), avals, lower=lower
-    )
-    jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars], debug_info=info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped(fn), avals, lower=lower)
+    if consts:
+        jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
     if not prune:
         return jaxpr, list(consts)
     keep = [False] * len(consts) + [True] * len(avals)
@@ -121,7 +113,7 @@ def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -
 
     A lowering rule comes too late: by then JAX has turned the references into plain arrays.
     """
-    primitive.is_high = lambda *avals, **_: any(isinstance(a, jax.ref.AbstractRef) for a in avals)
+    primitive.is_high = lambda *avals, **_: any(map(is_ref, avals))
     primitive.to_lojax = lambda *args, **params: (primitive.impl if is_eager() else implementation)(
         *args, **params
     )
@@ -130,6 +122,15 @@ def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -
 def zeros(aval: Aval) -> jax.Array:
     """Zeros of the given type, with its sharding."""
     return ad.instantiate_zeros(ad.Zero(aval))
+
+
+def has_tangent(aval: Aval) -> bool:
+    """Whether values of this type can be differentiated. Some extended dtypes can."""
+    return bool(primal_dtype_to_tangent_dtype(aval.dtype) != jax.dtypes.float0)
+
+
+def is_ref(aval: Aval) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
 def with_spec(x: jax.Array, *spec: Any) -> jax.Array:
@@ -148,6 +149,11 @@ def varying_axes(aval: Aval) -> frozenset[Any]:
 def communicates(jaxpr: Any, axis: Any = None) -> bool:
     """Whether a jaxpr or an equation has a collective, along `axis` if that is given."""
     return any(hasattr(e, "name") and axis in (None, e.name) for e in jaxpr.effects)
+
+
+def has_io(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr has an `io_callback`, ordered or not."""
+    return any("IOEffect" in type(effect).__name__ for effect in jaxpr.effects)
 
 
 def vary_as(x: jax.Array, *avals: Aval) -> jax.Array:

@@ -1,18 +1,16 @@
-"""A pullback under `vmap`."""
+"""A derivative under `vmap`. A mask says which arrays have the batch axis, in front."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from thunks._compat import Aval, Primitive, batching, trace, unmapped_aval
-from thunks._flat import Arrays, scatter, select
-from thunks._linear._derivative import NOT_LINEAR, Derivative, transpose
-
-Mask = Sequence[bool]  # which arrays have the batch axis, in front
-Map = Callable[[Arrays, Arrays], Arrays]
+from thunks._flat import Arrays, Mask, present, scatter, select
+from thunks._linear._derivative import NOT_LINEAR, Derivative, Map
+from thunks._linear._program import Program, transpose
 
 
 def batch(
@@ -23,7 +21,7 @@ def batch(
     The masks cover the residuals, the input tangents and, where they are known, the function's
     outputs and operands.
     """
-    count = len(base.out_avals)
+    count, origin = len(base.out_avals), base.origin
     value_mask, operand_mask = call_mask[:count], call_mask[count:]
 
     def widen(avals: Sequence[Aval], mask: Mask) -> list[Aval]:
@@ -34,7 +32,7 @@ def batch(
         avals = [a.to_ct_aval() for a in select(base.out_avals, used)]
 
         def push(residuals: Arrays, dxs: Arrays) -> Arrays:
-            return transpose(lambda dys: base.pull(residuals, scatter(dys, used)), avals)(dxs)
+            return transpose(lambda dys: base.pull(residuals, scatter(dys, used)), avals, dxs)
 
         return push
 
@@ -48,15 +46,19 @@ def batch(
     residual_avals, in_avals = widen(base.residual_avals, res_mask), widen(base.in_avals, in_mask)
     out_mask = [any([*res_mask, *in_mask, *value_mask])] * count
     partly_shared = False
-    is_call_batched = any(operand_mask) and in_mask == [operand_mask[i] for i in base.wanted]
-    if is_call_batched and out_mask != value_mask:
-        if base.is_collective(axis):
+    if (
+        origin
+        and any(operand_mask)
+        and in_mask == [operand_mask[i] for i in origin.wanted]
+        and out_mask != value_mask
+    ):
+        if origin.is_collective(axis):
             out_mask = list(value_mask)
         else:
             with contextlib.suppress(*NOT_LINEAR):
                 trace(find_batched, [*residual_avals, *in_avals])
             partly_shared = not all(out_mask)
-        if base.is_staged and out_mask != value_mask:
+        if origin.is_staged and out_mask != value_mask:
             raise TypeError(
                 f"{base.name}: under vmap, an output is the same for all rows but its derivative "
                 "may not be, and a compiled function has room for only one cotangent. Broadcast "
@@ -69,18 +71,34 @@ def batch(
         JAX sums as early as it can when it transposes a batched linear map, so transpose twice.
         That also counts the cotangent of a shared output once, rather than once a row.
         """
-        used = [dy is not None for dy in dys]
+        used = present(dys)
         push, mask = transposed_pull(used), select(out_mask, used)
         return transpose(
             lambda dxs: _map_and_sum(push, axis, (residuals, dxs), (res_mask, in_mask), mask),
             in_avals,
-        )(select(dys, used))
+            select(dys, used),
+        )
+
+    def is_homogeneous(used: Mask) -> bool:
+        """Whether a row's pullback is evidently zero at zero, and calls no other rule."""
+        if not origin or not origin.is_traced:
+            return False
+        split, avals = base.residual_count, [a.to_ct_aval() for a in select(base.out_avals, used)]
+        program, consts = Program.trace(
+            lambda xs: base.pull(xs[:split], scatter(xs[split:], used)),
+            [*base.residual_avals, *avals],
+        )
+        return program.is_zero_at_zero(len(consts) + split)
 
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:
-        if partly_shared:
+        if partly_shared and any(present(dys)):
             return pull_summing_early(residuals, dys)
-        used = tuple(dy is not None for dy in dys)
-        if all(out_mask) and not all(in_mask) and base.is_homogeneous(used):
+        if (
+            all(out_mask)
+            and not all(in_mask)
+            and any(present(dys))
+            and is_homogeneous(present(dys))
+        ):
             with contextlib.suppress(*NOT_LINEAR):
                 return pull_summing_early(residuals, dys)
         return _map_and_sum(base.pull, axis, (residuals, dys), (res_mask, out_mask), in_mask)
@@ -108,10 +126,10 @@ def map_rows(
 
     def sort_by_batching(*args: Arrays) -> tuple[Arrays, Arrays]:
         ys = fn(*args)
-        present = [y is not None for y in ys]
+        nonzero = present(ys)
         dims: list[int | None] = []
-        _probe_p.bind(*select(ys, present), into=dims)
-        batched.extend(m or dim is not None for m, dim in zip(out_mask, scatter(dims, present)))
+        _probe_p.bind(*select(ys, nonzero), into=dims)
+        batched.extend(m or dim is not None for m, dim in zip(out_mask, scatter(dims, nonzero)))
         return select(ys, batched), select(ys, [not b for b in batched])
 
     mapped, shared = map(

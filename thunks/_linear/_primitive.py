@@ -12,9 +12,9 @@ from typing import Any
 import jax
 
 from thunks._compat import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
-from thunks._flat import Arrays, restrict, scatter, select
+from thunks._flat import Arrays, Mask, restrict, scatter, select
 from thunks._linear._batching import batch
-from thunks._linear._derivative import Derivative, derive_push
+from thunks._linear._derivative import Derivative, Map, push_from
 
 derivative_p = Primitive("thunks_derivative")
 derivative_p.multiple_results = True
@@ -33,7 +33,7 @@ def _evaluate(*operands: Any, pullback: Derivative) -> Arrays:
 
 def _transpose(dys: Arrays, *operands: Any, pullback: Derivative) -> Arrays:
     dys = [None if type(dy) is ad.Zero else dy for dy in dys]
-    if all(dy is None for dy in dys):
+    if pullback.origin is None and all(dy is None for dy in dys):
         return [None] * len(operands)
     residuals, dxs, unread = _split(operands, pullback)
     linear = [ad.is_undefined_primal(x) for x in residuals]
@@ -68,7 +68,7 @@ def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Derivative) -> tuple[A
     return dys, ddys
 
 
-def _differentiated(base: Derivative, moving: Sequence[bool]) -> Derivative:
+def _differentiated(base: Derivative, moving: Mask) -> Derivative:
     """The change in `base` as its residuals move. Their tangents become further residuals.
 
     Transposing first and differentiating after would drop the rules that the pullback calls.
@@ -83,14 +83,12 @@ def _differentiated(base: Derivative, moving: Sequence[bool]) -> Derivative:
         base,
         residual_avals=[*base.residual_avals, *tangent_avals],
         pull=pull,
-        push=derive_push(base.name, pull, base.out_avals),
-        is_homogeneous=lambda used: False,
+        push=push_from(pull, base.name, base.out_avals, lambda i: "an argument"),
+        origin=None,
     )
 
 
-def _along(
-    fn: Any, residuals: Arrays, moving: Sequence[bool], dresiduals: Arrays, xs: Arrays
-) -> Arrays:
+def _along(fn: Map, residuals: Arrays, moving: Mask, dresiduals: Arrays, xs: Arrays) -> Arrays:
     of_moving = restrict(lambda *residuals: fn(residuals, xs), residuals, moving)
     return jax.jvp(of_moving, select(residuals, moving), list(dresiduals))[1]
 
@@ -101,7 +99,7 @@ def _batch(axis: Any, operands: Arrays, dims: Arrays, *, pullback: Derivative) -
     return derivative_p.bind(*operands, pullback=batched), [0 if m else None for m in out_mask]
 
 
-def _eliminate_dead_code(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
+def _eliminate_dead_code(used: Mask, *context: Any) -> tuple[list[bool], Any]:
     eqn = context[-1]  # JAX 0.12 passes one more argument before it
     residuals, dxs, unread = _split(eqn.invars, eqn.params["pullback"])
     read = [any(used)] * (len(residuals) + len(dxs)) + [False] * len(unread)

@@ -1,5 +1,8 @@
-"""What a pullback did, for `explain`."""
+"""What rules and rewrites report to `explain`. Nothing is recorded unless it is listening."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -17,5 +20,38 @@ class ThunkUse:
 class Record:
     """What one call of a pullback did."""
 
+    name: str
     cotangents: dict[str, str]
     thunks: tuple[ThunkUse, ...]
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """Whether `with_rules` replaced one operation, and why."""
+
+    name: str
+    replaced: bool
+    reason: str
+
+
+Note = Record | Replacement
+
+_notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
+
+
+@contextlib.contextmanager
+def collect_notes() -> Iterator[list[Note]]:
+    token = _notes.set(notes := [])  # type: ignore[var-annotated]
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def is_collecting() -> bool:
+    return _notes.get() is not None
+
+
+def note(item: Note) -> None:
+    if (notes := _notes.get()) is not None:
+        notes.append(item)

@@ -1,123 +1,145 @@
 """One call of a function with a rule: its arguments, split into arrays and everything else."""
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from thunks._compat import Aval, Tracer, valid_jaxtype
-from thunks._flat import _HOLE, Template
+from thunks._compat import Aval, has_tangent, valid_jaxtype
+from thunks._flat import Arrays, Template, select
 from thunks._functions import accepted
-from thunks._thunk import Thunk
+from thunks._linear._derivative import Map
+from thunks._rules._closures import substitute
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Argument:
+class Argument(NamedTuple):
     name: str
-    template: Template
-    start: int  # its operands are start:stop
-    stop: int
+    template: Template  # with a hole for each operand
+    span: slice  # where those are among the call's operands
     is_static: bool
     is_keyword: bool
+
+    def fill(self, operands: Arrays, rest: Callable[[Any], Any] = lambda x: x) -> Any:
+        return self.template.fill(iter(operands[self.span]), rest)
 
 
 @dataclass(frozen=True)
 class Call:
     """Everything about a call but its operands, so that it may outlive the trace that made it.
 
-    The operands are the leaves of the differentiable arguments, and the tracers in static ones.
+    The operands are the arrays in the differentiable arguments and the tracers in the static ones,
+    in order. After them come the tracers that the function and its rules close over.
     """
 
     name: str
     fun: Callable[..., Any]
+    strict: bool
     arguments: list[Argument]
     defaults: dict[str, Any]  # of the keyword-only options that were not passed
-    labels: list[str]  # one for each operand, such as "params['w']"
     avals: list[Aval]
+    closure: tuple[Any, ...] = ()
 
-    @property
+    @functools.cached_property
     def differentiable(self) -> list[Argument]:
         return [a for a in self.arguments if not a.is_static]
 
-    def values(self, operands: Sequence[Any], arguments: Sequence[Argument]) -> list[Any]:
-        return [a.template.fill(iter(operands[a.start : a.stop])) for a in arguments]
+    @functools.cached_property
+    def is_static(self) -> list[bool]:
+        """For each operand, whether the rule gives it no cotangent."""
+        mask = [a.is_static for a in self.arguments for _ in self.avals[a.span]]
+        return mask + [True] * len(self.closure)
 
-    def statics(self, operands: Sequence[Any]) -> list[Any]:
-        return self.values(
-            operands, [a for a in self.arguments if a.is_static and not a.is_keyword]
-        )
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        """For each operand of an argument, its name, such as "params['w']"."""
+        return [
+            a.name + path
+            for a in self.arguments
+            for path in select(_paths(a.template.tree), a.template.holes)
+        ]
 
-    def options(self, operands: Sequence[Any]) -> dict[str, Any]:
-        passed = [a for a in self.arguments if a.is_keyword]
-        return {a.name: x for a, x in zip(passed, self.values(operands, passed))}
+    def positional(self, operands: Arrays) -> list[Any]:
+        return [a.fill(operands) for a in self.arguments if not a.is_keyword]
 
-    def invoke(self, fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """Calls the function, or a rule that takes the same arguments."""
-        args = self.values(operands, [a for a in self.arguments if not a.is_keyword])
-        defaults = {} if fn is self.fun else accepted(fn, self.defaults)
-        return fn(*args, **defaults, **self.options(operands))
+    def statics(self, operands: Arrays) -> list[Any]:
+        return [a.fill(operands) for a in self.arguments if a.is_static and not a.is_keyword]
 
-    def evaluate(self, *operands: Any) -> list[Any]:
+    def options(self, operands: Arrays) -> dict[str, Any]:
+        return {a.name: a.fill(operands) for a in self.arguments if a.is_keyword}
+
+    def reopened(self, x: T, operands: Arrays) -> T:
+        """`x`, closing over today's operands in place of the tracers that they came from."""
+        pairs = zip(self.closure[::-1], operands[::-1])
+        return substitute(x, {id(old): new for old, new in pairs if new is not old})
+
+    def invoke(self, rule: Callable[..., Any], args: list[Any], operands: Arrays) -> Any:
+        """Calls the function or a rule, with the options that the function has."""
+        options = self.options(operands)
+        if rule is not self.fun:
+            options = accepted(rule, self.defaults) | options
+        rule, args, options = self.reopened((rule, args, options), operands)
+        return rule(*args, **options)
+
+    def value(self, operands: Arrays) -> Any:
+        return self.invoke(self.fun, self.positional(operands), operands)
+
+    def evaluate(self, *operands: jax.Array) -> Arrays:
         """The leaves of the function's plain value."""
-        return jax.tree.leaves(self.invoke(self.fun, operands))
+        return jax.tree.leaves(self.value(operands))
 
 
-def bind(
-    name: str,
-    fun: Callable[..., Any],
-    signature: inspect.Signature,
-    nondiff: Collection[int],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[Call, list[Any]]:
-    """Splits the arguments of a call into a `Call` and its operands."""
-    try:
-        bound = signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"{name}{signature}: {error}") from None
-    bound.apply_defaults()
-    count = len(bound.args)
-    if any(not -count <= i < count for i in nondiff):
-        raise ValueError(
-            f"{name}: nondiff_argnums is {tuple(nondiff)}, but the call has {count} positional "
-            "arguments. Positions count from 0."
+class Outputs(NamedTuple):
+    """The structure and types of a function's value, and which leaves have cotangents."""
+
+    tree: Any
+    avals: list[Aval]
+    inexact: list[bool]
+
+    @staticmethod
+    def of(call: Call, value: Any) -> tuple["Outputs", Arrays]:
+        leaves, tree = jax.tree.flatten(value)
+        for leaf in leaves:
+            if not valid_jaxtype(leaf):
+                raise TypeError(
+                    f"{call.name}: the rule's value must hold only arrays, but holds a "
+                    f"{type(leaf).__name__}. Return the value first, as the function gives it."
+                )
+        avals = [*map(jax.typeof, leaves)]
+        return Outputs(tree, avals, [*map(has_tangent, avals)]), leaves
+
+    @property
+    def cotangent_avals(self) -> list[Aval]:
+        return [a.to_ct_aval() for a in select(self.avals, self.inexact)]
+
+
+def pair(call: Call, result: Any, rule: str, second: str) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"{call.name}: {rule} must return a pair, but returned {jax.tree.structure(result)}. "
+            f"End it with `return value, {second}`."
         )
-    static = {i % count for i in nondiff}
+    return result[0], result[1]
 
-    named: list[tuple[str, Any]] = []
-    for key, value in bound.arguments.items():
-        if signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL:
-            named += [(f"{key}[{i}]", x) for i, x in enumerate(value)]
-        elif len(named) < count:
-            named.append((key, value))
-    named += [(key, x) for key, x in bound.kwargs.items() if key in kwargs]
-    given = {*kwargs, *(fun.keywords if isinstance(fun, functools.partial) else ())}
-    defaults = {key: x for key, x in bound.kwargs.items() if key not in given}
 
-    arguments: list[Argument] = []
-    operands: list[Any] = []
-    labels: list[str] = []
-    for i, (key, value) in enumerate(named):
-        if is_static := i in static or i >= count:
-            template, leaves = Template.split(value, lambda x: isinstance(x, Tracer))
-            labels += [key] * len(leaves)
-        else:
-            paths, tree = jax.tree.flatten_with_path(value)
-            template, leaves = Template(tree, [_HOLE] * len(paths)), [x for _, x in paths]
-            labels += [key + jax.tree_util.keystr(path) for path, _ in paths]
-        start = len(operands)
-        operands += leaves
-        arguments.append(Argument(key, template, start, len(operands), is_static, i >= count))
+def _paths(tree: Any) -> list[str]:
+    try:
+        keyed = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+    except Exception:  # a class that checks its leaves
+        keyed = []
+    if len(keyed) != tree.num_leaves:
+        return [f"[<leaf {i}>]" for i in range(tree.num_leaves)]
+    return [jax.tree_util.keystr(path) for path, _ in keyed]
 
-    for label, x in zip(labels, operands):
-        if isinstance(x, Thunk):
-            raise TypeError(f"{name}: `{label}` is a thunk, not an array. Call it: write t().")
-        if not valid_jaxtype(x):
-            raise TypeError(
-                f"{name}: `{label}` is a {type(x).__name__}, not an array. Make it keyword-only, "
-                "or list it in nondiff_argnums."
-            )
-    return Call(name, fun, arguments, defaults, labels, [jax.typeof(x) for x in operands]), operands
+
+class ForwardPass(NamedTuple):
+    """What a reverse rule's first half gives: `pull(residuals, dys)` is its second."""
+
+    outputs: Outputs
+    ys: Arrays
+    residuals: Arrays
+    pull: Map
+    is_traced: bool = False  # whether `pull` replays a trace, and runs none of the author's code

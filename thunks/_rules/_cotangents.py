@@ -1,72 +1,111 @@
 """Running a pullback: force the wanted cotangents, check them and project them."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from thunks._compat import Aval, SymbolicZero, Tracer, flatten, valid_jaxtype, vary_as
-from thunks._linear._record import Record, ThunkUse
+from thunks._compat import SymbolicZero, Tracer, flatten, valid_jaxtype, vary_as
+from thunks._flat import Arrays, Mask
+from thunks._linear._record import Record, ThunkUse, is_collecting, note
 from thunks._rules._call import Call
 from thunks._thunk import CachedThunk, Thunk, force, site, watch
 
+Pullback = Callable[[Any], Any]
 
-def run_pullback(
-    call: Call, wanted: Sequence[bool], pullback: Callable[[Any], Any], dy: Any
-) -> tuple[list[jax.Array | None], Record]:
+
+def run_pullback(call: Call, wanted: Mask, pullback: Pullback, dy: Any) -> Arrays:
     """The cotangent of each wanted operand, with `None` for zero."""
-    found: dict[int, jax.Array] = {}
-    status: dict[int, str] = {}
-    free = {id(x) for x in jax.tree.leaves(dy)}
-    pending: list[tuple[Any, Any, int, str, bool]] = []
+    harvest = _Harvest(call, wanted, jax.tree.leaves(dy))
+    with watch() if is_collecting() else contextlib.nullcontext() as forcings:
+        for a, dx in zip(call.differentiable, _one_for_each_argument(call, force(pullback(dy)))):
+            positions = iter(range(a.span.start, a.span.stop))
+            places = [next(positions) if is_hole else None for is_hole in a.template.holes]
+            harvest.visit(dx, a.template.tree, places, a.name, lazy=False)
+    if forcings is not None:
+        counts = Counter(forcings)
+        uses = tuple(
+            ThunkUse(site(t), isinstance(t, CachedThunk), counts[t, True], counts[t, False])
+            for t in dict.fromkeys(t for t, _ in forcings)
+        )
+        note(Record(call.name, {call.labels[i]: x for i, x in harvest.status.items()}, uses))
+    return [harvest.found.get(i) for i, is_wanted in enumerate(wanted) if is_wanted]
 
-    with watch() as forcings:
-        cotangents = _one_for_each_argument(call, force(pullback(dy)))
-        for argument, dx in zip(call.differentiable, cotangents):
-            pending.append((dx, argument.template.tree, argument.start, argument.name, False))
-        pending.reverse()
-        while pending:
-            dx, tree, start, name, lazy = pending.pop()
-            span = range(start, start + tree.num_leaves)
-            is_whole = dx is None or isinstance(dx, Thunk) or tree.node_data() is None
-            if not span or (is_whole and not any(wanted[i] for i in span)):
-                spent = isinstance(dx, Tracer) and id(dx) not in free
-                status |= dict.fromkeys(span, "wasted" if spent else "skipped")
-                continue
-            lazy = lazy or isinstance(dx, Thunk)
-            try:
-                dx = force(dx)
-            except Exception as error:
-                error.add_note(f"Raised by the cotangent of `{name}` in the rule of {call.name}.")
-                raise
-            if dx is None or isinstance(dx, SymbolicZero):
-                status |= {i: "zero" if wanted[i] else "skipped" for i in span}
-            elif tree.node_data() is None:
-                found[start] = _project(dx, call.avals[start], call.name, call.labels[start])
-                status[start] = "forced" if lazy else "eager"
-            else:
-                parts = []
-                for part, subtree in zip(_children(dx, tree, call.name, name), tree.children()):
-                    parts.append((part, subtree, start, name, lazy))
-                    start += subtree.num_leaves
-                pending += reversed(parts)
 
-    counts = Counter(forcings)
-    uses = tuple(
-        ThunkUse(site(t), isinstance(t, CachedThunk), counts[t, True], counts[t, False])
-        for t in dict.fromkeys(t for t, _ in forcings)
+@dataclass
+class _Harvest:
+    """Walks each cotangent beside its argument's tree, and forces the thunks of wanted leaves."""
+
+    call: Call
+    wanted: Mask
+    dys: Arrays
+    found: dict[int, jax.Array] = field(default_factory=dict)
+    status: dict[int, str] = field(default_factory=dict)
+
+    def visit(self, dx: Any, tree: Any, places: list[int | None], name: str, lazy: bool) -> None:
+        """`places` has the operand for each leaf of `tree`, or `None` for a static leaf."""
+        operands = [i for i in places if i is not None]
+        is_wanted = any(self.wanted[i] for i in operands)
+        if is_wanted and isinstance(dx, Thunk):
+            label = self.call.labels[operands[0]] if len(places) == 1 else name
+            dx, lazy = self._force(dx, label), True
+        if not operands:
+            return
+        if dx is None or tree.node_data() is None or jax.tree_util.all_leaves([dx]):
+            for i in operands:  # as in JAX, one cotangent may stand for all the leaves below it
+                self.status[i] = self._take(dx, i, lazy)
+            return
+        for part, subtree in zip(self._children(dx, tree, name), tree.children()):
+            self.visit(part, subtree, places[: subtree.num_leaves], name, lazy)
+            places = places[subtree.num_leaves :]
+
+    def _take(self, dx: Any, i: int, lazy: bool) -> str:
+        is_given = any(dx is dy for dy in self.dys)
+        if isinstance(dx, SymbolicZero):
+            _check_shape(self.call, i, dx, may_sum=is_given)
+        if not self.wanted[i]:
+            return "wasted" if isinstance(dx, Tracer) and not is_given else "skipped"
+        if dx is None or isinstance(dx, SymbolicZero):
+            return "zero"
+        self.found[i] = _project(self.call, i, dx)
+        return "forced" if lazy else "eager"
+
+    def _force(self, thunk: Thunk[Any], label: str) -> Any:
+        try:
+            return force(thunk)
+        except NotImplementedError as error:
+            raise missing_derivative(self.call.name, label, error) from error
+        except Exception as error:
+            error.add_note(f"Raised by the cotangent of `{label}` in the rule of {self.call.name}.")
+            raise
+
+    def _children(self, dx: Any, tree: Any, name: str) -> list[Any]:
+        children, node = flatten(dx, is_leaf=lambda x: x is not dx)
+        if node.node_data() != tree.node_data() or len(children) != len(tree.children()):
+            raise TypeError(
+                f"{self.call.name}: the cotangent of `{name}` must have its argument's tree "
+                f"structure, but has {jax.tree.structure(dx)} in place of {tree}. Return the same "
+                "containers, with None for a part that is zero, or use thunks.tangent."
+            )
+        return children
+
+
+def missing_derivative(function: str, label: str, reason: object) -> NotImplementedError:
+    return NotImplementedError(
+        f"{function}: the cotangent of `{label}` is not implemented: {reason}. Write it in the "
+        "rule, or hold that argument fixed with jax.lax.stop_gradient."
     )
-    record = Record({call.labels[i]: status[i] for i in sorted(status)}, uses)
-    return [found.get(i) for i, is_wanted in enumerate(wanted) if is_wanted], record
 
 
 def _one_for_each_argument(call: Call, cotangents: Any) -> Sequence[Any]:
-    names = [a.name for a in call.differentiable]
     is_sequence = isinstance(cotangents, tuple | list)
-    if is_sequence and len(cotangents) == len(names):
+    if is_sequence and len(cotangents) == len(call.differentiable):
         return cotangents
+    names = [a.name for a in call.differentiable]
     got = len(cotangents) if is_sequence else _describe(cotangents)
     example = ", ".join(f"d{name}" for name in names) + ("," if len(names) == 1 else "")
     raise TypeError(
@@ -76,41 +115,49 @@ def _one_for_each_argument(call: Call, cotangents: Any) -> Sequence[Any]:
     )
 
 
-def _children(dx: Any, tree: Any, function: str, name: str) -> list[Any]:
-    children, node = flatten(dx, is_leaf=lambda x: x is not dx)
-    if node.node_data() != tree.node_data() or len(children) != len(tree.children()):
-        raise TypeError(
-            f"{function}: the cotangent of `{name}` must have its argument's tree structure, but "
-            f"has {jax.tree.structure(dx)} in place of {tree}. Return the same containers, with "
-            "None for a part that is zero."
-        )
-    return children
-
-
 def _describe(x: Any) -> str:
     return "None" if x is None else "an array" if valid_jaxtype(x) else f"a {type(x).__name__}"
 
 
-def _project(dx: Any, aval: Aval, function: str, label: str) -> jax.Array:
-    """Undoes what broadcasting and promotion did to an argument of type `aval`."""
+def _check_shape(call: Call, i: int, dx: Any, may_sum: bool) -> None:
+    shape, may_sum = call.avals[i].shape, may_sum and not call.strict
+    if dx.shape == shape:
+        return
+    extra = len(dx.shape) - len(shape)
+    broadcasts = extra >= 0 and all(m == n or n == 1 for m, n in zip(dx.shape[extra:], shape))
+    if may_sum and broadcasts:
+        return
+    if isinstance(dx, SymbolicZero):
+        fix = "Consider just returning a None here, which is a zero of any shape."
+    elif broadcasts:
+        fix = "The function is strict, so sum over the broadcast axes yourself."
+    else:
+        fix = "Look for a missing transpose or reshape, or for cotangents in the wrong order."
+    raise ValueError(
+        f"{call.name}: the cotangent of `{call.labels[i]}` has shape {dx.shape}, but must have the "
+        f"argument's shape {shape}{' or one that it broadcasts to' * may_sum}. {fix}"
+    )
+
+
+def _project(call: Call, i: int, dx: Any) -> jax.Array:
+    """Undoes what broadcasting and promotion did to operand `i`."""
+    target = call.avals[i].to_ct_aval()
+    if isinstance(dx, jax.Array) and jax.typeof(dx) == target:
+        return dx
     if not valid_jaxtype(dx):
         fix = "Wrap it in thunks.Thunk." if callable(dx) else "Match the argument's tree structure."
         raise TypeError(
-            f"{function}: the cotangent of `{label}` must be an array of shape {aval.shape}, None "
-            f"or a thunk, but is {_describe(dx)}. {fix}"
+            f"{call.name}: the cotangent of `{call.labels[i]}` must be an array of shape "
+            f"{target.shape}, None or a thunk, but is {_describe(dx)}. {fix}"
         )
-    target = aval.to_ct_aval()
     if jax.typeof(dx).dtype == jax.dtypes.float0:
         dx = jnp.zeros(dx.shape, target.dtype)
     dx = jnp.asarray(dx)
+    _check_shape(call, i, dx, may_sum=True)
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in (dx, target)):
+        return dx  # its own rules say how it adds, as those of Flax's FP8 scales do
 
     extra = dx.ndim - target.ndim
-    if extra < 0 or any(m != n and n != 1 for m, n in zip(dx.shape[extra:], target.shape)):
-        raise ValueError(
-            f"{function}: the cotangent of `{label}` has shape {dx.shape}, but must have the "
-            f"argument's shape {target.shape} or one that it broadcasts to. Look for a missing "
-            "transpose or reshape, or for cotangents in the wrong order."
-        )
     if jnp.iscomplexobj(dx) and not jnp.issubdtype(target.dtype, jnp.complexfloating):
         dx = dx.real
     if stretched := tuple(i for i, n in enumerate(target.shape, extra) if dx.shape[i] != n):

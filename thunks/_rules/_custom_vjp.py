@@ -7,12 +7,16 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from thunks._compat.rules import JAXCustomVJP
 from thunks._functions import name_of, signature_of
 from thunks._registry import register
-from thunks._rules._call import bind
+from thunks._rules._bind import bind
+from thunks._rules._closures import HoldsFunctions
+from thunks._rules._defjvp import JVPRule
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
-from thunks._rules._engine import apply
+from thunks._rules._engine import Rules, apply
+from thunks._rules._hand_over import forcing_thunks
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -20,17 +24,21 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class custom_vjp(Generic[P, R]):
+class custom_vjp(HoldsFunctions, Generic[P, R]):
     """Gives a function its own derivative rule, whose cotangents may be thunks.
 
     It accepts what `jax.custom_vjp` accepts. Beyond that, only the thunks of arguments being
     differentiated are forced, keyword-only arguments are static options, and a linear pullback
-    serves forward mode too.
+    serves forward mode too. Leaves that are no arrays, such as a module's activation function, are
+    static.
 
     Args:
         fun: The function.
         nondiff_argnums: Positions of arguments that get no cotangent.
         nondiff_argnames: Their names.
+        name: What errors and `explain` call the function.
+        strict: Whether a cotangent of another shape than its argument's raises. By default it is
+            summed over the axes along which the argument broadcasts.
 
     >>> @thunks.custom_vjp
     ... def times(x, y):
@@ -45,6 +53,7 @@ class custom_vjp(Generic[P, R]):
     """
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
+        """With options alone, as in `@custom_vjp(strict=True)`, this is a decorator."""
         if options and not args and "fun" not in options:
             return functools.partial(cls, **options)
         return super().__new__(cls)
@@ -56,40 +65,62 @@ class custom_vjp(Generic[P, R]):
         nondiff_argnames: Sequence[str] = (),
         *,
         name: str | None = None,
+        strict: bool = False,
     ) -> None:
         if not callable(fun):
             raise TypeError(f"custom_vjp: `fun` must be a function, got {type(fun).__name__}.")
         functools.update_wrapper(self, fun, updated=())
         self.fun = fun
-        self._name = name or name_of(fun)
+        self.__name__ = name or name_of(fun)
+        self.fwd: Callable[..., Any] | None = None
+        self.bwd: Callable[..., Any] | None = None
+        self.symbolic_zeros = self.optimize_remat = False
+        self._strict = strict
         self._signature = signature_of(fun)
-        self._reverse: PullbackRule | VJPRule | None = None
-        self._forward: Callable[..., Any] | None = None
+        self._pullback_rule: PullbackRule | None = None
+        self._jvp_rule: JVPRule | None = None
+        self._in_jax: Any = None  # a `jax.custom_vjp`, once there is a rule that only it knows
 
         parameters = self._signature.parameters
         positions: set[int] = (
             {nondiff_argnums} if isinstance(nondiff_argnums, int) else {*nondiff_argnums}
         )
-        for name in [nondiff_argnames] if isinstance(nondiff_argnames, str) else nondiff_argnames:
-            if name not in parameters:
+        for key in [nondiff_argnames] if isinstance(nondiff_argnames, str) else nondiff_argnames:
+            if key not in parameters:
                 raise ValueError(
-                    f"{name_of(fun)}: nondiff_argnames has {name!r}, which is no argument. "
+                    f"{self.__name__}: nondiff_argnames has {key!r}, which is no argument. "
                     f"Choose from {', '.join(parameters)}."
                 )
-            if parameters[name].kind is not parameters[name].KEYWORD_ONLY:
-                positions.add(list(parameters).index(name))
+            if parameters[key].kind is not parameters[key].KEYWORD_ONLY:
+                positions.add(list(parameters).index(key))
         self.nondiff_argnums = tuple(sorted(positions))
         register(self)
 
-    def defrule(self, rule: F, symbolic_zeros: bool = False) -> F:
+    @overload
+    def defrule(self, rule: F, symbolic_zeros: bool = False, *, wanted: bool = False) -> F: ...
+    @overload
+    def defrule(
+        self, rule: None = None, symbolic_zeros: bool = False, *, wanted: bool = False
+    ) -> Callable[[F], F]: ...
+    def defrule(
+        self, rule: Any = None, symbolic_zeros: bool = False, *, wanted: bool = False
+    ) -> Any:
         """Sets a rule that takes the function's arguments and returns `(value, pullback)`.
 
         `pullback(dy)` returns a tuple with a cotangent for each differentiable argument: an
         array, a pytree, `None` for zero, or a thunk of any of these. It may close over anything;
-        only what the wanted cotangents read is kept. With `symbolic_zeros`, it receives `None`
-        for an output that nothing used. Returns `rule`.
+        of large arrays, only those that the wanted cotangents read are kept.
+
+        Args:
+            rule: The rule, which is returned. Without it, this is a decorator.
+            symbolic_zeros: Whether the pullback receives `None` for an output that nothing used.
+            wanted: Whether the rule takes a first argument that says which cotangents are wanted:
+                a tuple shaped like the positional arguments, with a bool for each leaf.
         """
-        self._reverse = PullbackRule(rule, symbolic_zeros)
+        if rule is None:
+            return functools.partial(self.defrule, symbolic_zeros=symbolic_zeros, wanted=wanted)
+        self._pullback_rule = PullbackRule(self._function("defrule", rule), symbolic_zeros, wanted)
+        self.fwd = self.bwd = self._in_jax = None
         return rule
 
     def defvjp(
@@ -98,25 +129,43 @@ class custom_vjp(Generic[P, R]):
         bwd: Callable[..., Any],
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
+        *newer: Any,
+        **newer_options: Any,
     ) -> None:
         """Sets a rule as `jax.custom_vjp.defvjp` does. `bwd` may return thunks.
 
-        `bwd` also receives those keyword-only options that its signature names.
+        `bwd` also receives those keyword-only options that its signature names. With any further
+        option that your JAX has, such as `generic_batching`, JAX runs the rule itself.
         """
         if symbolic_zeros and optimize_remat:
             raise NotImplementedError(
-                f"{name_of(self.fun)}: JAX cannot combine optimize_remat with symbolic_zeros. "
+                f"{self.__name__}: JAX cannot combine optimize_remat with symbolic_zeros. "
                 "Choose one."
             )
-        self._reverse = VJPRule(fwd, bwd, symbolic_zeros, optimize_remat)
+        if self._in_jax or any([*newer, *newer_options.values()]):
+            define = forcing_thunks(self._jax_function().defvjp)
+            define(fwd, bwd, symbolic_zeros, optimize_remat, *newer, **newer_options)
+        self.fwd, self.bwd, self._pullback_rule = fwd, bwd, None
+        self.symbolic_zeros, self.optimize_remat = symbolic_zeros, optimize_remat
 
-    def defjvp(self, rule: F) -> F:
-        """Sets a forward rule as `jax.custom_jvp.defjvp` does, and returns it.
+    @overload
+    def defjvp(self, rule: F, symbolic_zeros: bool = False) -> F: ...
+    @overload
+    def defjvp(self, rule: None = None, symbolic_zeros: bool = False) -> Callable[[F], F]: ...
+    def defjvp(self, rule: Any = None, symbolic_zeros: bool = False) -> Any:
+        """Sets a forward rule as `jax.custom_jvp.defjvp` does.
 
         It is needed only when the pullback is not linear JAX code. Reverse mode still runs the
-        pullback, and keeps the arguments beside its residuals.
+        pullback, and a compiled function keeps the arguments beside its residuals.
+
+        Args:
+            rule: The rule, which is returned. Without it, this is a decorator.
+            symbolic_zeros: Whether the tangent of an argument that does not move is a
+                `jax.custom_derivatives.SymbolicZero`. The rule may return one too.
         """
-        self._forward = rule
+        if rule is None:
+            return functools.partial(self.defjvp, symbolic_zeros=symbolic_zeros)
+        self._jvp_rule = JVPRule(self._function("defjvp", rule), symbolic_zeros)
         return rule
 
     def clear_cache(self) -> None:
@@ -127,20 +176,45 @@ class custom_vjp(Generic[P, R]):
                 jitted.clear_cache()  # type: ignore[attr-defined]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        reverse = self._reverse
-        if reverse is None and self._forward is None:
-            name = name_of(self.fun)
+        if self._in_jax:
+            return self._in_jax(*args, **kwargs)
+        name, rules = self.__name__, Rules(self._pullback_rule, self._jvp_rule)
+        if self.fwd and self.bwd:
+            reverse = VJPRule(self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat)
+            rules = Rules(reverse, self._jvp_rule)
+        if not any(rules):
             raise AttributeError(
                 f"{name} has no rule. Define one with @{name}.defrule or {name}.defvjp(fwd, bwd) "
                 "before calling it."
             )
-        call, operands = bind(
-            self._name, self.fun, self._signature, self.nondiff_argnums, args, kwargs
-        )
-        has_refs = any(isinstance(aval, jax.ref.AbstractRef) for aval in call.avals)
-        if isinstance(reverse, VJPRule) and has_refs:
-            return reverse.apply_with_refs(call, operands)
-        return apply(call, operands, reverse, self._forward)
+        signature, nondiff = self._signature, self.nondiff_argnums
+        return apply(*bind(name, self.fun, signature, nondiff, self._strict, args, kwargs), rules)
+
+    def __getattr__(self, key: str) -> Any:
+        """What the installed `jax.custom_vjp` has beyond this class, and the function's own."""
+        if key.startswith("__") or "fun" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {key!r}")
+        if key.startswith("def") and hasattr(JAXCustomVJP, key):
+            define = forcing_thunks(getattr(JAXCustomVJP, key))
+            return lambda *args, **kwargs: define(self._jax_function(), *args, **kwargs)
+        if key.startswith("def") or key in getattr(self.fun, "__dict__", ()):
+            return getattr(self.fun, key)
+        return getattr(self._in_jax or JAXCustomVJP(self.fun), key)
+
+    def _jax_function(self) -> Any:
+        if not self._in_jax:
+            self._in_jax = JAXCustomVJP(self.fun, self.nondiff_argnums)
+            if self.fwd and self.bwd:
+                self.defvjp(self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat)
+        return self._in_jax
+
+    def _function(self, method: str, rule: F) -> F:
+        if not callable(rule):
+            raise TypeError(
+                f"{self.__name__}.{method}: `rule` must be a function, got {rule!r}. Pass options "
+                "by keyword."
+            )
+        return rule
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -152,4 +226,4 @@ class custom_vjp(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
-        return f"<thunks.custom_vjp {name_of(self.fun)}>"
+        return f"<thunks.custom_vjp {self.__name__}>"

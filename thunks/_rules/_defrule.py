@@ -6,113 +6,96 @@ trace closes over are the residuals; the closure itself, and all else that it ho
 
 import functools
 import itertools
+import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from thunks._compat import Aval, Jaxpr, eval_jaxpr, trace, zeros
-from thunks._flat import Arrays, scatter, select
-from thunks._linear._derivative import Used, without_nones
-from thunks._linear._record import Record
-from thunks._rules._call import Call
-from thunks._rules._cotangents import run_pullback
-from thunks._rules._reverse import Forward, Outputs, Run, deferred, pair
-from thunks._rules._zeros import eval_with_zeros
+from thunks._compat import Aval, has_tangent, with_children, zeros
+from thunks._flat import Arrays, Mask, present, scatter, select
+from thunks._linear._derivative import Map
+from thunks._linear._program import Program
+from thunks._linear._record import collect_notes, note
+from thunks._rules._call import Call, ForwardPass, Outputs, pair
+from thunks._rules._cotangents import Pullback, run_pullback
+from thunks._rules._snapshot import Snapshot
 from thunks._slot import holds_tracers
 
 # With symbolic zeros, a pullback with up to this many outputs is traced for each subset of them.
 _MOST_OUTPUTS = 4
 
-
-@dataclass(frozen=True)
-class _Program:
-    """A traced function whose results may be `None`."""
-
-    jaxpr: Jaxpr
-    present: list[bool]
-
-    @staticmethod
-    def trace(fn: Callable[[Arrays], Arrays], avals: Sequence[Aval]) -> tuple["_Program", Arrays]:
-        dense, present = without_nones(fn)
-        jaxpr, consts = trace(dense, avals)
-        return _Program(jaxpr, present), consts
-
-    def __call__(self, *args: Any) -> Arrays:
-        if all(x is not None for x in args):
-            return scatter(eval_jaxpr(self.jaxpr, (), *args), self.present)
-        given = [x is not None for x in args]
-        pruned, consts = self.restrict(given)
-        return scatter(pruned(*consts, *select(args, given)), self.present)
-
-    def restrict(self, given: Sequence[bool]) -> tuple["_Program", Arrays]:
-        """What is left to compute when the inputs that are not given are zero."""
-        avals = select([v.aval for v in self.jaxpr.invars], given)
-        return _Program.trace(lambda xs: eval_with_zeros(self.jaxpr, scatter(xs, given)), avals)
+Run = Callable[[Arrays], Arrays]  # a pullback between flat lists
 
 
-@dataclass(frozen=True)
-class PullbackRule:
+class PullbackRule(NamedTuple):
     rule: Callable[..., Any]
     symbolic_zeros: bool
+    takes_wanted: bool
 
-    def __call__(self, call: Call, operands: Arrays, wanted: Sequence[bool]) -> Forward:
-        value, pullback = self._invoke(call, operands)
-        outputs = Outputs.of(call, value)
-        count = sum(outputs.inexact)
-        everything = (True,) * count
+    def __call__(self, call: Call, operands: Arrays, wanted: Mask, is_direct: bool) -> ForwardPass:
+        value, pullback = self._invoke(call, operands, wanted)
+        outputs, ys = Outputs.of(call, value)
+        avals = outputs.cotangent_avals
+
+        def run(pullback: Pullback, dys: Arrays) -> Arrays:
+            leaves = [*zip(scatter(dys, outputs.inexact), outputs.avals)]
+            dy = (_with_nones if self.symbolic_zeros else _with_zeros)(outputs.tree, leaves)
+            return run_pullback(call, wanted, pullback, dy)
+
+        if is_direct and (snapshot := Snapshot.of(pullback, self.rule)):
+
+            def pull_closure(residuals: Arrays, dys: Arrays) -> Arrays:
+                of_dys = functools.partial(run, snapshot.restored(residuals))
+                if all(present(dys)) or self.symbolic_zeros:
+                    return of_dys(dys)
+                if not (traced := _trace(of_dys, avals, [True] * len(dys))):
+                    return of_dys(dys)
+                return traced[1](traced[0], dys)  # which leaves out the products with zeros
+
+            return ForwardPass(outputs, ys, snapshot.tracers, self._guard(pull_closure, wanted))
+
+        # Each pattern of used outputs has its own trace. They share one list of residuals.
+        everything = (True,) * len(avals)
         patterns = [everything]
-        if self.symbolic_zeros and count <= _MOST_OUTPUTS:
-            patterns = [p for p in itertools.product((True, False), repeat=count) if any(p)]
-
-        def run(pullback: Callable[..., Any], dys: Arrays) -> tuple[Arrays, Record]:
-            return run_pullback(call, wanted, pullback, self._cotangent(outputs, dys))
-
+        if self.symbolic_zeros and len(avals) <= _MOST_OUTPUTS:
+            patterns = [p for p in itertools.product((True, False), repeat=len(avals)) if any(p)]
         kept: dict[int, tuple[int, Any]] = {}
-        traced: dict[Used, tuple[_Program, list[int], Record]] = {}
+        pulls: dict[tuple[bool, ...], tuple[list[int], Map]] = {}
+
+        def places(arrays: Arrays) -> list[int]:
+            return [kept.setdefault(id(x), (len(kept), x))[0] for x in arrays]
+
         for used in patterns:
-            try:
-                program, consts, record = _trace(functools.partial(run, pullback), outputs, used)
-            except Exception:
-                continue  # the backward pass meets it again, on real values, if it comes this way
-            places = [kept.setdefault(id(x), (len(kept), x))[0] for x in consts]
-            traced[used] = program, places, record
-        residuals = [x for _, x in kept.values()]
-        first_spare = len(residuals)
+            if traced := _trace(functools.partial(run, pullback), avals, used):
+                pulls[used] = places(traced[0]), traced[1]
 
-        untraced = None
-        if len(traced) < (2**count - 1 if self.symbolic_zeros else 1):
-            untraced = deferred(None, outputs, *self._untraced(call, operands, pullback, run))
-            residuals += untraced.residuals
-            untraced = untraced._replace(residuals=())
-
-        def pattern(used: Sequence[bool]) -> Used:
-            return tuple(used) if self.symbolic_zeros else everything
+        # What could not be traced keeps the closure, or, since tracers in it would die, the
+        # operands to make it anew.
+        is_traced = len(pulls) >= (2 ** len(avals) - 1 if self.symbolic_zeros else 1)
+        untraced: Any = None
+        if not is_traced and holds_tracers(pullback):
+            untraced = places(operands), lambda xs, dys: run(self._invoke(call, xs, wanted)[1], dys)
+        elif not is_traced:
+            untraced = [], functools.partial(lambda kept, _, dys: run(kept, dys), pullback)
 
         def pull(residuals: Arrays, dys: Arrays) -> Arrays:
-            used = pattern([dy is not None for dy in dys])
-            if untraced and used not in traced:
-                return untraced.pull(residuals[first_spare:], dys)
-            program, places, _ = traced[used]
-            return program(*(residuals[i] for i in places), *select(dys, used))
+            used = tuple(present(dys)) if self.symbolic_zeros else everything
+            positions, pull_used = pulls.get(used, untraced)
+            return pull_used([residuals[i] for i in positions], dys)
 
-        def recorded(used: Used) -> Record:
-            if untraced and pattern(used) not in traced:
-                return untraced.record(used)
-            return traced[pattern(used)][2]
+        residuals = [x for _, x in kept.values()]
+        return ForwardPass(outputs, ys, residuals, self._guard(pull, wanted), is_traced)
 
-        def is_homogeneous(used: Used) -> bool:
-            if pattern(used) not in traced:
-                return False
-            program, places, _ = traced[pattern(used)]
-            at_zero, _ = program.restrict([True] * len(places) + [False] * sum(pattern(used)))
-            return not program.jaxpr.effects and not any(at_zero.present)
-
-        return Forward(value, outputs, residuals, pull, recorded, is_homogeneous)
-
-    def _invoke(self, call: Call, operands: Arrays) -> Sequence[Any]:
-        value, pullback = pair(call, call.invoke(self.rule, operands), "the rule", "pullback")
+    def _invoke(self, call: Call, operands: Arrays, wanted: Mask) -> tuple[Any, Pullback]:
+        args = call.positional(operands)
+        if self.takes_wanted:
+            flags = (
+                jax.tree.map(lambda _: False, x) if a.is_static else a.fill(wanted, lambda _: False)
+                for a, x in zip(call.arguments, args)
+            )
+            args = [tuple(flags), *args]
+        value, pullback = pair(call, call.invoke(self.rule, args, operands), "the rule", "pullback")
         if not callable(pullback):
             raise TypeError(
                 f"{call.name}: the rule must return a function as its pullback, but returned a "
@@ -121,39 +104,48 @@ class PullbackRule:
             )
         return value, pullback
 
-    def _untraced(
-        self, call: Call, operands: Arrays, pullback: Callable[..., Any], run: Callable[..., Any]
-    ) -> tuple[Arrays, Run]:
-        """Keeps the closure, or, since tracers in it would die, the operands to make it anew."""
-        if holds_tracers(pullback):
-            return operands, lambda operands, dys: run(self._invoke(call, operands)[1], dys)
-        return [], functools.partial(lambda pullback, _, dys: run(pullback, dys), pullback)
-
-    def _cotangent(self, outputs: Outputs, dys: Arrays) -> Any:
-        """The cotangent of the whole value. An integer output gets integer zeros, or `None`."""
-        leaves = list(zip(scatter(dys, outputs.inexact), outputs.avals))
-        return (
-            _with_nones(outputs.tree, leaves)
-            if self.symbolic_zeros
-            else _with_zeros(outputs.tree, leaves)
-        )
+    def _guard(self, pull: Map, wanted: Mask) -> Map:
+        """A pullback that takes symbolic zeros is never called with nothing else."""
+        if not self.symbolic_zeros:
+            return pull
+        return lambda xs, dys: pull(xs, dys) if any(present(dys)) else [None] * sum(wanted)
 
 
-def _trace(
-    run: Callable[[Arrays], tuple[Arrays, Record]], outputs: Outputs, used: Used
-) -> tuple[_Program, Arrays, Record]:
-    records: list[Record] = []
+def _trace(run: Run, avals: Sequence[Aval], used: Mask) -> tuple[Arrays, Map] | None:
+    """The arrays that `run` reads, and its replay. `None` if it may need concrete values."""
+    try:
+        with collect_notes() as notes:
+            program, consts = Program.trace(
+                lambda dys: run(scatter(dys, used)), select(avals, used)
+            )
+    except (NameError, NotImplementedError) as error:
+        return [], functools.partial(_fail, _without_frames(error))
+    except Exception:  # the backward pass meets it again, on real values, if it comes this way
+        return None
 
-    def pull(dys: Arrays) -> Arrays:
-        dxs, record = run(scatter(dys, used))
-        records.append(record)
-        return dxs
+    def replay(consts: Arrays, dys: Arrays) -> Arrays:
+        note(notes[-1])
+        return program(consts, select(dys, used))
 
-    return *_Program.trace(pull, select(outputs.cotangent_avals, used)), records[0]
+    return consts, replay
+
+
+def _fail(error: Exception, *_: Arrays) -> Arrays:
+    raise error.with_traceback(None)
+
+
+def _without_frames(error: Exception) -> Exception:
+    """The frames would keep the closure alive, so they become text."""
+    error.add_note("Traced at:\n" + "".join(traceback.format_tb(error.__traceback__)[-3:]))
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _with_zeros(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
-    return tree.unflatten(zeros(aval) if dy is None else dy for dy, aval in leaves)
+    """An integer output gets integer zeros."""
+    return tree.unflatten(
+        zeros(a.to_ct_aval() if has_tangent(a) else a) if dy is None else dy for dy, a in leaves
+    )
 
 
 def _with_nones(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
@@ -163,8 +155,4 @@ def _with_nones(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
         return None if all(dy is None for dy, _ in leaves) else _with_zeros(tree, leaves)
     rest = iter(leaves)
     children = [_with_nones(t, list(itertools.islice(rest, t.num_leaves))) for t in tree.children()]
-    leaf = jax.tree.structure(0)
-    registry = jax.tree_util.default_registry
-    return tree.from_node_data_and_children(registry, node, [leaf] * len(children)).unflatten(
-        children
-    )
+    return with_children(tree, children)

@@ -1,92 +1,69 @@
 """Rules in JAX's form: `fwd` names the residuals, and `bwd` runs in the backward pass."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from jax.dtypes import float0
 
 from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, valid_jaxtype, zeros
-from thunks._flat import Arrays, Template, scatter, select
+from thunks._flat import Arrays, Mask, Template, scatter, select
 from thunks._functions import accepted
-from thunks._linear._record import Record
-from thunks._rules._call import Call
+from thunks._rules._call import Call, ForwardPass, Outputs, pair
 from thunks._rules._cotangents import run_pullback
 from thunks._rules._remat import forward_or_plain
-from thunks._rules._reverse import Forward, Outputs, deferred, pair
-from thunks._rules._shard_map import summed_over_devices
 from thunks._slot import arrays_in
 
 
-@dataclass(frozen=True)
-class VJPRule:
+class VJPRule(NamedTuple):
     fwd: Callable[..., Any]
     bwd: Callable[..., Any]
     symbolic_zeros: bool
     optimize_remat: bool
 
-    def __call__(self, call: Call, operands: Arrays, wanted: Sequence[bool]) -> Forward:
-        static = [a.is_static for a in call.arguments for _ in range(a.start, a.stop)]
+    def __call__(self, call: Call, operands: Arrays, wanted: Mask, is_direct: bool) -> ForwardPass:
         layouts: list[tuple[Outputs, Template]] = []
 
         def forward(*operands: Any) -> Arrays:
-            inputs: Arrays = operands
-            if self.symbolic_zeros:
-                inputs = [
-                    x if s else CustomVJPPrimal(x, w) for x, s, w in zip(operands, static, wanted)
-                ]
-            value, saved = pair(call, call.invoke(self.fwd, inputs), "fwd", "residuals")
+            result = call.invoke(self.fwd, self._arguments(call, operands, wanted), operands)
+            value, saved = pair(call, result, "fwd", "residuals")
             template, residuals = Template.split(saved, valid_jaxtype)
-            if arrays_in(template.leaves):
+            if not all(template.holes) and arrays_in(template.leaves):
                 raise TypeError(
                     f"{call.name}: fwd's residuals hide arrays in a closure or object that is no "
                     "pytree. Return the arrays themselves, or use defrule, whose pullback may "
                     "close over anything."
                 )
-            layouts.append((Outputs.of(call, value), template))
-            return [*jax.tree.leaves(value), *residuals]
+            outputs, ys = Outputs.of(call, value)
+            layouts.append((outputs, template))
+            return [*ys, *residuals]
 
         if self.optimize_remat:
             results = forward_or_plain(forward, call.evaluate, operands)
         else:
             results = forward(*operands)
         outputs, template = layouts[0]
-        value = outputs.tree.unflatten(results[: len(outputs.avals)])
-        residuals = results[len(outputs.avals) :]
+        ys, residuals = results[: len(outputs.avals)], results[len(outputs.avals) :]
         count = len(residuals)
 
-        def run(residuals: Arrays, dys: Arrays) -> tuple[Arrays, Record]:
-            given = scatter(residuals[count:], static)
-            args = *call.statics(given), template.fill(iter(residuals))
-            options = accepted(self.bwd, call.defaults | call.options(given))
-            dy = self._cotangent(outputs, dys)
-            return run_pullback(call, wanted, lambda dy: self.bwd(*args, dy, **options), dy)
+        def pull(residuals: Arrays, dys: Arrays) -> Arrays:
+            statics = scatter(residuals[count:], call.is_static)
+            options = accepted(self.bwd, call.defaults | call.options(statics))
+            bwd, args, options = call.reopened((self.bwd, call.statics(statics), options), statics)
+            saved, dy = template.fill(iter(residuals)), self._cotangent(outputs, dys)
+            return run_pullback(call, wanted, lambda dy: bwd(*args, saved, dy, **options), dy)
 
-        return deferred(value, outputs, [*residuals, *select(operands, static)], run)
+        return ForwardPass(outputs, ys, [*residuals, *select(operands, call.is_static)], pull)
 
-    def apply_with_refs(self, call: Call, operands: Arrays) -> Any:
-        """Only `jax.custom_vjp` can carry a mutable reference to a backward pass."""
-        passes = []
-
-        def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Arrays]:
-            wanted = [
-                p.perturbed and not isinstance(a, jax.ref.AbstractRef)
-                for p, a in zip(primals, call.avals)
-            ]
-            forward = self(call, [p.value for p in primals], wanted)
-            forward = summed_over_devices(call, wanted, forward)
-            passes.append((forward.pull, forward.outputs.inexact, wanted))
-            return forward.value, forward.residuals
-
-        def bwd(residuals: Arrays, dy: Any) -> tuple[Any, ...]:
-            pull, inexact, wanted = passes[-1]
-            dys = [None if type(x) is SymbolicZero else x for x in jax.tree.leaves(dy)]
-            return tuple(scatter(pull(residuals, select(dys, inexact)), wanted))
-
-        function = jax.custom_vjp(lambda *operands: call.invoke(call.fun, operands))
-        function.defvjp(fwd, bwd, symbolic_zeros=True)
-        return function(*operands)
+    def _arguments(self, call: Call, operands: Arrays, wanted: Mask) -> list[Any]:
+        if not self.symbolic_zeros:
+            return call.positional(operands)
+        marked = [*map(CustomVJPPrimal, operands, wanted)]
+        return [
+            a.fill(operands) if a.is_static else a.fill(marked, lambda x: CustomVJPPrimal(x, False))
+            for a in call.arguments
+            if not a.is_keyword
+        ]
 
     def _cotangent(self, outputs: Outputs, dys: Arrays) -> Any:
         """The cotangent of the whole value, with zeros spelled as `jax.custom_vjp` spells them."""
@@ -94,9 +71,7 @@ class VJPRule:
         def zero(aval: Aval) -> Any:
             if self.symbolic_zeros:
                 return SymbolicZero(aval)
-            if aval.dtype == jax.dtypes.float0:
-                return np.zeros(aval.shape, aval.dtype)
-            return zeros(aval)
+            return np.zeros(aval.shape, float0) if aval.dtype == float0 else zeros(aval)
 
         leaves = zip(scatter(dys, outputs.inexact), outputs.avals)
         return outputs.tree.unflatten(

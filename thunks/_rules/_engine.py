@@ -1,223 +1,229 @@
-"""Attaching rules to a call, through `jax.custom_jvp` and the derivative primitive."""
+"""Attaching rules to a call.
 
+A reverse rule's forward pass runs as the call is differentiated. The output tangents then come from
+one linear primitive, whose transpose is the pullback and whose value is forward mode.
+"""
+
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from thunks._compat import (
-    PARTIAL_EVAL_DROPS_RULES,
-    SymbolicZero,
-    Tracer,
-    communicates,
-    eval_jaxpr,
-    is_staging,
-    named_batch_axes,
-    stages_next,
-    trace,
-    zeros,
-)
-from thunks._flat import Arrays, scatter, select
-from thunks._functions import accepted
-from thunks._linear._derivative import Derivative, derive_push
-from thunks._linear._primitive import derivative_p
-from thunks._rules._call import Call
-from thunks._rules._reverse import Forward, Outputs, pair
+from thunks._compat import Tracer, communicates, eval_jaxpr, is_ref, trace, valid_jaxtype, zeros
+from thunks._compat.rules import tangents_under_vjp, with_jvp, with_linearization
+from thunks._compat.traces import Fate, fate_of, is_named, is_open, named_batch_axes
+from thunks._flat import Arrays, Mask, present, scatter, select
+from thunks._linear import Derivative, derivative_p
+from thunks._linear._derivative import Origin, push_from
+from thunks._rules._call import Call, ForwardPass, Outputs
+from thunks._rules._closures import tracers_in
+from thunks._rules._defjvp import JVPRule
+from thunks._rules._defrule import PullbackRule
+from thunks._rules._defvjp import VJPRule
+from thunks._rules._hand_over import hand_over
 from thunks._rules._shard_map import summed_over_devices
 
-ReverseRule = Callable[[Call, Arrays, Sequence[bool]], Forward]
-ForwardRule = Callable[..., Any]
+
+class Rules(NamedTuple):
+    reverse: PullbackRule | VJPRule | None
+    forward: JVPRule | None
 
 
-def apply(
-    call: Call, operands: Arrays, reverse: ReverseRule | None, forward: ForwardRule | None
-) -> Any:
+def apply(call: Call, operands: Arrays, rules: Rules) -> Any:
     """The function's value, with the rules attached."""
-    trees: list[Any] = []
+    try:
+        return _Application(call, rules).run(operands)
+    except jax.errors.UnexpectedTracerError as error:
+        for name, x in _closed_over(call, rules):
+            if is_open(x) and fate_of([x]) is Fate.DIFFERENTIATED:
+                raise _closure_error(call, name, x) from error
+        raise
 
-    def flatten(value: Any) -> list[Any]:
-        leaves, tree = jax.tree.flatten(value)
-        if trees and tree != trees[0]:
+
+@dataclasses.dataclass
+class _Application:
+    """One call, which JAX may evaluate, stage and differentiate in any order and more than once."""
+
+    call: Call
+    rules: Rules
+    outputs: Outputs | None = None  # as the function or a rule first gave them
+    read: tuple[int, ...] = ()  # the operands in the closure that the function itself reads
+
+    def run(self, operands: Arrays) -> Any:
+        call, reverse = self.call, self.rules.reverse
+        moving, refs = tangents_under_vjp(operands), [*map(is_ref, call.avals)]
+        is_direct = reverse is not None and any(moving) and not any(select(refs, moving))
+        if isinstance(reverse, VJPRule) and any(refs) and not is_direct:
+            return hand_over(call, operands, reverse)
+
+        primal: Callable[..., Arrays] = self._evaluate
+        fate = Fate.DIFFERENTIATED if is_direct else fate_of(operands)
+        if fate is not Fate.EVALUATED:
+            primal, operands = self._open_closure(operands, fate)
+        if is_direct:
+            ys = with_linearization(functools.partial(self._linearize, is_direct=True), operands)
+        else:
+            ys = with_jvp(call.name, primal, self._jvp, operands)
+        assert self.outputs is not None
+        return self.outputs.tree.unflatten(ys)
+
+    def _open_closure(self, operands: Arrays, fate: Fate) -> tuple[Callable[..., Arrays], Arrays]:
+        """Makes operands of the tracers that are closed over, since a rule may outlive them.
+
+        A staged `custom_jvp` would also silently ignore their tangents.
+        """
+        call, count = self.call, len(operands)
+        closure = {
+            id(x): x
+            for _, x in _closed_over(call, self.rules)
+            if is_open(x) and not is_ref(jax.typeof(x)) and fate_of([x]) is not Fate.DIFFERENTIATED
+        }
+        primal: Callable[..., Arrays] = self._evaluate
+        if fate is Fate.STAGED:
+            jaxpr, consts = trace(primal, call.avals, prune=False)
+            is_traced = [isinstance(x, Tracer) for x in consts]
+            closure |= {id(x): x for x in select(consts, is_traced)}
+            self.read = tuple(count + [*closure].index(id(x)) for x in select(consts, is_traced))
+            concrete = [None if traced else x for x, traced in zip(consts, is_traced)]
+            if stray := [x for x in select(consts, is_traced) if _is_moving_elsewhere(x)]:
+                raise self._closure_error(stray[0])
+
+            def primal(*xs: Any) -> Arrays:
+                read = scatter([xs[i] for i in self.read], is_traced)
+                merged = [c if x is None else x for c, x in zip(concrete, read)]
+                return eval_jaxpr(jaxpr, (), *merged, *xs[:count])
+
+        if tracers := tuple(closure.values()):
+            avals = [*call.avals, *map(jax.typeof, tracers)]
+            self.call = dataclasses.replace(call, avals=avals, closure=tracers)
+        return primal, [*operands, *tracers]
+
+    def _evaluate(self, *operands: Any) -> Arrays:
+        ys, tree = jax.tree.flatten(self.call.value(operands))
+        self._expect(Outputs(tree, [jax.typeof(y) if valid_jaxtype(y) else y for y in ys], []))
+        return ys
+
+    def _expect(self, outputs: Outputs) -> None:
+        first = self.outputs = self.outputs or outputs
+        if first is not outputs and (got := _describe(outputs)) != (want := _describe(first)):
             raise TypeError(
-                f"{call.name}: the rule's value has structure {tree}, but the function's has "
-                f"{trees[0]}. Return the same value from both."
-            )
-        trees.append(tree)
-        return leaves
-
-    def primal(*operands: Any) -> list[Any]:
-        return flatten(call.invoke(call.fun, operands))
-
-    closed_over: Arrays = []
-    if stages_next():
-        # A staged `custom_jvp` silently ignores the tangents of what it closes over. As operands,
-        # they reach `jvp`, which can object.
-        jaxpr, closed_over = trace(primal, call.avals, prune=False)
-        primal = functools.partial(eval_jaxpr, jaxpr, ())
-    extra = len(closed_over)
-
-    def jvp(operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-        if any(map(_moves, tangents[:extra])) or all(type(t) is SymbolicZero for t in tangents):
-            raise TypeError(
-                f"{call.name} closes over a value that is being differentiated, and its rule "
-                "cannot give that a cotangent. Pass the value as an argument."
+                f"{self.call.name}: the rule's value has structure {got}, but the function's has "
+                f"{want}. Return the same value from both."
             )
 
-        is_staged = bool(trees)
+    def _jvp(self, operands: Arrays, tangents: Arrays, is_staged: bool) -> tuple[Arrays, Arrays]:
+        reverse, forward = self.rules
+        wanted = self._wanted(present(tangents))
+        dxs = select(tangents, wanted)
+        if not dxs:  # only what a rule closes over is moving
+            ys = with_jvp(self.call.name, self._evaluate, self._jvp, operands)
+            return ys, [None] * len(ys)
+        # Tangents that are plain arrays cannot be on their way to a backward pass.
+        if forward and (reverse is None or not any(isinstance(dx, Tracer) for dx in dxs)):
+            outputs, ys, dys = forward(self.call, operands, scatter(dxs, wanted))
+            self._expect(outputs)
+            return ys, scatter(dys, outputs.inexact)
+        ys, linear = self._linearize(operands, wanted, is_staged=is_staged)
+        return ys, linear(dxs)
 
-        def differentiate() -> tuple[Arrays, Arrays]:
-            value, dys = _differentiate(
-                call, operands[extra:], tangents[extra:], reverse, forward, is_staged
-            )
-            return flatten(value), dys
-
-        # JAX runs a staged rule after its `vmap` has ended, and with the axis names unbound.
-        ys, dys = _with_axes(differentiate) if is_staged and named_batch_axes() else differentiate()
-        return ys, [
-            SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
-            for y, dy in zip(ys, dys)
-        ]
-
-    def with_rule(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        def named(*operands: Any) -> list[Any]:
-            return fn(*operands)
-
-        named.__name__ = named.__qualname__ = call.name
-        function: Any = jax.custom_jvp(named)
-        function.defjvp(jvp, symbolic_zeros=True)
-        return function
-
-    def guarded(*operands: Any) -> list[Any]:
-        return _shield(with_rule(primal), operands) if is_staging() else primal(*operands)
-
-    leaves = with_rule(guarded if PARTIAL_EVAL_DROPS_RULES else primal)(*closed_over, *operands)
-    return jax.tree.unflatten(trees[0], leaves)
-
-
-def _with_axes(fn: Callable[[], Any]) -> Any:
-    jaxpr, shapes = jax.make_jaxpr(fn, axis_env=named_batch_axes(), return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), eval_jaxpr(jaxpr.jaxpr, jaxpr.consts))
-
-
-def _shield(function: Callable[..., list[Any]], operands: Arrays) -> list[Any]:
-    """Calls a `custom_jvp` from inside something that partial evaluation leaves intact.
-
-    Otherwise a second derivative through `scan` would silently ignore the rule.
-    """
-    jaxpr, consts = trace(function, [jax.typeof(x) for x in operands], prune=False)
-
-    def staged(*args: Any) -> list[Any]:
-        return eval_jaxpr(jaxpr, (), *args)
-
-    if any("IOEffect" in type(effect).__name__ for effect in jaxpr.effects):
-        shield: Any = jax.custom_vjp(staged)  # `checkpoint` refuses these effects
-        shield.defvjp(functools.partial(jax.vjp, staged), lambda vjp, dys: vjp(dys))
-    else:
-        policy = jax.checkpoint_policies.everything_saveable
-        shield = jax.checkpoint(staged, policy=policy, prevent_cse=False)
-    return shield(*consts, *operands)
-
-
-def _differentiate(
-    call: Call,
-    operands: Arrays,
-    tangents: Arrays,
-    reverse: ReverseRule | None,
-    forward: ForwardRule | None,
-    is_staged: bool,
-) -> tuple[Any, Arrays]:
-    wanted = _wanted(call, tangents)
-    dxs = select(tangents, wanted)
-    # Tangents that are plain arrays cannot be on their way to a backward pass.
-    if forward and (reverse is None or not any(isinstance(dx, Tracer) for dx in dxs)):
-        value, outputs, dys = _run_jvp(call, forward, operands, scatter(dxs, wanted))
-    else:
+    def _linearize(
+        self, operands: Arrays, moving: Mask, is_direct: bool = False, is_staged: bool = False
+    ) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
+        """Directly under `jax.vjp`, the derivative will be transposed and nothing else."""
+        call, wanted, (reverse, forward) = self.call, self._wanted(moving), self.rules
         assert reverse is not None
-        result = summed_over_devices(call, wanted, reverse(call, operands, wanted))
-        value, outputs = result.value, result.outputs
-        pullback = _pullback(call, wanted, result, forward, is_staged)
-        ys = select(jax.tree.leaves(value), outputs.inexact)
+        result = summed_over_devices(call, wanted, reverse(call, operands, wanted, is_direct))
+        self._expect(outputs := result.outputs)
+        forward = None if is_direct else forward
+        derivative = _derivative(call, wanted, result, forward, is_staged)
         residuals = [*result.residuals, *(operands if forward else ())]
-        dys = [None] * len(ys)
-        if dxs and ys:
-            dys = derivative_p.bind(*residuals, *dxs, *ys, *operands, pullback=pullback)
-    return value, scatter(dys, outputs.inexact)
+        unread = [] if is_direct else [*select(result.ys, outputs.inexact), *operands]
+
+        def linear(dxs: Arrays) -> Arrays:
+            if not any(outputs.inexact):
+                return [None] * len(outputs.inexact)
+            dys = derivative_p.bind(*residuals, *dxs, *unread, pullback=derivative)
+            return scatter(dys, outputs.inexact)
+
+        return result.ys, linear
+
+    def _wanted(self, moving: Mask) -> list[bool]:
+        call = self.call
+        for i in self.read:
+            if moving[i]:
+                raise self._closure_error(call.closure[i - len(moving)])
+        for a in call.arguments:
+            if a.is_static and any(moving[a.span]):
+                raise TypeError(
+                    f"{call.name}: `{a.name}` is being differentiated, but is keyword-only or in "
+                    "nondiff_argnums, so it has no cotangent. Make it a differentiable positional "
+                    "argument, or pass it through jax.lax.stop_gradient."
+                )
+        return [moves and not static for moves, static in zip(moving, call.is_static)]
+
+    def _closure_error(self, tracer: Any) -> TypeError:
+        names = (name for name, x in _closed_over(self.call, self.rules) if x is tracer)
+        return _closure_error(self.call, next(names, ""), tracer)
 
 
-def _moves(tangent: Any) -> bool:
-    return type(tangent) is not SymbolicZero and jax.typeof(tangent).dtype != jax.dtypes.float0
+def _describe(outputs: Outputs) -> str:
+    return f"{outputs.tree} of {[f'{a.dtype}{list(a.shape)}' for a in outputs.avals]}"
 
 
-def _wanted(call: Call, tangents: Arrays) -> list[bool]:
-    """Which operands are being differentiated."""
-    wanted = [_moves(t) for t in tangents]
-    for argument in call.arguments:
-        if argument.is_static and any(wanted[argument.start : argument.stop]):
-            raise TypeError(
-                f"{call.name}: `{argument.name}` is being differentiated, but is keyword-only or "
-                "in nondiff_argnums, so it has no cotangent. Make it a differentiable positional "
-                "argument, or pass it through jax.lax.stop_gradient."
-            )
-    return wanted
+def _closed_over(call: Call, rules: Rules) -> list[tuple[str, Any]]:
+    return tracers_in(call.fun, rules, [a.template.leaves for a in call.arguments])
 
 
-def _pullback(
-    call: Call,
-    wanted: Sequence[bool],
-    result: Forward,
-    forward: ForwardRule | None,
-    is_staged: bool,
+def _is_moving_elsewhere(tracer: Any) -> bool:
+    """Whether it belongs to a differentiation that has stepped aside to run an enclosing rule."""
+    return not is_open(tracer) and hasattr(tracer, "tangent")
+
+
+def _closure_error(call: Call, name: str, tracer: Any) -> TypeError:
+    value = f"`{name}`" if name else f"a value of type {jax.typeof(tracer).str_short()}"
+    return TypeError(
+        f"{call.name} closes over {value}, which is being differentiated, and its rule cannot give "
+        "that a cotangent. Pass it as an argument, or apply jax.lax.stop_gradient to it first."
+    )
+
+
+def _derivative(
+    call: Call, wanted: Mask, result: ForwardPass, forward: JVPRule | None, is_staged: bool
 ) -> Derivative:
-    count, pull = len(result.residuals), result.pull
-    out_avals = [a.to_tangent_aval() for a in select(result.outputs.avals, result.outputs.inexact)]
+    count, pull, outputs = len(result.residuals), result.pull, result.outputs
+    positions, axes = select(range(len(wanted)), wanted), named_batch_axes()
+    out_avals = [a.to_tangent_aval() for a in select(outputs.avals, outputs.inexact)]
+
+    def pull_or_zero(residuals: Arrays, dys: Arrays) -> Arrays:
+        """A pullback runs on zeros too, as in JAX. But then what it lacks is not missed."""
+        with contextlib.suppress(*([] if any(present(dys)) else [NotImplementedError])):
+            return pull(residuals[:count], dys)
+        return [None] * len(positions)
 
     def push(residuals: Arrays, dxs: Arrays) -> Arrays:
         assert forward is not None
-        return _run_jvp(call, forward, residuals[count:], scatter(dxs, wanted))[2]
-
-    axes = named_batch_axes()
+        dys = forward(call, residuals[count:], scatter(dxs, wanted))[2]
+        return [zeros(a) if dy is None else dy for dy, a in zip(dys, out_avals)]
 
     def is_collective(axis: Any) -> bool:
-        if type(axis.name) is object:  # it has no name
+        if not is_named(axis):
             return False
         axis_env = [*axes, (axis.name, axis.size)]
         jaxpr = jax.make_jaxpr(lambda: call.evaluate(*map(zeros, call.avals)), axis_env=axis_env)()
         return communicates(jaxpr, axis.name)
 
     return Derivative(
-        name=call.name,
-        residual_avals=[*map(jax.typeof, result.residuals), *(call.avals if forward else ())],
-        in_avals=[a.to_tangent_aval() for a in select(call.avals, wanted)],
-        out_avals=out_avals,
-        pull=lambda residuals, dys: pull(residuals[:count], dys),
-        push=push if forward else derive_push(call.name, pull, out_avals),
+        call.name,
+        [*map(jax.typeof, result.residuals), *(call.avals if forward else ())],
+        [a.to_tangent_aval() for a in select(call.avals, wanted)],
+        out_avals,
+        pull_or_zero,
+        push
+        if forward
+        else push_from(pull, call.name, out_avals, lambda i: call.labels[positions[i]]),
         has_jvp=forward is not None,
-        record=result.record,
-        is_homogeneous=result.is_homogeneous,
-        wanted=select(range(len(wanted)), wanted),
-        is_staged=is_staged,
-        is_collective=is_collective,
+        origin=Origin(positions, is_staged, result.is_traced, is_collective),
     )
-
-
-def _run_jvp(
-    call: Call, rule: ForwardRule, operands: Arrays, dxs: Arrays
-) -> tuple[Any, Outputs, Arrays]:
-    """Runs a `defjvp` rule, and returns the tangents of the inexact outputs."""
-    dxs = [zeros(a.to_tangent_aval()) if dx is None else dx for dx, a in zip(dxs, call.avals)]
-    primals, tangents = (tuple(call.values(xs, call.differentiable)) for xs in (operands, dxs))
-    options = accepted(rule, call.defaults) | call.options(operands)
-    result = rule(*call.statics(operands), primals, tangents, **options)
-    value, tangent = pair(call, result, "the defjvp rule", "tangent")
-    outputs = Outputs.of(call, value)
-    dys, tree = jax.tree.flatten(tangent)
-    shapes = [a.shape for a in outputs.avals]
-    if tree != outputs.tree or [jnp.shape(dy) for dy in dys] != shapes:
-        raise TypeError(
-            f"{call.name}: the defjvp rule's tangent has structure {tree} and shapes "
-            f"{[jnp.shape(dy) for dy in dys]}. Give it the value's: {outputs.tree} and {shapes}."
-        )
-    leaves = select(list(zip(dys, outputs.avals)), outputs.inexact)
-    return value, outputs, [jnp.asarray(dy, a.dtype) for dy, a in leaves]

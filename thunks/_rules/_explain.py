@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from thunks._compat import Aval, Jaxpr, Literal, jaxprs_in_params, trace
-from thunks._flat import Template
+from thunks._flat import Mask, Template, scatter, select
 from thunks._functions import name_of
-from thunks._linear._primitive import derivative_p
-from thunks._linear._record import ThunkUse
+from thunks._linear import Derivative, derivative_p
+from thunks._linear._record import Record, Replacement, ThunkUse, collect_notes
 
 
 @dataclass(frozen=True)
@@ -78,24 +78,38 @@ class RuleReport:
 
 @dataclass(frozen=True)
 class Report:
-    """The rules that a gradient runs, in the order of the forward pass."""
+    """What a gradient runs.
+
+    Attributes:
+        rules: Each call of a rule, in the order of the forward pass.
+        replacements: Each operation that `with_rules` considered, with its `name`, whether it was
+            `replaced`, and the `reason`.
+    """
 
     rules: tuple[RuleReport, ...]
+    replacements: tuple[Replacement, ...] = ()
 
     @property
     def advice(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(line for rule in self.rules for line in rule.advice))
 
     def __str__(self) -> str:
-        if not self.rules:
-            return "No thunks rule takes part in this gradient."
         rows = [("rule", "item", "which", "outcome")]
         for rule in self.rules:
             title = rule.name + (f" (x{rule.repeats})" if rule.repeats != 1 else "")
             rows += [("" if i else title, *row) for i, row in enumerate(rule._rows())]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*table, *([""] if self.advice else []), *self.advice])
+        parts = [_table(rows) if self.rules else "No thunks rule takes part in this gradient."]
+        if changes := [
+            (x.name, "replaced" if x.replaced else "left alone", x.reason)
+            for x in dict.fromkeys(self.replacements)
+        ]:
+            parts.append(_table([("operation", "outcome", "why"), *changes]))
+        return "\n\n".join(filter(None, [*parts, "\n".join(self.advice)]))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def explain(
@@ -147,8 +161,25 @@ def explain(
 
         return jax.tree.leaves(jax.linearize(of_moving, *xs)[1](*xs))
 
-    jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
-    return Report(tuple(_rules_in(jaxpr, 1, False)))
+    with collect_notes() as notes:
+        jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
+    replacements = tuple(x for x in notes if isinstance(x, Replacement))
+    return Report(tuple(_rules_in(jaxpr, 1, False)), replacements)
+
+
+def _rehearse(derivative: Derivative, used: Mask) -> Record:
+    """What the pullback does when these outputs are used. A memoized function has no record."""
+    split, avals = derivative.residual_count, [a.to_ct_aval() for a in derivative.out_avals]
+
+    def pull(*xs: jax.Array) -> list[jax.Array]:
+        derivative.pull(xs[:split], scatter(xs[split:], used))
+        return []
+
+    with collect_notes() as notes:
+        if derivative.origin:
+            trace(pull, [*derivative.residual_avals, *select(avals, used)])
+    records = (x for x in reversed(notes) if isinstance(x, Record))
+    return next(records, Record(derivative.name, {}, ()))
 
 
 def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleReport]:
@@ -158,7 +189,7 @@ def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleRepo
         name = eqn.primitive.name
         if eqn.primitive is derivative_p:
             pullback = eqn.params["pullback"]
-            record = pullback.record(tuple(v in read for v in eqn.outvars))
+            record = _rehearse(pullback, [v in read for v in eqn.outvars])
             kept: dict[int, Aval] = {
                 id(atom): atom.aval for atom in eqn.invars[: pullback.residual_count]
             }

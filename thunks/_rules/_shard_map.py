@@ -4,7 +4,7 @@ The types say which cotangents are such parts, and those are summed. Two things 
 mislead, so the traced code is searched for them: a term that is already whole, and a callback.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,17 +15,14 @@ from thunks._compat import (
     Jaxpr,
     Literal,
     communicates,
-    eval_jaxpr,
     jaxprs_in_params,
     trace,
     varying_axes,
 )
-from thunks._flat import Arrays, scatter, select
-from thunks._linear._derivative import without_nones
-from thunks._rules._call import Call
-from thunks._rules._reverse import Forward
-
-_SUMS = "add", "sub", "concatenate", "stack", "scatter", "dynamic_update_slice"
+from thunks._compat.linearity import SUMS
+from thunks._flat import Arrays, Mask, present, scatter, select
+from thunks._linear._program import Program
+from thunks._rules._call import Call, ForwardPass
 
 _CALLBACK = (
     "{}: inside shard_map, {} comes from a callback and differs between devices, but JAX types a "
@@ -34,7 +31,7 @@ _CALLBACK = (
 )
 
 
-def summed_over_devices(call: Call, wanted: Sequence[bool], forward: Forward) -> Forward:
+def summed_over_devices(call: Call, wanted: Mask, forward: ForwardPass) -> ForwardPass:
     if not (axes := frozenset().union(*map(varying_axes, [*call.avals, *forward.outputs.avals]))):
         return forward
     for axis in axes - frozenset.intersection(axes, *map(varying_axes, forward.outputs.avals)):
@@ -44,17 +41,18 @@ def summed_over_devices(call: Call, wanted: Sequence[bool], forward: Forward) ->
     pull_parts = forward.pull  # but not the value, which holds tracers
 
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:
-        used = [dy is not None for dy in dys]
-        dense, present = without_nones(lambda xs: pull_parts(residuals, scatter(xs, used)))
-        jaxpr, consts = trace(dense, [*map(jax.typeof, select(dys, used))])
-        dxs = eval_jaxpr(jaxpr, (), *consts, *select(dys, used))
-        places = select(select(range(len(wanted)), wanted), present)
+        given = select(dys, used := present(dys))
+        program, consts = Program.trace(
+            lambda xs: pull_parts(residuals, scatter(xs, used)), [*map(jax.typeof, given)]
+        )
+        jaxpr, positions = program.jaxpr, select(range(len(wanted)), wanted)
         for axis in axes:
             seeds = {v: _seed(v, axis, linear=True) for v in jaxpr.invars[len(consts) :]}
-            for i, flow in zip(places, _flows(jaxpr, seeds, axis)):
+            for i, flow in zip(select(positions, program.nonzero), _flows(jaxpr, seeds, axis)):
                 if axis not in varying_axes(call.avals[i]):
                     _check(flow, call.name, call.labels[i], axis)
-        return scatter([_sum(dx, call.avals[i]) for dx, i in zip(dxs, places)], present)
+        dxs = zip(program(consts, given), positions)
+        return [None if dx is None else _sum(dx, call.avals[i]) for dx, i in dxs]
 
     return forward._replace(pull=pull)
 
@@ -101,7 +99,7 @@ def _flows(jaxpr: Jaxpr, known: dict[Any, _Flow], axis: Hashable) -> list[_Flow]
             continue
         linear = any(x.linear for x in xs)
         is_collective = communicates(eqn, axis)
-        scaled = not name.startswith(_SUMS) and any(x.differs and not x.linear for x in xs)
+        scaled = not name.startswith(SUMS) and any(x.differs and not x.linear for x in xs)
         for v in eqn.outvars:
             differs = varies = _seed(v, axis).varies
             if not is_collective:

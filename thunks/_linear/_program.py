@@ -1,0 +1,61 @@
+"""A traced function between flat lists, in which `None` is zero."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from thunks._compat import CALLS, Aval, Jaxpr, eval_jaxpr, trace
+from thunks._compat.linearity import eval_with_zeros, passes_through_integers, zero_results
+from thunks._flat import Arrays, present, scatter, select
+
+
+@dataclass(frozen=True)
+class Program:
+    """It holds no array: what the function closed over comes back beside it, as `consts`."""
+
+    jaxpr: Jaxpr
+    nonzero: list[bool]  # which results the jaxpr computes
+
+    @staticmethod
+    def trace(fn: Callable[[Arrays], Arrays], avals: Sequence[Aval]) -> tuple["Program", Arrays]:
+        nonzero: list[bool] = []
+
+        def dense(*xs: jax.Array) -> Arrays:
+            nonzero.extend(present(ys := fn(xs)))
+            return select(ys, nonzero)
+
+        jaxpr, consts = trace(dense, avals)
+        return Program(jaxpr, nonzero), consts
+
+    def __call__(self, consts: Arrays, xs: Arrays) -> Arrays:
+        """The results, without the work that a zero among `xs` makes needless."""
+        if all(given := present(xs)):
+            return scatter(eval_jaxpr(self.jaxpr, (), *consts, *xs), self.nonzero)
+        if not any(given) and self.is_zero_at_zero(len(consts), CALLS):
+            return [None] * len(self.nonzero)
+        pruned, read = Program.trace(
+            lambda xs: eval_with_zeros(self.jaxpr, [*consts, *scatter(xs, given)]),
+            select([v.aval for v in self.jaxpr.invars[len(consts) :]], given),
+        )
+        return scatter(pruned(read, select(xs, given)), self.nonzero)
+
+    def is_zero_at_zero(self, fixed: int, calls: tuple[str, ...] = ("jit",)) -> bool:
+        """Whether it is pure, and evidently zero when all but the first `fixed` inputs are."""
+        is_zero = [i >= fixed for i in range(len(self.jaxpr.invars))]
+        return not self.jaxpr.effects and all(zero_results(self.jaxpr, is_zero, calls))
+
+    def transposed(self, consts: Arrays, dys: Arrays) -> Arrays:
+        inputs = self.jaxpr.invars[len(consts) :]
+        if passes_through_integers(self.jaxpr, inputs):
+            raise TypeError("It casts its argument to integers.")
+        of_dys = jax.linear_transpose(
+            lambda *xs: eval_jaxpr(self.jaxpr, (), *consts, *xs), *(v.aval for v in inputs)
+        )
+        return list(of_dys(select(dys, self.nonzero)))
+
+
+def transpose(linear: Callable[[Arrays], Arrays], avals: Sequence[Aval], dys: Arrays) -> Arrays:
+    """`jax.linear_transpose` for a function that may return `None` for zero."""
+    program, consts = Program.trace(linear, avals)
+    return program.transposed(consts, dys)

@@ -1,0 +1,42 @@
+"""Forward rules, in the form of `jax.custom_jvp.defjvp`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from thunks._compat import SymbolicZero, zeros
+from thunks._flat import Arrays, select
+from thunks._rules._call import Call, Outputs, pair
+
+
+class JVPRule(NamedTuple):
+    rule: Callable[..., Any]
+    symbolic_zeros: bool
+
+    def __call__(self, call: Call, operands: Arrays, dxs: Arrays) -> tuple[Outputs, Arrays, Arrays]:
+        """The value, and the tangents of those outputs that have one."""
+        zero = SymbolicZero if self.symbolic_zeros else zeros
+        dxs = [zero(a.to_tangent_aval()) if dx is None else dx for dx, a in zip(dxs, call.avals)]
+
+        def of_static(x: Any) -> Any:
+            return zero(jax.typeof(x).to_tangent_aval()) if isinstance(x, int) else None
+
+        primals = tuple(a.fill(operands) for a in call.differentiable)
+        tangents = tuple(a.fill(dxs, of_static) for a in call.differentiable)
+        result = call.invoke(self.rule, [*call.statics(operands), primals, tangents], operands)
+        value, tangent = pair(call, result, "the defjvp rule", "tangent")
+        outputs, ys = Outputs.of(call, value)
+        dys, tree = jax.tree.flatten(tangent)
+        got, shapes = [getattr(dy, "shape", ()) for dy in dys], [a.shape for a in outputs.avals]
+        if tree != outputs.tree or got != shapes:
+            raise TypeError(
+                f"{call.name}: the defjvp rule's tangent has structure {tree} and shapes {got}. "
+                f"Give it the value's: {outputs.tree} and {shapes}."
+            )
+        dys = [
+            None if type(dy) is SymbolicZero else jnp.asarray(dy, a.to_tangent_aval().dtype)
+            for dy, a in select([*zip(dys, outputs.avals)], outputs.inexact)
+        ]
+        return outputs, ys, dys
