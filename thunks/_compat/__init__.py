@@ -108,6 +108,26 @@ def trace(
     return jaxpr, [const for const, is_read in zip(consts, read) if is_read]
 
 
+def apply_equation(eqn: Any, xs: Sequence[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(ys) if eqn.primitive.multiple_results else [ys]
+
+
+def interpret(
+    jaxpr: Jaxpr, args: Sequence[Any], step: Callable[[Any, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Evaluates a jaxpr without constants, with `step(equation, operands)` for each equation."""
+    env = dict(zip(jaxpr.invars, args))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        env.update(zip(eqn.outvars, step(eqn, [*map(read, eqn.invars)])))
+    return [*map(read, jaxpr.outvars)]
+
+
 def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -> None:
     """Has JAX expand a primitive that takes references once all transformations are done.
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._compat import CALLS, Jaxpr, Literal, jaxprs_in_params, zeros
+from thunks._compat import CALLS, Jaxpr, Literal, apply_equation, interpret, jaxprs_in_params, zeros
 from thunks._flat import Arrays, Mask, select
 
 _ALL, _FIRST, _SECOND = slice(None), slice(0, 1), slice(1, 2)
@@ -76,26 +76,19 @@ def eval_with_zeros(jaxpr: Jaxpr, args: Arrays) -> Arrays:
 
     Filling in arrays of zeros would cost flops, and turn `0 * inf` into NaN.
     """
-    env = dict(zip(jaxpr.invars, args))
 
-    def read(atom: Any) -> Any:
-        if isinstance(atom, Literal):
-            return None if _is_zero_literal(atom) else atom.val
-        return env[atom]
+    def step(eqn: Any, xs: Arrays) -> Arrays:
+        is_zero = [x is None or _is_zero_literal(atom) for x, atom in zip(xs, eqn.invars)]
+        if _gives_zero(eqn, is_zero):
+            return [None] * len(eqn.outvars)
+        if any(is_zero) and (body := _body(eqn, ("jit",))) is not None:
+            return eval_with_zeros(body, [None if zero else x for x, zero in zip(xs, is_zero)])
+        return apply_equation(
+            eqn, [zeros(v.aval) if z else x for x, v, z in zip(xs, eqn.invars, is_zero)]
+        )
 
-    for eqn in jaxpr.eqns:
-        xs = [*map(read, eqn.invars)]
-        if _gives_zero(eqn, is_zero := [x is None for x in xs]):
-            ys: Arrays = [None] * len(eqn.outvars)
-        elif any(is_zero) and (body := _body(eqn, ("jit",))) is not None:
-            ys = eval_with_zeros(body, xs)
-        else:
-            with eqn.ctx.manager:
-                xs = [zeros(atom.aval) if x is None else x for x, atom in zip(xs, eqn.invars)]
-                ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(eqn.params))
-            ys = ys if eqn.primitive.multiple_results else [ys]
-        env.update(zip(eqn.outvars, ys))
-    return [*map(read, jaxpr.outvars)]
+    ys = interpret(jaxpr, args, step)
+    return [None if _is_zero_literal(atom) else y for y, atom in zip(ys, jaxpr.outvars)]
 
 
 def passes_through_integers(jaxpr: Jaxpr, inputs: Sequence[Any]) -> bool:

@@ -8,9 +8,21 @@ import jax
 from jax.extend.core import set_current_trace
 from jax.extend.core.primitives import custom_jvp_call_p, remat_p
 
-from thunks._compat import Primitive, SymbolicZero, ad, eval_jaxpr, has_io, trace, wrapped
+from thunks._compat import (
+    Jaxpr,
+    Primitive,
+    SymbolicZero,
+    ad,
+    apply_equation,
+    eval_jaxpr,
+    has_io,
+    interpret,
+    jaxprs_in_params,
+    trace,
+    wrapped,
+)
 from thunks._compat.traces import current_trace, is_staging, named_batch_axes
-from thunks._flat import Arrays, Mask
+from thunks._flat import Arrays, Mask, restrict, select
 
 Function = Callable[..., Arrays]
 # (operands, their tangents, whether the call was staged) -> (results, their tangents)
@@ -81,6 +93,40 @@ def _shielded(fn: Function, operands: Arrays) -> Arrays:
     shield: Any = JAXCustomVJP(staged)  # since `checkpoint` refuses these effects
     shield.defvjp(functools.partial(jax.vjp, staged), lambda vjp, dys: vjp(dys))
     return shield(*consts, *operands)
+
+
+def has_loop(jaxpr: Jaxpr) -> bool:
+    return any(map(_loops, jaxpr.eqns))
+
+
+def _loops(eqn: Any) -> bool:
+    return eqn.primitive.name == "scan" or any(map(has_loop, jaxprs_in_params(eqn.params)))
+
+
+def with_whole_loops(fn: Function, operands: Arrays) -> Arrays:
+    """`fn(*operands)`, in a staged rule, with each `scan` inside a call that is never split.
+
+    Before 0.12, JAX hoists what it can out of a `custom_jvp` rule's loops, at a cost in memory.
+    """
+    if not PARTIAL_EVAL_DROPS_RULES:
+        return fn(*operands)
+    jaxpr, consts = trace(fn, [*map(jax.typeof, operands)], prune=False)
+
+    def whole(eqn: Any, xs: Arrays) -> Arrays:
+        run = functools.partial(apply_equation, eqn)
+        if eqn.effects or not _loops(eqn):
+            return run(xs)
+        call: Any = jax.custom_jvp(run)
+
+        @functools.partial(call.defjvp, symbolic_zeros=True)
+        def jvp(primals: Any, tangents: Any) -> Any:
+            moving = [*map(_moves, tangents[0])]
+            of_moving = restrict(lambda *xs: run(xs), primals[0], moving)
+            return jax.jvp(of_moving, select(primals[0], moving), select(tangents[0], moving))
+
+        return call(xs)
+
+    return interpret(jaxpr, [*consts, *operands], whole)
 
 
 def tangents_under_vjp(operands: Arrays) -> list[bool]:

@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import jax
 
 from thunks._compat import Tracer, communicates, eval_jaxpr, is_ref, trace, valid_jaxtype, zeros
-from thunks._compat.rules import tangents_under_vjp, with_jvp, with_linearization
+from thunks._compat.rules import (
+    has_loop,
+    tangents_under_vjp,
+    with_jvp,
+    with_linearization,
+    with_whole_loops,
+)
 from thunks._compat.traces import Fate, fate_of, is_named, is_open, named_batch_axes
 from thunks._flat import Arrays, Mask, present, scatter, select
 from thunks._linear import Derivative, derivative_p
@@ -51,6 +57,7 @@ class _Application:
     rules: Rules
     outputs: Outputs | None = None  # as the function or a rule first gave them
     read: tuple[int, ...] = ()  # the operands in the closure that the function itself reads
+    has_loop: bool = False
 
     def run(self, operands: Arrays) -> Any:
         call, reverse = self.call, self.rules.reverse
@@ -84,6 +91,7 @@ class _Application:
         primal: Callable[..., Arrays] = self._evaluate
         if fate is Fate.STAGED:
             jaxpr, consts = trace(primal, call.avals, prune=False)
+            self.has_loop = has_loop(jaxpr)
             is_traced = [isinstance(x, Tracer) for x in consts]
             closure |= {id(x): x for x in select(consts, is_traced)}
             self.read = tuple(count + [*closure].index(id(x)) for x in select(consts, is_traced))
@@ -135,7 +143,9 @@ class _Application:
         """Directly under `jax.vjp`, the derivative will be transposed and nothing else."""
         call, wanted, (reverse, forward) = self.call, self._wanted(moving), self.rules
         assert reverse is not None
-        result = summed_over_devices(call, wanted, reverse(call, operands, wanted, is_direct))
+        run = functools.partial(reverse, call, wanted=wanted, is_direct=is_direct)
+        result = _with_whole_loops(run, operands) if self.has_loop else run(operands)
+        result = summed_over_devices(call, wanted, result)
         self._expect(outputs := result.outputs)
         forward = None if is_direct else forward
         derivative = _derivative(call, wanted, result, forward, is_staged)
@@ -167,6 +177,18 @@ class _Application:
     def _closure_error(self, tracer: Any) -> TypeError:
         names = (name for name, x in _closed_over(self.call, self.rules) if x is tracer)
         return _closure_error(self.call, next(names, ""), tracer)
+
+
+def _with_whole_loops(run: Callable[[Arrays], ForwardPass], operands: Arrays) -> ForwardPass:
+    passes: list[ForwardPass] = []
+
+    def flat(*operands: Any) -> Arrays:
+        result = run(operands)
+        passes.append(result._replace(ys=(), residuals=()))
+        return [*result.ys, *result.residuals]
+
+    arrays, count = with_whole_loops(flat, operands), len(passes[0].outputs.avals)
+    return passes[0]._replace(ys=arrays[:count], residuals=arrays[count:])
 
 
 def _describe(outputs: Outputs) -> str:

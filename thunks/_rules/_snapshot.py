@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
         if not isinstance(rule, FunctionType):
             return None
         snapshot, size = Snapshot(pullback, [], []), 0
-        shared, seen = {*map(id, rule.__closure__ or ())}, {}
+        shared, seen = _cells_of(rule, set()), {}
         pending: list[tuple[Any, bool]] = [(pullback, False)]
         while pending:
             x, is_outer = pending.pop()
@@ -47,7 +47,8 @@ class Snapshot(NamedTuple):
                         snapshot.outer.append((cell, value))
                     pending.append((value, outlives))
             elif isinstance(x, jax.Array | np.ndarray) and not is_outer:
-                if not isinstance(x.size, int) or (size := size + x.nbytes) > MOST_BYTES:
+                size += x.size * getattr(x.dtype, "itemsize", 8)
+                if not isinstance(size, int) or size > MOST_BYTES:
                     return None
                 snapshot.tracers.extend([x] if isinstance(x, Tracer) else [])
             elif isinstance(x, _CODE) or (isinstance(x, _VALUES) and not is_outer):
@@ -62,3 +63,13 @@ class Snapshot(NamedTuple):
         moved = {id(old): new for old, new in zip(self.tracers, residuals) if new is not old}
         rebound = {id(cell): CellType(x) for cell, x in self.outer if cell.cell_contents is not x}
         return substitute(self.pullback, moved | rebound)
+
+
+def _cells_of(fn: FunctionType, found: set[int]) -> set[int]:
+    """The variables that `fn` and the functions in them close over."""
+    for _, cell, value in variables(fn):
+        if id(cell) not in found:
+            found.add(id(cell))
+            if isinstance(value, FunctionType):
+                _cells_of(value, found)
+    return found
