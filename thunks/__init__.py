@@ -4,6 +4,7 @@ from thunks import blas, linalg, testing
 from thunks._caching._cached_property import cached_property
 from thunks._caching._lru_cache import lru_cache
 from thunks._caching._memoize import memoize
+from thunks._config import __version__, show_config
 from thunks._registry import clear_caches
 from thunks._rules import custom_vjp, explain, implicit, scalar_rule, tangent
 from thunks._thunk import CachedThunk, Thunk, not_implemented, unthunk
@@ -11,6 +12,7 @@ from thunks._thunk import CachedThunk, Thunk, not_implemented, unthunk
 __all__ = [
     "CachedThunk",
     "Thunk",
+    "__version__",
     "blas",
     "cached_property",
     "clear_caches",
@@ -22,6 +24,7 @@ __all__ = [
     "memoize",
     "not_implemented",
     "scalar_rule",
+    "show_config",
     "tangent",
     "testing",
     "unthunk",

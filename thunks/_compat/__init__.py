@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jaxlib.version
 from jax.core import Tracer, eval_context, eval_jaxpr
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.experimental import io_callback
@@ -57,9 +56,6 @@ Aval = Any  # the type of an array, as `jax.typeof` gives it
 
 # Beside a jaxpr, the parameters of these say how to transform it, not what it computes.
 CALLS = "jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat", "checkpoint"
-
-# From 0.12.2, jaxlib brings a LAPACK that runs on one core. Before, it calls SciPy's.
-LAPACK_IS_SERIAL = jaxlib.version.__version_info__ >= (0, 12, 2)
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._compat import Tracer, is_staging
+from thunks._compat import Tracer
+from thunks._compat.traces import is_staging
 from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.products import matmul
