@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import thunks
@@ -38,7 +39,8 @@ def test_page(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_example(name):
-    names = {"dataclasses": dataclasses, "jax": jax, "jnp": jnp, "thunks": thunks}
+    names = {"dataclasses": dataclasses, "jax": jax, "jnp": jnp, "np": np, "thunks": thunks}
+    names |= {"blas": thunks.blas, "linalg": thunks.linalg}
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
     result = doctest.DocTestRunner().run(example)
     assert result.attempted and not result.failed
