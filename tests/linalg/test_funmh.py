@@ -1,6 +1,6 @@
 """Hermitian matrix functions against mpmath and closed forms."""
 
-import itertools
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,12 @@ import mpmath
 import numpy as np
 import pytest
 import scipy.linalg as sl
-from sklearn.datasets import load_digits
 
-from tests.helpers import assert_close, normal, with_spectrum
+from tests.helpers import adjoint, assert_close, normal, with_spectrum
+from tests.linalg.curves import assert_derivatives
 from thunks import linalg
-from thunks.testing import check_rule
+
+slow = pytest.mark.slow
 
 FUNCTIONS = {
     "exp": (linalg.expmh, mpmath.exp, 4),
@@ -50,49 +51,85 @@ def exact_derivatives(f, a, e):
         ]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def derivatives(f, a, e):
+    """The first two along `e`, by reverse mode, since both are self-adjoint."""
+    first, pullback = jax.vjp(lambda a: jax.vjp(f, a)[1](e)[0], a)
+    return first, pullback(e)[0]
+
+
+@slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_at_every_gap(name, rng):
     ours, exact, x = FUNCTIONS[name]
     e = normal(rng, (4, 4))
     e += e.T
-
-    @jax.jit
-    def derivatives(a):
-        return jax.jvp(lambda a: jax.vjp(ours, a)[1](e)[0], (a,), (e,))
-
     for gap in [0, *np.logspace(-16, 0, 33)]:
         a = with_spectrum(rng, [x, x + gap, x + 2.5 * gap, x + 1.5])
         a = (a + a.T) / 2
         for got, expected, tolerance in zip(
-            derivatives(a), exact_derivatives(exact, a, e), [1e-11, 1e-8]
+            derivatives(ours, a, e), exact_derivatives(exact, a, e), [1e-11, 1e-8]
         ):
             assert_close(got, expected, tolerance)
 
 
 def test_closed_forms_at_ties():
-    corner = jax.grad(lambda a: linalg.sqrtmh(a)[0, 1])
+    corner = jax.jit(jax.grad(lambda a: linalg.sqrtmh(a)[0, 1]))
     c, s = np.cos(0.3), np.sin(0.3)
     rotation = np.array([[c, -s], [s, c]])
     for a in 4 * np.eye(2), rotation @ np.diag([4, 4 + 4e-15]) @ rotation.T:
         assert_close(corner(a), [[0, 0.125], [0.125, 0]], 1e-14)
-    for outer, inner in itertools.product([jax.jacfwd, jax.jacrev], repeat=2):
-        f = outer(inner(lambda t: linalg.logmh(4 * np.eye(2) + t * np.eye(2)[::-1]).trace()))
-        assert_close(jax.jit(f)(0.0), -0.125)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        (jax.jacfwd, jax.jacrev),
+        *(pytest.param(m, jax.jacfwd, marks=slow) for m in (jax.jacfwd, jax.jacrev)),
+    ],
+)
+def test_a_second_derivative_at_a_tie(outer, inner):
+    f = outer(inner(lambda t: linalg.logmh(4 * np.eye(2) + t * np.eye(2)[::-1]).trace()))
+    assert_close(jax.jit(f)(0.0), -0.125)
+
+
+@slow
+def test_a_large_second_derivative_with_ties_and_clusters(rng):
+    """That of the inverse is 2 A⁻¹ E A⁻¹ E A⁻¹. The spectrum has gaps of every size."""
+    w = np.concatenate([np.ones(6), 2 + np.logspace(-15, 0, 30), np.linspace(3, 9, 24)])
+    a, e = with_spectrum(rng, w), normal(rng, (60, 60))
+    e, inverse = e + e.T, np.linalg.inv(a)
+    _, second = derivatives(functools.partial(linalg.funmh, jnp.reciprocal), a, e)
+    assert_close(second, 2 * inverse @ e @ inverse @ e @ inverse, 1e-11)
+
+
+@slow
+def test_a_hessian_product_needs_quadratic_memory():
+    def product(a, e):
+        return jax.jvp(jax.grad(lambda a: (linalg.expmh(a) ** 2).sum()), (a,), (e,))[1]
+
+    a = jax.ShapeDtypeStruct((1000, 1000), float)
+    assert jax.jit(product).lower(a, a).compile().memory_analysis().temp_size_in_bytes < 0.5e9
+
+
+@slow
 def test_a_complex_function_with_a_closure_at_ties(rng):
-    def evolve(a, t):
-        return linalg.funmh(lambda w: jnp.exp(-1j * t * w), a)
+    def evolve(x):
+        return [
+            f(lambda w: jnp.exp(-1j * x[1] * w), x[0]) for f in (linalg.funmh, linalg.trace_funmh)
+        ]
 
-    a = np.diag([1.0, 1, 2])
-    assert_close(evolve(a, 0.7), sl.expm(-0.7j * a))
-    check_rule(evolve, a, 0.7, modes="rev")
+    def reference(x):
+        u = sl.expm(-1j * x[1] * (x[0] + x[0].T) / 2)
+        return u, u.trace()
+
+    assert_derivatives(evolve, reference, (np.diag([1.0, 1, 2]), 0.7), rng, modes="rr")
 
 
+@slow
 def test_kinks_and_periods():
     def corner(f, w):
-        return jax.grad(lambda a: linalg.funmh(f, a)[0, 1])(np.diag(w))[0, 1] * 2
+        return jax.jit(jax.grad(lambda a: linalg.funmh(f, a)[0, 1]))(np.diag(w))[0, 1] * 2
 
     assert_close(corner(jax.nn.relu, [-1e-9, 3e-9]), 0.75)
     assert_close(corner(jnp.sign, [-1e-3, 1e-3]), 1000)
@@ -120,25 +157,23 @@ BENDS = {
 }
 
 
+@slow
 @pytest.mark.parametrize("name", BENDS)
 def test_a_bend_between_eigenvalues(name, rng):
     ours, exact, w = BENDS[name]
     a, e = np.diag(np.array(w, float)), normal(rng, (3, 3))
     e += e.T
-
-    def first(a):
-        return jax.vjp(lambda a: linalg.funmh(ours, a), a)[1](e)[0]
-
-    derivatives = jax.jit(lambda a: jax.jvp(first, (a,), (e,)))(a)
-    for got, expected in zip(derivatives, exact_derivatives(exact, a, e)):
+    both = derivatives(functools.partial(linalg.funmh, ours), a, e)
+    for got, expected in zip(both, exact_derivatives(exact, a, e)):
         assert_close(got, expected, 1e-9)
 
 
 def test_a_power_near_one_at_a_singular_matrix():
-    gradient = jax.grad(lambda a: linalg.powmh(a, 1 + 1e-6)[0, 1])(np.diag([0.0, 1]))
+    gradient = jax.jit(jax.grad(lambda a: linalg.powmh(a, 1 + 1e-6)[0, 1]))(np.diag([0.0, 1]))
     assert_close(gradient, [[0, 0.5], [0.5, 0]])
 
 
+@slow
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 def test_mixed_derivatives_at_whole_powers(outer):
     """There wᵖ is a polynomial, and its derivative in p is not."""
@@ -152,25 +187,40 @@ def test_mixed_derivatives_at_whole_powers(outer):
         assert_close(hessian(np.array([0, p])), [[0, mixed], [mixed, 0]])
 
 
-@pytest.mark.parametrize("name", ["exp", "cos", pytest.param("tanh", marks=pytest.mark.slow)])
-def test_third_derivative_away_from_ties(name):
+@slow
+def test_third_derivative_away_from_ties():
     """On a symmetric spectrum, the series of an even or odd function is right only by chance."""
     a, e = np.diag([-1.0, 0, 1]), np.array([[1.0, 2, 3], [2, -1, 1], [3, 1, 2]])
 
-    def exact(t):
+    def exact(f, t):
         w, v = mpmath.eigsy(mpmath.matrix(a.tolist()) + t * mpmath.matrix(e.tolist()))
-        return (v * mpmath.diag([getattr(mpmath, name)(x) for x in w]) * v.T)[0, 2]
+        return (v * mpmath.diag([f(x) for x in w]) * v.T)[0, 2]
 
-    f = jax.grad(jax.grad(jax.grad(lambda t: linalg.funmh(getattr(jnp, name), a + t * e)[0, 2])))
-    assert_close(jax.jit(f)(0.0), float(mpmath.diff(exact, 0, 3)), 1e-9)
+    def corner(t, a, i):
+        def f(w):
+            return jnp.where(i == 0, jnp.exp(w), jnp.where(i == 1, jnp.cos(w), jnp.tanh(w)))
+
+        return linalg.funmh(f, a + t * e)[0, 2]
+
+    third = jax.jit(jax.grad(jax.grad(jax.grad(corner))))
+    for i, f in enumerate([mpmath.exp, mpmath.cos, mpmath.tanh]):
+        assert_close(third(0.0, a, i), float(mpmath.diff(functools.partial(exact, f), 0, 3)), 1e-9)
+    assert np.isnan(third(0.0, a @ a, 0))
 
 
-@pytest.mark.parametrize("f", [linalg.invsqrtmh, lambda a: linalg.powmh(a, 0.3, rtol=1e-10)])
-@pytest.mark.slow
-def test_singular_input_at_fixed_rank(f, rng):
-    check_rule(lambda x: f(x @ x.T), normal(rng, (4, 2)), modes="rev")
+@slow
+@pytest.mark.parametrize(
+    ("f", "p"), [(linalg.invsqrtmh, -0.5), (lambda a: linalg.powmh(a, 0.3, rtol=1e-10), 0.3)]
+)
+def test_singular_input_at_fixed_rank(f, p, rng):
+    def reference(x):
+        u, s, _ = sl.svd(x, full_matrices=False)
+        return u * s ** (2 * p) @ u.T
+
+    assert_derivatives(lambda x: f(x @ x.T), reference, normal(rng, (4, 2)), rng, modes="rr")
 
 
+@slow
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 def test_a_power_that_has_no_derivative_spoils_no_other(outer):
     """With a negative eigenvalue there is none for p."""
@@ -182,11 +232,37 @@ def test_rtol():
     a = np.diag([1, 1e-6, -1e-6])
     assert_close(linalg.sqrtmh(a, rtol=1e-5), np.diag([1, 0, 0]))
     assert np.isnan(linalg.sqrtmh(a)).any()
-    assert not jax.grad(lambda a: linalg.sqrtmh(a).sum())(np.zeros((2, 2))).any()
+    assert not jax.jit(jax.grad(lambda a: linalg.sqrtmh(a).sum()))(np.zeros((2, 2))).any()
 
 
+@pytest.mark.parametrize(
+    ("n", "dtype", "count"),
+    [
+        (2, complex, 255),
+        *(pytest.param(*case, marks=slow) for case in [(3, np.complex64, 5000), (5, float, 5000)]),
+    ],
+)
+def test_the_default_rtol_covers_rounding(n, dtype, count, rng):
+    x = normal(rng, (count, n, 1), dtype)
+    if n == 2:
+        x[0, :, 0] = 0.6 + 0.9j, 0.7 + 1j
+    a, norm = x @ adjoint(x), np.linalg.norm(x, axis=1, keepdims=True)
+    assert_close(linalg.sqrtmh(a), a / norm, 30 * np.finfo(dtype).eps)
+
+
+def test_clear_cache():
+    a = np.eye(2)
+    for f in linalg.funmh, linalg.trace_funmh:
+        before = f(jnp.negative, a)
+        f.clear_cache()
+        assert_close(f(jnp.negative, a), before)
+
+
+@slow
 def test_digits_covariances():
+    from sklearn.datasets import load_digits
+
     images, labels = load_digits(return_X_y=True)
     roots = linalg.sqrtmh(np.stack([np.cov(images[labels == d].T) for d in range(10)]))
     gradient = jax.vmap(jax.grad(lambda x, r: linalg.sqrtmh(r @ x @ r).trace()), (None, 0))
-    assert_close(gradient(np.eye(64), roots), roots / 2, 1e-8)
+    assert_close(jax.jit(gradient)(np.eye(64), roots), roots / 2, 1e-8)

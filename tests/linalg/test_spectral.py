@@ -1,113 +1,127 @@
-"""Eigenvectors, singular vectors and polar factors at ties."""
+"""Eigenvectors, singular vectors and polar factors."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg as sl
+from jax import lax
+from scipy.spatial.transform import Rotation
 
-from tests.helpers import adjoint, assert_close, normal, with_spectrum
+import thunks
+from tests.helpers import adjoint, assert_close, normal, positive_definite, with_spectrum
+from tests.linalg.curves import assert_derivatives
 from thunks import linalg
-from thunks.testing import check_rule
+
+slow = pytest.mark.slow
 
 
 def unit(n, i, j):
     return np.outer(np.eye(n)[i], np.eye(n)[j])
 
 
-def top_eigenpair(a):
-    w, v = linalg.eigh(a)
-    return w[-1] * v[:, -1] * v[0, -1].conj()
+def hermitian(a):
+    return (a + adjoint(a)) / 2
 
 
-def top_triple(a):
-    u, s, vh = linalg.svd(a)
-    return s[0] * jnp.outer(u[:, 0], vh[0])
+def top_eigenpair(w, v):
+    return w[-1] * v[:, -1] * v[:, -1].sum().conj()
 
 
-@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def top_triple(u, s, vh):
+    return s[0] * u[:, :1] * vh[:1]
+
+
+@pytest.mark.parametrize("mode", [pytest.param(jax.jacfwd, marks=slow), jax.jacrev])
 def test_closed_forms(mode):
-    gradient = mode(lambda a: linalg.eigh(a)[1][:, -1][::2].prod())(np.diag([2.0, 2, 5]))
-    assert_close(gradient, (unit(3, 0, 2) + unit(3, 2, 0)) / 6)
-    assert_close(mode(lambda a: linalg.polar(a)[0][0, 1])(3 * np.eye(2)), [[0, 1 / 6], [-1 / 6, 0]])
-    assert_close(mode(lambda a: top_triple(a)[1, 0])(np.diag([3.0, 0, 0])), unit(3, 1, 0))
     a = np.arange(6.0).reshape(3, 2)
     u, _, vh = np.linalg.svd(a)
-    assert_close(mode(lambda a: linalg.svd(a)[1][0])(a), np.outer(u[:, 0], vh[0]))
+    cases = [
+        (
+            lambda a: linalg.eigh(a)[1][::2, -1].prod(),
+            np.diag([2.0, 2, 5]),
+            hermitian(unit(3, 0, 2)) / 3,
+        ),
+        (lambda a: linalg.polar(a)[0][0, 1], 3 * np.eye(2), [[0, 1 / 6], [-1 / 6, 0]]),
+        (lambda a: top_triple(*linalg.svd(a))[1, 0], np.diag([3.0, 0, 0]), unit(3, 1, 0)),
+        (lambda a: linalg.svd(a)[1][0], a, np.outer(u[:, 0], vh[0])),
+    ]
+    for f, x, expected in cases:
+        assert_close(jax.jit(mode(f))(x), expected)
 
 
-@pytest.mark.parametrize("k", [1e-20, 1e20])
-def test_svd_squares_nothing(k):
-    def f(a):
+@slow
+def test_svd_squares_nothing():
+    @jax.jit
+    @jax.grad
+    def gradient(a):
         u, _, vh = linalg.svd(a)
         return (u @ vh)[0, 1]
 
-    assert_close(
-        jax.grad(f)(np.float32(k * np.diag([3, 1]))), np.array([[0, 0.25], [-0.25, 0]]) / k, 1e-5
-    )
+    for k in 1e-20, 1e20:
+        expected = np.array([[0, 0.25], [-0.25, 0]]) / k
+        assert_close(gradient(np.float32(k * np.diag([3, 1]))), expected, 1e-5)
 
 
-def second_order(f, a, rng):
-    """Both ways of taking a Hessian product, and the gradient, against differences of the value."""
-    u, v = normal(rng, (2, *a.shape), a.dtype)
-    weights = normal(rng, jax.eval_shape(f, a).shape)
-
-    def loss(a):
-        y = weights * f(a)
-        return (y.real + y.imag).sum()
-
-    value, h = jax.jit(loss), 1e-4
-    expected = sum(i * j * value(a + h * (i * u + j * v)) for i in (1, -1) for j in (1, -1)) / (
-        4 * h * h
-    )
-
-    @jax.jit
-    def derivatives(a):
-        def slope(a):
-            return (jax.grad(loss)(a) * u).sum().real
-
-        return (
-            slope(a),
-            (jax.grad(slope)(a) * v).sum().real,
-            jax.jvp(lambda a: jax.jvp(loss, (a,), (u,))[1], (a,), (v,))[1],
-        )
-
-    slope, *curvatures = derivatives(a)
-    assert_close(slope, (value(a + 1e-6 * u) - value(a - 1e-6 * u)) / 2e-6, 1e-7)
-    assert_close(curvatures, [expected] * 2, 1e-5)
-
-
-@pytest.mark.parametrize("rotate", [False, True])
-def test_eigh_with_unused_ties(rotate, rng):
+@slow
+@pytest.mark.parametrize(("rotate", "modes"), [(False, "ff"), (True, "rr")])
+def test_eigh_with_unused_ties(rotate, modes, rng):
     w = [2.0, 2, 0, 0, 5]
-    second_order(top_eigenpair, with_spectrum(rng, w, complex) if rotate else np.diag(w), rng)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype"), [((5, 5), complex), ((7, 5), float), ((5, 6), complex)]
-)
-def test_svd_with_unused_ties_and_zeros(shape, dtype, rng):
-    second_order(
-        top_triple, np.eye(*shape, dtype=dtype) @ np.diag([3.0, 1, 1, 0, 0, 0][: shape[1]]), rng
-    )
-
-
-@pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4)])
-def test_polar_at_ties(shape, rng):
-    second_order(
-        lambda a: jnp.concatenate([x.ravel() for x in linalg.polar(a)]),
-        2 * np.eye(*shape, dtype=complex),
+    assert_derivatives(
+        lambda a: top_eigenpair(*linalg.eigh(a)),
+        lambda a: top_eigenpair(*sl.eigh(hermitian(a))),
+        with_spectrum(rng, w, complex) if rotate else np.diag(w),
         rng,
+        modes=modes,
     )
 
 
-def test_the_extra_columns_of_a_full_svd_span_a_smooth_subspace(rng):
-    def projector(a):
-        rest = linalg.svd(a).U[:, 2:]
-        return rest @ adjoint(rest)
+@slow
+@pytest.mark.parametrize(
+    ("shape", "dtype", "modes"),
+    [((5, 5), complex, "rf"), ((7, 5), float, "ff"), ((5, 6), complex, "rr")],
+)
+def test_svd_with_unused_ties_and_zeros(shape, dtype, modes, rng):
+    a = np.eye(*shape, dtype=dtype) @ np.diag([3.0, 1, 1, 0, 0, 0][: shape[1]])
+    ours, reference = (lambda a: top_triple(*linalg.svd(a))), (lambda a: top_triple(*sl.svd(a)))
+    assert_derivatives(ours, reference, a, rng, modes=modes)
 
-    check_rule(projector, normal(rng, (4, 2), complex), order=1)
+
+@slow
+@pytest.mark.parametrize(
+    ("shape", "dtype", "modes"),
+    [((3, 3), float, "rfr"), ((4, 2), complex, "ff"), ((2, 4), complex, "rr")],
+)
+def test_polar_at_ties(shape, dtype, modes, rng):
+    a = 2 * np.eye(*shape, dtype=dtype)
+    assert_derivatives(linalg.polar, sl.polar, a, rng, len(modes), modes=modes)
 
 
+@slow
+def test_third_derivatives_away_from_ties(rng):
+    assert_derivatives(
+        lambda a: (top_eigenpair(*linalg.eigh(a[:2])), top_triple(*linalg.svd(a))),
+        lambda a: (top_eigenpair(*sl.eigh(hermitian(a[:2]))), top_triple(*sl.svd(a))),
+        np.array([[3.0, 1], [0, 1], [1, 0]]),
+        rng,
+        3,
+        modes="rff",
+    )
+
+
+@slow
+def test_subspaces_have_gradients(rng):
+    """The extra columns of a full SVD, and the vectors of a tie."""
+
+    def spans(module, a, h):
+        rest, tied = module.svd(a)[0][:, 2:], module.eigh(hermitian(h))[1][:, :2]
+        return rest @ adjoint(rest), tied @ tied.T
+
+    x = normal(rng, (4, 2), complex), with_spectrum(rng, [1.0, 1, 3])
+    assert_derivatives(lambda x: spans(linalg, *x), lambda x: spans(sl, *x), x, rng, 1)
+
+
+@slow
 @pytest.mark.parametrize("n", [8, 64])
 def test_a_large_tie_that_rounding_has_split(n, rng):
     is_top = np.arange(n) >= n // 2
@@ -121,12 +135,137 @@ def test_a_large_tie_that_rounding_has_split(n, rng):
         v = linalg.eigh(a).eigenvectors[..., n // 2 :]
         return (v @ v.mT * c).sum()
 
-    assert_close(jax.grad(loss)(a), expected)
+    assert_close(jax.jit(jax.grad(loss))(a), expected)
 
 
-def test_a_projector_onto_a_tied_subspace(rng):
-    def projector(a):
-        v = linalg.eigh(a).eigenvectors[:, :2]
-        return v @ v.T
+@pytest.mark.parametrize(
+    ("w", "dtype", "order"),
+    [([1, 2, 4], float, 1), pytest.param([1, 1, 4], complex, 2, marks=slow)],
+)
+def test_the_generalized_problem(w, dtype, order, rng):
+    def use(w, v, values):
+        return top_eigenpair(w, v), values[-1]
 
-    check_rule(projector, with_spectrum(rng, [1.0, 1, 3]), order=1)
+    def ours(x):
+        return use(*linalg.eigh(x[0], b=x[1]), linalg.eigvalsh(x[0], b=x[1]))
+
+    def reference(x):
+        return use(*sl.eigh(*map(hermitian, x)), sl.eigvalsh(*map(hermitian, x)))
+
+    b = positive_definite(rng, (3, 3), dtype)
+    l = np.linalg.cholesky(b)
+    assert_derivatives(
+        ours, reference, (l @ with_spectrum(rng, w, dtype) @ adjoint(l), b), rng, order
+    )
+
+
+@slow
+@pytest.mark.parametrize(("ties", "tolerance"), [("drop", 1e-11), ("split", 1e-8)])
+def test_generalized_vectors_stay_orthonormal_within_a_tie(ties, tolerance, rng):
+    """V Vᵀ is the inverse of b, here for a batch that shares a."""
+    b, c = positive_definite(rng, (3, 3)), normal(rng, (2, 3, 3))
+    bs = np.stack([b, -b])
+
+    def loss(bs):
+        v = linalg.eigh(2 * b, b=bs, ties=ties).eigenvectors
+        return (v @ v.mT * c).sum()
+
+    gradient = np.asarray(jax.jit(jax.grad(loss))(bs))
+    assert_close(gradient[0], -sl.solve(b, sl.solve(b, hermitian(c[0])).T), tolerance)
+    assert np.isnan(gradient[1]).all()  # which is not positive definite
+
+
+def kabsch(a):
+    r = Rotation.align_vectors(a.T, np.eye(3))[0].as_matrix()
+    return r, hermitian(r.T @ a)
+
+
+@pytest.mark.parametrize(("least", "order"), [(-1, 1), pytest.param(0, 2, marks=slow)])
+def test_the_nearest_rotation_to_a_mirrored_or_planar_point_set(least, order, rng):
+    u, v = Rotation.from_rotvec(normal(rng, (2, 3))).as_matrix()
+    assert_derivatives(
+        lambda a: linalg.polar(a, proper=True), kabsch, u * [2, 2, least] @ v, rng, order
+    )
+
+
+@slow
+def test_a_rotation_that_is_not_unique_has_no_derivative():
+    a = np.stack([np.diag([2.0, 1, -1]), np.diag([1.0, 0, 0])])
+    u, pullback = jax.jit(lambda a: jax.vjp(lambda a: linalg.polar(a, proper=True)[0], a))(a)
+    assert_close(np.linalg.det(u), [1, 1])
+    assert np.isnan(jax.jit(lambda f: f(u))(pullback)[0]).any((1, 2)).all()
+
+
+def every_op(a):
+    ties = [
+        (linalg.eigh(a, ties=t), linalg.svd(a[:, :2], ties=t)) for t in ("drop", "nan", "split")
+    ]
+    return [
+        *ties,
+        *(f(a) for f in (linalg.eigvalsh, linalg.svdvals, linalg.logmh, linalg.sqrtmh)),
+        linalg.eigh(a, b=a),
+        linalg.svd(a, hermitian=True),
+        linalg.polar(a[:2]),
+        linalg.polar(a.real, proper=True),
+        linalg.powmh(a, 2),
+        linalg.projector(a, 1),
+        linalg.low_rank(a, 1),
+        *(f(lambda w: lax.complex(w, w * w), a) for f in (linalg.funmh, linalg.trace_funmh)),
+    ]
+
+
+def total(a):
+    return sum(y.real.sum() for y in jax.tree.leaves(every_op(a)))
+
+
+@slow
+def test_strict_promotion():
+    a = jax.ShapeDtypeStruct((3, 3), np.complex64)
+    with jax.numpy_dtype_promotion("strict"):
+        _, change = jax.eval_shape(lambda a: jax.jvp(jax.grad(total), (a,), (a,)), a)
+    assert change.dtype == a.dtype
+
+
+@slow
+def test_an_infinite_entry_gives_nan():
+    a = np.eye(3)
+    a[1, 0] = np.inf
+    assert all(np.isnan(y).all() for y in jax.tree.leaves(jax.jit(every_op)(a)))
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "arguments"),
+    [
+        ("eigvalsh", lambda f, a: f(a, b=a), ["a", "b"]),
+        ("svdvals", lambda f, a: f(a), ["x"]),
+        ("sqrtmh", lambda f, a: f(a), ["a"]),
+        ("powmh", lambda f, a: f(a, a[0, 0]), ["a", "p"]),
+        ("trace_funmh", lambda f, a: f(jnp.exp, a), ["a"]),
+        ("low_rank", lambda f, a: f(a, 1), ["a"]),
+    ],
+)
+def test_explain_names_what_the_user_wrote(name, call, arguments):
+    (rule,) = thunks.explain(lambda a: call(getattr(linalg, name), a).sum(), np.eye(2)).rules
+    assert (rule.name, [*rule.cotangents]) == (name, arguments)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda a: linalg.eigh(a, a), "eigh: UPLO is an array.*b="),
+        (lambda a: linalg.eigh(a, b=a[:1, :1]), r"eigh: .*b has shape \(1, 1\)"),
+        (lambda a: linalg.svdvals(a, ties="keep"), "svdvals: ties is 'keep'"),
+        (lambda a: linalg.svd(a, subset_by_index=(1, 3)), "svd: subset_by_index"),
+        (lambda a: linalg.polar(a[:1], proper=True), "polar: proper.*real square"),
+        (lambda a: linalg.projector(a, 3), "projector: k is 3"),
+        (lambda a: linalg.low_rank(a, 0.5), "low_rank: k is 0.5"),
+        (lambda a: linalg.low_rank(a, -1), "low_rank: k is -1"),
+        (lambda a: linalg.Spectral(a[0]), "Spectral: a has shape"),
+        (lambda a: linalg.Spectral(a).apply(a), "Spectral.apply: `f` must be a function"),
+        (lambda a: linalg.trace_funmh(a, jnp.exp), r"Write trace_funmh\(f, a\)"),
+        (lambda a: linalg.sqrtmh(a, rtol=a[0]), r"sqrtmh: rtol has shape \(2,\)"),
+    ],
+)
+def test_bad_input(attempt, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(attempt, np.ones((2, 2)))
