@@ -7,9 +7,8 @@ import scipy.linalg as sl
 
 from tests.helpers import adjoint, assert_close, normal
 from thunks import linalg
-from thunks.linalg._equation_solvers import SeriesOrSchur
-from thunks.linalg._schur import by_qr_iteration
-from thunks.linalg._sqrtm import _root
+from thunks._kernels.roots import principal_root
+from thunks._kernels.sylvester import SeriesOrSchur
 from thunks.testing import check_rule
 
 N = 9  # too large for the Kronecker form
@@ -83,12 +82,11 @@ def test_second_derivatives(name, system, rng):
 @pytest.mark.parametrize("discrete", [False, True])
 def test_only_an_unstable_system_needs_the_schur_form(discrete, dtype, rng):
     @jax.jit
-    def needs_schur(a, q):
-        return SeriesOrSchur.of(a, adjoint(a), discrete, "C").solve(q, False)[1].has_forms
+    def needs_schur(a):
+        return SeriesOrSchur.of(a, adjoint(a), discrete, "C").has_forms
 
     stable, _, unstable = systems(rng, dtype).astype(dtype)
-    q = normal(rng, (N, N), dtype)
-    assert not needs_schur(stable, q) and needs_schur(unstable, q)
+    assert not needs_schur(stable) and needs_schur(unstable)
 
 
 def test_an_unstable_mode_that_only_the_cotangent_excites():
@@ -126,7 +124,7 @@ def test_the_sign_of_a_zero_does_not_choose_the_root():
 
 
 def test_sqrtm_is_principal_near_the_negative_axis(rng):
-    root = jax.jit(_root)
+    root = jax.jit(principal_root)
     for angle, is_hard in (1, False), (np.pi - 1e-2, None), (np.pi - 1e-9, True):
         w = np.linspace(1, 2, N) * np.exp(0.5j * angle * (-1) ** np.arange(N))
         w[1::2] *= 3  # so that no two roots nearly cancel
@@ -139,21 +137,5 @@ def test_sqrtm_is_principal_near_the_negative_axis(rng):
 @pytest.mark.slow
 def test_second_derivatives_of_sqrtm_by_schur(rng):
     a = sl.block_diag(with_eigenvalues(rng, [1, 2, 3]), 1e-12)
-    assert _root(a)[1].has_forms
+    assert principal_root(a)[1].has_forms
     check_rule(lambda b: linalg.sqrtm(jax.scipy.linalg.block_diag(b, a[3:, 3:])), a[:3, :3])
-
-
-@pytest.mark.parametrize("kind", ["random", "cycle", "jordan", "zero", "tiny"])
-def test_schur_without_lapack(kind, rng):
-    x = normal(rng, (12, 12))
-    a = {
-        "random": x,
-        "cycle": np.roll(np.eye(12), 1, 0),
-        "jordan": np.eye(12, k=-1),
-        "zero": 0 * x,
-        "tiny": 1e-200 * x,
-    }[kind] + 0j
-    t, u = jax.jit(by_qr_iteration)(a)
-    assert not np.tril(t, -1).any()
-    assert_close(u @ adjoint(u), np.eye(12), 1e-13)
-    assert_close(u @ t @ adjoint(u), a, 1e-13)

@@ -8,7 +8,7 @@ import scipy.stats
 
 from tests.helpers import assert_close, normal
 from thunks import linalg
-from thunks.linalg._pade import SMALLEST_ADAPTIVE
+from thunks._kernels.exponential import SMALLEST_ADAPTIVE
 from thunks.testing import check_rule
 
 

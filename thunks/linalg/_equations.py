@@ -1,66 +1,71 @@
-"""The Sylvester equation and both Lyapunov equations."""
+"""The Sylvester equation and both Lyapunov equations.
 
+Each is linear in X, so its derivatives solve the same equation, or the transposed one, for another
+right side: A X + X B = Q gives A Ẋ + Ẋ B = Q̇ - Ȧ X - X Ḃ. They reuse the forward pass's factors.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
-from thunks._op import Pullback, op
-from thunks._rules import custom_vjp
-from thunks._thunk import CachedThunk, Thunk
+from thunks._kernels.sylvester import Solver, solve_equation
+from thunks._op import op
+from thunks._rules import implicit
 from thunks.linalg._common import matrices
-from thunks.linalg._equation_solvers import Kronecker, SeriesOrSchur, Solver, solve_transposed
-
-MOST_UNKNOWNS_DIRECT = 49  # up to here, one LU factorization of the Kronecker form is faster
 
 
-@custom_vjp(name="solve_sylvester")
-def _solve(a: Array, b: Array, c: Array, *, value: Array, solver: Solver, discrete: bool) -> Array:
-    return value
+def solve_again(_: object, c: Array, *, value: Array, solver: Solver, transpose: bool) -> Array:
+    """The `linear_solve` of an equation whose Jacobian `solver` inverts."""
+    return jnp.where(jnp.isnan(value), jnp.nan, solver.solve(c, transpose))
 
 
-# A X + X B = C gives A Ẋ + Ẋ B = Ċ - Ȧ X - X Ḃ. All three share the solution of the transposed
-# equation, Aᵀ dC + dC Bᵀ = dX, from the same factors:
-#   dA = -dC Xᵀ    dB = -Xᵀ dC.
-# For A X B - X = C, likewise:  dA = -dC (X B)ᵀ  and  dB = -(A X)ᵀ dC.
-@_solve.defrule
-def _solve_rule(
-    a: Array, b: Array, c: Array, *, value: Array, solver: Solver, discrete: bool
-) -> tuple[Array, Pullback]:
-    x = _solve(a, b, c, value=value, solver=solver, discrete=discrete)
+_sylvester = implicit(
+    lambda a, b, q, *, value, solver: value,
+    lambda x, a, b, q: matmul(a, x) + matmul(x, b) - q,
+    linear_solve=solve_again,
+    name="solve_sylvester",
+)
+_continuous = implicit(
+    lambda a, q, *, value, solver: value,
+    lambda x, a, q: matmul(a, x) + matmul(x, adjoint(a)) - q,
+    linear_solve=solve_again,
+    name="solve_continuous_lyapunov",
+)
+_discrete = implicit(
+    lambda a, q, *, value, solver: value,
+    lambda x, a, q: matmul(matmul(a, x), adjoint(a)) - x + q,
+    linear_solve=solve_again,
+    name="solve_discrete_lyapunov",
+)
 
-    def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
-        dc = CachedThunk(lambda: solve_transposed(a, b, dx, solver, discrete))
-        return (
-            Thunk(lambda: -matmul(dc(), (matmul(x, b) if discrete else x).mT, like=a)),
-            Thunk(lambda: -matmul((matmul(a, x) if discrete else x).mT, dc(), like=b)),
-            dc,
-        )
 
-    return x, pullback
-
-
-def _equation(a: Array, b: Array | None, c: Array, discrete: bool) -> Array:
-    """Without `b`, a Lyapunov equation: B = Aᴴ."""
-    b, twin = (adjoint(a), "C") if b is None else (b, "")
-    left, right, constant = lax.stop_gradient((a, b, c))
-    value, solver = (
-        Kronecker.of(left, right, discrete)
-        if a.shape[-1] * b.shape[-1] <= MOST_UNKNOWNS_DIRECT
-        else SeriesOrSchur.of(left, right, discrete, twin)
-    ).solve(constant, transpose=False)
-    return _solve(a, b, c, value=value, solver=solver, discrete=discrete)
+def _lyapunov(equation: Callable[..., Array], a: Array, q: Array, discrete: bool) -> Array:
+    value, solver = solve_equation(*lax.stop_gradient((a, None, -q if discrete else q)), discrete)
+    return equation(a, q, value=value, solver=solver)
 
 
 @op
 def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Array:
-    """Solves `a @ x + x @ b = q`. No eigenvalue of `a` may be the negative of one of `b`.
+    """Solves `a @ x + x @ b = q`.
+
+    Args:
+        a: Shape (..., m, m).
+        b: Shape (..., n, n).
+        q: Shape (..., m, n).
+
+    Returns:
+        `x`. It is NaN if an eigenvalue of `a` is the negative of one of `b`, to within rounding.
 
     >>> print(thunks.linalg.solve_sylvester([[1.0]], [[3.0]], [[8.0]]))
     [[2.]]
     """
     left, right, c = matrices("solve_sylvester", a=(a, "mm"), b=(b, "nn"), q=(q, "mn"))
-    return _equation(left, right, c, discrete=False)
+    value, solver = solve_equation(*lax.stop_gradient((left, right, c)), discrete=False)
+    return _sylvester(left, right, c, value=value, solver=solver)
 
 
 @op
@@ -70,19 +75,34 @@ def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
     Warning: the solution is a cost or a covariance only if every eigenvalue of `a` has a negative
     real part. An unstable system has a finite solution too, which means nothing of the kind.
 
+    Args:
+        a: Shape (..., n, n).
+        q: Shape (..., n, n). It need not be Hermitian.
+
+    Returns:
+        `x`. It is NaN if `a` has eigenvalues λ and -conj(λ), to within rounding.
+
     >>> print(thunks.linalg.solve_continuous_lyapunov([[-1.0]], [[-4.0]]))
     [[2.]]
     """
     matrix, c = matrices("solve_continuous_lyapunov", a=(a, "nn"), q=(q, "nn"))
-    return _equation(matrix, None, c, discrete=False)
+    return _lyapunov(_continuous, matrix, c, discrete=False)
 
 
 @op
 def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = None) -> Array:
-    """Solves `a @ x @ a^H - x + q = 0`. SciPy's `method` names are accepted, and change nothing.
+    """Solves `a @ x @ a^H - x + q = 0`.
 
     Warning: the solution is a cost or a covariance only if every eigenvalue of `a` lies inside
     the unit circle. An unstable system has a finite solution too, which means nothing of the kind.
+
+    Args:
+        a: Shape (..., n, n).
+        q: Shape (..., n, n). It need not be Hermitian.
+        method: SciPy's "direct" and "bilinear" are accepted, and change nothing.
+
+    Returns:
+        `x`. It is NaN if `a` has eigenvalues λ and 1 / conj(λ), to within rounding.
 
     >>> print(thunks.linalg.solve_discrete_lyapunov([[0.5]], [[3.0]]))
     [[4.]]
@@ -92,4 +112,4 @@ def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = Non
             f"solve_discrete_lyapunov: method is {method!r}. Choose None, 'direct' or 'bilinear'."
         )
     matrix, c = matrices("solve_discrete_lyapunov", a=(a, "nn"), q=(q, "nn"))
-    return _equation(matrix, None, -c, discrete=True)
+    return _lyapunov(_discrete, matrix, c, discrete=True)

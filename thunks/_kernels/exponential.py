@@ -1,4 +1,4 @@
-"""A Padé approximant to the exponential of a scaled matrix, of degree 3, 5, 7 or 13.
+"""The matrix exponential: a Padé approximant of degree 3, 5, 7 or 13, scaled and squared.
 
 The method and its derivative follow Al-Mohy and Higham, "A new scaling and squaring algorithm for
 the matrix exponential" and "Computing the Fréchet derivative of the matrix exponential" (2009).
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
+from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like
+from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
-from thunks.linalg._common import peak
-from thunks.linalg._solve import LU
 
 _THETA = 4.25  # up to this norm, degree 13 is exact in double precision
 SMALLEST_ADAPTIVE = 32  # in a smaller matrix, a branch costs more than the products that it skips
@@ -30,8 +30,12 @@ class Pade(NamedTuple):
     x: Array
     powers: list[Array]  # X², X⁴, X⁶
     w: Array
-    lu: LU
+    lu: LUFactors
     r: Array
+
+
+def _is_adaptive(a: Array) -> bool:
+    return a.shape[-1] not in range(SMALLEST_ADAPTIVE)
 
 
 def _coefficient(degree: Array | None, j: int, like: Array) -> Array | float:
@@ -39,7 +43,7 @@ def _coefficient(degree: Array | None, j: int, like: Array) -> Array | float:
     b = {m: math.comb(m, j) / math.perm(2 * m, j) for m in (3, 5, 7, 13) if j <= m}
     if degree is None:
         return b[13]
-    return sum(x * (degree == m).astype(like.real.dtype) for m, x in b.items())
+    return sum(x * (degree == m).astype(like.dtype) for m, x in b.items())
 
 
 def _combine(degree: Array | None, powers: list[Array], first: int) -> Array:
@@ -60,18 +64,20 @@ def _lowered(degree: Array | None, m: int, norm: Array) -> Array | None:
     return None if degree is None else jnp.where(norm <= theta, degree.clip(max=m), degree)
 
 
-def _norm(a: Array) -> Array:
+def one_norm(a: Array) -> Array:
     return abs(a).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
 
 
 def _root_of_norm(p: int, first: Array, *rest: Array) -> Array:
     """A bound on the p-th root of a product's norm, in O(n²) flops."""
     sums = abs(first).sum(-2, keepdims=True)
-    scale = peak(sums)  # so that the product does not underflow
+    scale = one_norm(sums).clip(
+        jnp.finfo(sums.dtype).tiny
+    )  # so that the product does not underflow
     sums /= scale
     for factor in rest:
         sums = matmul(sums, abs(factor))
-    return scale ** (1 / p) * _norm(sums) ** (1 / p)
+    return scale ** (1 / p) * one_norm(sums) ** (1 / p)
 
 
 def power_of_two(k: Array) -> Array:
@@ -79,13 +85,14 @@ def power_of_two(k: Array) -> Array:
 
 
 def approximate(a: Array) -> Pade:
-    most = jnp.ceil(jnp.log2(_norm(a) / _THETA)).clip(0)
-    most = jnp.where(jnp.isfinite(most), most, 0)
-    x = a * power_of_two(-most)
+    most = jnp.ceil(jnp.log2(one_norm(a) / _THETA)).clip(0)
+    is_finite = jnp.isfinite(most)
+    most = jnp.where(is_finite, most, 0)
+    x = a * jnp.where(is_finite, power_of_two(-most), jnp.nan).astype(a.dtype)
     x2 = matmul(x, x)
-    degree = None if a.shape[-1] in range(SMALLEST_ADAPTIVE) else jnp.array(13)
+    degree = jnp.array(13, jnp.finfo(a.dtype).dtype) if _is_adaptive(a) else None
     # With zeros in A, a small entry of exp(A) may come from high powers alone.
-    bound = jnp.where((a == 0).any((-2, -1), keepdims=True), jnp.inf, _norm(a))
+    bound = jnp.where((a == 0).any((-2, -1), keepdims=True), jnp.inf, one_norm(a))
     degree = _lowered(_lowered(degree, 5, bound), 3, bound)
     x4 = _above(3, degree, lambda: matmul(x2, x2), x)
     x6 = _above(5, degree, lambda: matmul(x4, x2), x)
@@ -98,9 +105,9 @@ def approximate(a: Array) -> Pade:
         jnp.floor(jnp.log2(_THETA / growth)).clip(0, jnp.finfo(a.dtype).maxexp // 8), most
     )
     spared = jnp.nan_to_num(spared)
-    k = power_of_two(spared)
+    k = power_of_two(spared).astype(a.dtype)
     x, powers = x * k, [x2 * k**2, x4 * k**4, x6 * k**6]
-    growth = k * jnp.maximum(growth, _root_of_norm(4, x4))  # a lower degree depends on X⁴ too
+    growth = k.real * jnp.maximum(growth, _root_of_norm(4, x4))  # a lower degree depends on X⁴ too
     degree = _lowered(degree, 7, jnp.where(bound < jnp.inf, growth, bound))
 
     high = _above(
@@ -111,11 +118,11 @@ def approximate(a: Array) -> Pade:
         for j in (0, 1)
     )
     u = matmul(x, w)
-    lu = LU.of(v - u)
+    lu = LUFactors.of(v - u)
     return Pade(degree, most - spared, x, powers, w, lu, lu.solve(2 * u) + identity_like(a))
 
 
-def derivative(pade: Pade, e: Array) -> Array:
+def _derivative(pade: Pade, e: Array) -> Array:
     """The change in R along E: the product rule on the forward pass's own matrices."""
     degree, x, (x2, x4, x6) = pade.degree, pade.x, pade.powers
     m2 = matmul(x, e) + matmul(e, x)
@@ -130,3 +137,84 @@ def derivative(pade: Pade, e: Array) -> Array:
     dv, dw = (high[j] + _combine(degree, m, j + 2) for j in (0, 1))
     du = matmul(x, dw) + matmul(e, pade.w)
     return pade.lu.solve(du + dv + matmul(du - dv, pade.r))
+
+
+def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[Array, Any]:
+    """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
+    x = pade.x
+    is_triangular = ~(
+        jnp.tril(x, -1).any((-2, -1), keepdims=True) & jnp.triu(x, 1).any((-2, -1), keepdims=True)
+    )
+    is_known = is_triangular & (identity_like(x) != 0)
+
+    def refresh(r: Array, done: Array) -> Array:
+        """The diagonal of a triangular matrix's exponential is known exactly."""
+        return jnp.where(
+            is_known,
+            jnp.exp(jnp.diagonal(x, 0, -2, -1)[..., None] * power_of_two(done).astype(x.dtype)),
+            r,
+        )
+
+    def body(state: Any) -> Any:
+        done, r, carry = state
+        stepped = done + 1, refresh(matmul(r, r), done + 1), step(r, carry)
+        if done.size == 1:
+            return stepped
+        return jax.tree.map(
+            lambda new, old: jnp.where(done < pade.squarings, new, old), stepped, state
+        )
+
+    done = jnp.zeros_like(pade.squarings)
+    state = lax.while_loop(
+        lambda s: (s[0] < pade.squarings).any(), body, (done, refresh(pade.r, done), carry)
+    )
+    return state[1:]
+
+
+def exponential(pade: Pade) -> Array:
+    return _square(pade, None, lambda r, _: None)[0]
+
+
+def frechet(a: Array, e: Array, pade: Pade) -> Array:
+    """L(A, E), the change in the exponential along E. It has derivatives in both."""
+    degree = jnp.zeros_like(pade.squarings) + (13 if pade.degree is None else pade.degree)
+    return expm_frechet(
+        a, e, degree, pade.squarings, pade.x, *pade.powers, pade.w, pade.r, *pade.lu
+    )
+
+
+# A kernel, because JAX cannot transpose the loop that squares.
+@kernel(*[2] * 11, 1, 1, 1, linear_in=((1,),), like=lambda a, e, *_: e)
+def expm_frechet(a: Array, e: Array, *constants: Array) -> Array:
+    degree, squarings, x, x2, x4, x6, w, r, *lu = constants
+    adaptive = degree if _is_adaptive(a) else None
+    pade = Pade(adaptive, squarings, x, [x2, x4, x6], w, LUFactors(*lu), r)
+    # Halving at each squaring scales E by 2⁻ˢ, without the underflow of doing so at once.
+    return _square(pade, _derivative(pade, e), lambda r, l: (matmul(r, l) + matmul(l, r)) / 2)[1]
+
+
+# tr(F L(A, E)) is symmetric in E and F.
+@expm_frechet.deftranspose(1)
+def _(dl: Array, a: Array, _: Any, *constants: Array) -> Array:
+    return expm_frechet(a, dl.mT, *constants).mT
+
+
+@expm_frechet.defjvp
+def _(_: Array, operands: Any, tangents: Any) -> Array | None:
+    (a, e, *constants), (da, de, *_) = operands, tangents
+    terms = [] if de is None else [expm_frechet(a, de, *constants)]
+    terms += [] if da is None else [_second(*jnp.broadcast_arrays(a, e), da)]
+    return sum(terms[1:], terms[0]) if terms else None
+
+
+def _second(a: Array, e: Array, f: Array) -> Array:
+    """The second derivative along E and F, from exp([[A, E], [0, A]]) = [[., L(A, E)], [0, .]]."""
+
+    def diagonal(x: Array, corner: Array) -> Array:
+        return jnp.block([[x, corner], [jnp.zeros_like(x), x]])
+
+    n, size = a.shape[-1], one_norm(lax.stop_gradient(e))
+    scale = jnp.where(size > 0, size, 1).astype(e.dtype)
+    doubled = diagonal(a, e / scale)
+    pade = approximate(lax.stop_gradient(doubled))
+    return scale * frechet(doubled, diagonal(f, jnp.zeros_like(f)), pade)[..., :n, n:]

@@ -1,0 +1,120 @@
+"""Iterations that double their digits at each step, and the test of whether to trust a result.
+
+They are made of matrix products, so where they converge in a few steps they are faster than a
+Schur decomposition, above all on an accelerator.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from thunks._kernels.branches import any_in_batch
+from thunks._kernels.lu import LUFactors
+from thunks._kernels.matrices import identity_like, orient
+from thunks._kernels.products import matmul
+
+State = TypeVar("State")
+
+
+def _squared_norm(a: Array) -> Array:
+    return (a * a.conj()).real.sum((-2, -1), keepdims=True)
+
+
+def largest(a: Array) -> Array:
+    return abs(a).max((-2, -1), keepdims=True, initial=0)
+
+
+def _converge(
+    step: Callable[[State], State],
+    error: Callable[[State], Array],
+    state: State,
+    limit: Array | int,
+) -> tuple[State, Array, Array]:
+    """The last state, the number of steps, and whether any matrix of the batch has failed.
+
+    An error that first rises above 1 / √eps is a failure, since rounding errors rise with it.
+    """
+    size = error(state)
+    eps = jnp.finfo(size.dtype).eps
+
+    def is_unfinished(carry: tuple[State, Array, Array]) -> Array:
+        _, count, size = carry
+        return any_in_batch(size > eps) & ~any_in_batch(~(size < eps**-0.5)) & (count < limit)
+
+    def advance(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state = step(carry[0])
+        return state, carry[1] + 1, error(state)
+
+    state, count, size = lax.while_loop(is_unfinished, advance, (state, jnp.int32(0), size))
+    return state, count, any_in_batch(~(size <= eps))
+
+
+class Series(NamedTuple):
+    """Σ Pᵏ C Qᵏ by Smith's doubling, which takes twice the terms at each step."""
+
+    ratios: tuple[Array, ...]  # P and Q, or P alone if Q is its twin
+    steps: Array
+
+    @staticmethod
+    def of(ratios: tuple[Array, ...], skip: Array | bool = False) -> tuple["Series", Array]:
+        """The series, and whether it converges too slowly to be of use."""
+        limit = lax.platform_dependent(cpu=lambda: jnp.int32(10), default=lambda: jnp.int32(20))
+        sides = (ratios[0].shape[-1] * ratios[-1].shape[-1]) ** 0.5
+
+        def error(powers: tuple[Array, ...]) -> Array:
+            return jnp.sqrt(_squared_norm(powers[0]) * _squared_norm(powers[-1]) / sides)
+
+        _, steps, failed = _converge(_squares, error, ratios, jnp.where(skip, 0, limit))
+        return Series(ratios, steps), failed | skip
+
+    def sum(self, c: Array, twin: str) -> Array:
+        """With one ratio, Q is P if `twin` is "N", and Pᴴ if it is "C"."""
+
+        def double(powers: tuple[Array, ...], x: Array) -> Array:
+            return x + matmul(matmul(powers[0], x), orient(powers[-1], twin or "N"))
+
+        def step(_: int, state: tuple[tuple[Array, ...], Array]) -> tuple[tuple[Array, ...], Array]:
+            return _squares(state[0]), double(*state)
+
+        return double(*lax.fori_loop(jnp.int32(1), self.steps, step, (self.ratios, c)))
+
+
+def _squares(powers: tuple[Array, ...]) -> tuple[Array, ...]:
+    return tuple(matmul(p, p) for p in powers)
+
+
+def square_root(a: Array) -> tuple[Array, Array]:
+    """The principal root by cyclic reduction, a stable form of Newton's method, and if it failed.
+
+    The smaller an eigenvalue, the more steps it takes and the more its root cancels. The limit on
+    the steps keeps that loss within the rounding errors of a Schur decomposition.
+    """
+    scale = largest(a).astype(a.dtype)
+    scale *= jnp.sqrt(_squared_norm(a / scale) / a.shape[-1]).astype(a.dtype)
+    eye, limit = identity_like(a), 6 if jnp.finfo(a.dtype).bits == 64 else 5
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        y, z = state
+        y = -matmul(y, LUFactors.of(z).solve(y))
+        return y, z + 2 * y
+
+    start = eye - a / scale, 2 * (eye + a / scale)
+    (_, z), _, failed = _converge(step, lambda state: _squared_norm(state[0]), start, limit)
+    x = z * (jnp.sqrt(scale) / 4)
+    return x, failed | exceeds_rounding(matmul(x, x) - a, row_sums(x, x))
+
+
+def row_sums(*factors: Array) -> Array:
+    """The row sums of |A| |B| ..., which bound the rounding error of the product A B ..."""
+    sums = abs(factors[-1]).sum(-1, keepdims=True)
+    for factor in reversed(factors[:-1]):
+        sums = (abs(factor) * sums.mT).sum(-1, keepdims=True)
+    return sums
+
+
+def exceeds_rounding(residual: Array, sums: Array) -> Array:
+    """Whether any row of a residual is more than a few eps of the terms that it came from."""
+    is_small = row_sums(residual) <= 4 * jnp.finfo(sums.dtype).eps * sums
+    return any_in_batch(~(is_small & jnp.isfinite(sums)))

@@ -1,0 +1,198 @@
+"""Solvers for A X + X B = C, or for A X B - X = C if `discrete`. They hold only constants.
+
+Each also solves the transposed equation, which has Aᵀ and Bᵀ, from the same factors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from thunks._kernels.iterations import Series, exceeds_rounding, largest, row_sums
+from thunks._kernels.lu import LUFactors
+from thunks._kernels.matrices import adjoint, identity_like, orient
+from thunks._kernels.products import matmul
+from thunks._kernels.schur import Schur, trsyl
+
+MOST_UNKNOWNS_DIRECT = 49  # up to here, one LU factorization of the Kronecker form is faster
+
+
+def left_side(a: Array, b: Array, x: Array, discrete: bool) -> Array:
+    return matmul(matmul(a, x), b) - x if discrete else matmul(a, x) + matmul(x, b)
+
+
+class Kronecker(NamedTuple):
+    """One linear system for all the entries of X."""
+
+    lu: LUFactors
+
+    @staticmethod
+    def of(a: Array, b: Array, discrete: bool) -> "Kronecker":
+        def kron(x: Array, y: Array) -> Array:
+            product = x[..., :, None, :, None] * y.mT[..., None, :, None, :]
+            return product.reshape(*product.shape[:-4], size, size)
+
+        i, j, size = identity_like(a), identity_like(b), a.shape[-1] * b.shape[-1]
+        system = kron(a, b) - kron(i, j) if discrete else kron(a, j) + kron(i, b)
+        return Kronecker(LUFactors.of(system))
+
+    def solve(self, c: Array, transpose: bool = False) -> Array:
+        flat = c.reshape(*c.shape[:-2], c.shape[-2] * c.shape[-1], 1)
+        x = self.lu.solve(flat, transpose=transpose)
+        return x.reshape(*x.shape[:-2], *c.shape[-2:])
+
+
+def by_schur(a: Schur, b: Schur, c: Array, discrete: bool) -> Array:
+    y = trsyl(a.t, b.t, matmul(matmul(a.w, c), b.v), discrete=discrete)
+    return matmul(matmul(a.v, y), b.w)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SeriesOrSchur:
+    """Sums a series if that converges quickly, and else uses the Schur forms. Then it refines.
+
+    A discrete equation gives X = -Σ Aᵏ C Bᵏ. A continuous one becomes discrete under any shifts:
+    with F = (p + q) (A + q)⁻¹ and G = (p + q) (B + p)⁻¹,
+
+        X - (I - F) X (I - G) = F C G / (p + q).
+
+    The shifts p and q are the mean eigenvalues of A and B.
+    """
+
+    a: Array
+    b: Array
+    series: Series | None
+    shifted: tuple[tuple[Array, ...], Array] | None  # F and G, or F alone; and p + q
+    forms: tuple[Schur, Schur]  # zeros unless `has_forms`
+    has_forms: Array
+    discrete: bool = field(metadata={"static": True})
+    twin: str = field(metadata={"static": True})  # "N" if B is A, "C" if it is Aᴴ, or ""
+
+    @staticmethod
+    def of(
+        a: Array, b: Array, discrete: bool, twin: str, known: tuple[Array, Schur] | None = None
+    ) -> "SeriesOrSchur":
+        """`known` says whether the Schur form of A is at hand, and gives it or a blank."""
+        is_known, form = known or (False, Schur.blank(a))
+        sides, shifted = (a,) if twin else (a, b), None
+        if not discrete:
+            p, q = (jnp.trace(x, 0, -2, -1)[..., None, None] / x.shape[-1] for x in (a, b))
+            moved = ((x + s * identity_like(x)) / (p + q) for x, s in zip(sides, (q, p)))
+            shifted = tuple(LUFactors.of(x).inverse() for x in moved), p + q
+            sides = tuple(identity_like(f) - f for f in shifted[0])
+        series, failed = Series.of(sides, skip=is_known)
+
+        def decompose() -> tuple[Schur, Schur]:
+            left = Schur.of(a)
+            return left, left if twin == "N" else left.adjoint() if twin else Schur.of(b)
+
+        at_hand = form, form if twin else Schur.blank(b)
+        forms = lax.cond(failed ^ is_known, decompose, lambda: at_hand)
+        return SeriesOrSchur(a, b, series, shifted, forms, failed, discrete, twin)
+
+    @staticmethod
+    def lyapunov(a: Array, form: Schur, discrete: bool) -> "SeriesOrSchur":
+        """For Aᴴ X + X A, or Aᴴ X A - X, given the Schur form of A."""
+        forms = form.adjoint(), form
+        return SeriesOrSchur(adjoint(a), a, None, None, forms, jnp.array(True), discrete, "C")
+
+    def solve(self, c: Array, transpose: bool = False) -> Array:
+        # The transposed equation is the same one for Xᵀ, with A and B swapped.
+        return _refined(self.swapped(), c.mT).mT if transpose else _refined(self, c)
+
+    def swapped(self) -> "SeriesOrSchur":
+        def swap(sides: tuple[Array, ...]) -> tuple[Array, ...]:
+            return (orient(sides[0], self.twin),) if self.twin else sides[::-1]
+
+        series = self.series and self.series._replace(ratios=swap(self.series.ratios))
+        shifted = self.shifted and (swap(self.shifted[0]), self.shifted[1])
+        forms = self.forms[1], self.forms[0]
+        return SeriesOrSchur(
+            self.b, self.a, series, shifted, forms, self.has_forms, self.discrete, self.twin
+        )
+
+    def approximate(self, c: Array) -> Array:
+        if (series := self.series) is None:
+            return by_schur(*self.forms, c, self.discrete)
+
+        def by_series() -> Array:
+            if self.shifted is None:
+                return series.sum(-c, self.twin)
+            inverses, total = self.shifted
+            first = matmul(matmul(inverses[0], c), orient(inverses[-1], self.twin or "N"))
+            return series.sum(first / total, self.twin)
+
+        return lax.cond(self.has_forms, lambda: by_schur(*self.forms, c, self.discrete), by_series)
+
+
+@jax.jit  # so that the value and the derivatives share one trace
+def _refined(solver: SeriesOrSchur, c: Array) -> Array:
+    """Solves, and corrects for the residual until that is rounding error.
+
+    A small residual can hide an error in a slow mode: k steps of a shifted series amplify rounding
+    2ᵏ⁻⁵ times, and a Schur form is only as accurate as the largest entry allows. So a long series
+    and a Schur form are always corrected once.
+    """
+    a, b, discrete = solver.a, solver.b, solver.discrete
+    is_doubtful = solver.has_forms
+    if solver.series is not None and not discrete:
+        is_doubtful |= solver.series.steps > 6
+
+    def correct(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, residual, _, passes = state
+        change = solver.approximate(residual)
+        x += jnp.where((passes == 0) | jnp.isfinite(change), change, 0)  # the terms may overflow
+        residual = c - left_side(a, b, x, discrete)
+        terms = row_sums(a, x, b) + row_sums(x) if discrete else row_sums(a, x) + row_sums(x, b)
+        return x, residual, exceeds_rounding(residual, terms), passes + 1
+
+    c += jnp.zeros_like(a[..., :1]) + jnp.zeros_like(b[..., :1, :])  # with every batch axis
+    start = jnp.zeros_like(c), c, jnp.ones_like(c, bool, shape=()), jnp.int32(0)
+    return lax.while_loop(
+        lambda s: s[3] < jnp.where(s[2], 3, jnp.where(is_doubtful, 2, 1)), correct, start
+    )[0]
+
+
+Solver = Kronecker | SeriesOrSchur
+
+
+def _is_singular(
+    a: Array, b: Array, x: Array, discrete: bool, adjoint_solve: Callable[[Array], Array]
+) -> Array:
+    """Whether rounding the entries of A and B could change ‖X‖ by an eighth, to first order.
+
+    Each entry is perturbed in proportion to itself, so a graded equation is not singular.
+    """
+    size = largest(x)
+    x /= jnp.where(size > 0, size, 1).astype(x.dtype)
+    z = adjoint_solve(x.conj())
+    left, right = (matmul(x, b), matmul(a, x)) if discrete else (x, x)
+    change = sum(
+        abs(m * dm).sum((-2, -1), keepdims=True)
+        for m, dm in [(a, matmul(z, left.mT)), (b, matmul(right.mT, z))]
+    )
+    return ~(8 * jnp.finfo(x.dtype).eps * change <= (abs(x) ** 2).sum((-2, -1), keepdims=True))
+
+
+def solve_equation(a: Array, b: Array | None, c: Array, discrete: bool) -> tuple[Array, Solver]:
+    """X, which is NaN if the equation is singular, and the solver. A `b` of None is Aᴴ."""
+    b, twin = (adjoint(a), "C") if b is None else (b, "")
+    if a.shape[-1] * b.shape[-1] <= MOST_UNKNOWNS_DIRECT:
+        direct = Kronecker.of(a, b, discrete)
+        x = direct.solve(c)
+        is_singular = _is_singular(a, b, x, discrete, partial(direct.solve, transpose=True))
+        return jnp.where(is_singular, jnp.nan, x), direct
+
+    solver = SeriesOrSchur.of(a, b, discrete, twin)
+    x, (left, right) = solver.solve(c), solver.forms
+    is_singular = lax.cond(  # a series that converges proves that it is not
+        solver.has_forms,
+        lambda: _is_singular(a, b, x, discrete, lambda c: by_schur(right, left, c.mT, discrete).mT),
+        lambda: ~jnp.isfinite(largest(x)),
+    )
+    return jnp.where(is_singular, jnp.nan, x), solver
