@@ -6,6 +6,7 @@ from thunks._caching._lru_cache import lru_cache
 from thunks._caching._memoize import memoize
 from thunks._config import __version__, show_config
 from thunks._registry import clear_caches
+from thunks._rewrite import with_rules
 from thunks._rules import custom_vjp, explain, implicit, scalar_rule, tangent
 from thunks._thunk import CachedThunk, Thunk, not_implemented, unthunk
 
@@ -28,4 +29,5 @@ __all__ = [
     "tangent",
     "testing",
     "unthunk",
+    "with_rules",
 ]

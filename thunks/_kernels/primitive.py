@@ -139,7 +139,10 @@ class Kernel:
         return [array_type(like, batch + y.shape[rank:], y.dtype, spec) for y in results]
 
     def _batch(self, operands: Any, dims: Any, **parameters: Any) -> Any:
-        moved = [x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims)]
+        moved = [
+            lax.expand_dims(x, [0]) if d is None else jnp.moveaxis(x, d, 0)
+            for x, d in zip(operands, dims)
+        ]
         results = self.primitive.bind(*moved, **parameters)
         return results, [0] * len(results)
 

@@ -23,13 +23,6 @@ from thunks._kernels.portable.products import Precision as Precision
 from thunks._kernels.portable.products import is_tiny as is_tiny
 from thunks._kernels.primitive import Kernel, kernel
 
-panels, fill_symmetric, pad_columns = portable.panels, portable.fill_symmetric, portable.pad_columns
-
-
-def lapack_panels(n: int, inner: int) -> list[slice]:
-    return [slice(0, n)]
-
-
 SMALLEST_SIDE = 16
 FEWEST_MULTIPLICATIONS = 2**20
 

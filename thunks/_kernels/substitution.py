@@ -19,13 +19,9 @@ def solve_triangular(
     *,
     transpose: bool = False,
     unit_diagonal: bool = False,
-    is_factor: bool = False,
 ) -> Array:
     """`a⁻¹ b` or `a⁻ᵀ b`, reading one triangle."""
     return trsm(a, b, lower=lower, transpose=transpose, unit_diagonal=unit_diagonal)
-
-
-solve_whole = solve_triangular
 
 
 @kernel(2, 2, linear_in=((1,),), like=lambda a, b, **_: b)

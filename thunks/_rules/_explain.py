@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from thunks._compat import Aval, Jaxpr, Literal, jaxprs_in_params, trace
+from thunks._compat.rewriting import afresh
 from thunks._flat import Mask, Template, scatter, select
 from thunks._functions import name_of
 from thunks._linear import Derivative, derivative_p
@@ -161,7 +162,7 @@ def explain(
 
         return jax.tree.leaves(jax.linearize(of_moving, *xs)[1](*xs))
 
-    with collect_notes() as notes:
+    with collect_notes() as notes, afresh():  # `with_rules` reports only while it is traced
         jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
     replacements = tuple(x for x in notes if isinstance(x, Replacement))
     return Report(tuple(_rules_in(jaxpr, 1, False)), replacements)

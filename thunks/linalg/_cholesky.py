@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from thunks._flags import boolean
 from thunks._kernels.cholesky import CholeskyFactors, cholesky_pullback
-from thunks._kernels.matrices import adjoint, mirror
+from thunks._kernels.matrices import adjoint, fold
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices, square
@@ -46,7 +46,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     """
     matrix = square("cholesky", a)
     if not boolean("cholesky", "symmetrize_input", symmetrize_input):
-        matrix = mirror(matrix, lower=True)
+        matrix = 2 * fold(matrix, lower=True)  # its Hermitian part mirrors that triangle
     l = _factor("cholesky")(matrix, l=factorize(matrix).l)
     return adjoint(l) if boolean("cholesky", "upper", upper) else l
 

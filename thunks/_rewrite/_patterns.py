@@ -1,0 +1,75 @@
+"""Expressions that take several equations."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from thunks._compat import Literal
+from thunks._compat.rewriting import Equation
+from thunks._rewrite._rule import Producers
+
+
+class _Image(NamedTuple):
+    """A variable, perhaps transposed and conjugated."""
+
+    of: Any
+    transposed: bool = False
+    conjugated: bool = False
+
+
+def _producer(atom: Any, producers: Producers, primitive: Any) -> Equation | None:
+    eqn = None if isinstance(atom, Literal) else producers.get(atom)
+    return eqn if eqn and eqn.primitive is primitive else None
+
+
+def _image(atom: Any, producers: Producers) -> _Image:
+    if (eqn := _producer(atom, producers, lax.conj_p)) and eqn.invars[0].aval == atom.aval:
+        of, transposed, conjugated = _image(eqn.invars[0], producers)
+        return _Image(of, transposed, not conjugated)
+    if eqn := _producer(atom, producers, lax.transpose_p):
+        n = atom.aval.ndim
+        if tuple(eqn.params["permutation"]) == (*range(n - 2), n - 1, n - 2):
+            of, transposed, conjugated = _image(eqn.invars[0], producers)
+            return _Image(of, not transposed, conjugated)
+    return _Image(atom)
+
+
+def _doubled(atom: Any, producers: Producers) -> Any | None:
+    """The `x` of `x / 2`. Newer versions of JAX halve a complex number part by part."""
+    if joined := _producer(atom, producers, lax.complex_p):
+        real, imag = (
+            _producer(_doubled(v, producers), producers, part)
+            for v, part in zip(joined.invars, (lax.real_p, lax.imag_p))
+        )
+        return real.invars[0] if real and imag and real.invars[0] is imag.invars[0] else None
+    if not (half := _producer(atom, producers, lax.div_p)):
+        return None
+    x, two = half.invars
+    return x if isinstance(two, Literal) and not two.aval.ndim and two.val == 2 else None
+
+
+def unsymmetrized(atom: Any, producers: Producers) -> Any | None:
+    """The `a` of `(a + aᴴ) / 2`."""
+    if not (total := _producer(_doubled(atom, producers), producers, lax.add_p)):
+        return None
+    x, y = (_image(v, producers) for v in total.invars)
+    is_complex = jnp.issubdtype(atom.aval.dtype, jnp.complexfloating)
+    differences = x.transposed != y.transposed, x.conjugated != y.conjugated
+    return total.invars[0] if x.of is y.of and differences == (True, is_complex) else None
+
+
+def gram_factor(eqn: Equation, producers: Producers) -> tuple[Any, dict[str, Any]] | None:
+    """For a `dot_general` that is `x xᵀ` or `x xᴴ`, the variable behind `x`, and how."""
+    x, y = (_image(v, producers) for v in eqn.invars)
+    (left, right), batches = eqn.params["dimension_numbers"]
+    n, result = x.of.aval.ndim, eqn.outvars[0].aval
+    if x.of is not y.of or n < 2 or len(left) != 1 or result.dtype != x.of.aval.dtype:
+        return None
+    if any(tuple(batch) != tuple(range(n - 2)) for batch in batches):
+        return None
+    transpose = x.transposed != (left[0] == n - 2)
+    if transpose != (y.transposed != (right[0] == n - 2)):
+        return None
+    hermitian = x.conjugated != y.conjugated
+    return x.of, {"transpose": transpose, "conjugate": x.conjugated, "hermitian": hermitian}

@@ -1,0 +1,86 @@
+"""The function transform."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from thunks._compat import Tracer, trace
+from thunks._flat import Template
+from thunks._functions import name_of
+from thunks._linear._record import note
+from thunks._registry import register
+from thunks._rewrite._given import given_rule
+from thunks._rewrite._rewriter import Rewriter
+from thunks._rewrite._shipped import shipped_rule
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SHIPPED = register(Rewriter([], shipped_rule))
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def with_rules(
+    f: Callable[P, R], rules: Mapping[Any, Callable[..., Any]] | None = None
+) -> Callable[P, R]:
+    """`f`, with this library's rules and kernels under the linear algebra that it calls.
+
+    The values are those of `f`, to rounding. Wrap first, then differentiate. `thunks.explain`
+    lists what was replaced and what was left alone.
+
+    Args:
+        f: Any function that `jax.jit` could trace, with any arguments.
+        rules: More replacements, which come before the shipped ones. A key is a primitive or a
+            jitted function. Its replacement takes the same arguments, and returns arrays of the
+            same shapes and dtypes. For a primitive, it also gets the parameters that it names.
+
+    >>> loss = thunks.with_rules(lambda a: jax.scipy.linalg.sqrtm(a)[0, 0].real)
+    >>> print(jax.grad(loss)(4 * jnp.eye(2))[0, 0])  # JAX has no derivative for sqrtm
+    0.25
+    """
+    if not callable(f):
+        raise TypeError(f"with_rules: f is a {type(f).__name__}. Pass a function.")
+    if not isinstance(rules, Mapping | None):
+        raise TypeError(
+            f"with_rules: rules is a {type(rules).__name__}. Pass {{function: replacement}}."
+        )
+    given = [given_rule(key, replacement) for key, replacement in (rules or {}).items()]
+    rewriter = register(Rewriter(given, shipped_rule)) if given else _SHIPPED
+
+    @functools.wraps(f, updated=())
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        templates: list[Template] = []
+
+        def call() -> list[Any]:  # the arguments stay as they are, so they may be anything
+            template, traced = Template.split(f(*args, **kwargs), lambda x: isinstance(x, Tracer))
+            templates.append(template)
+            return traced
+
+        try:
+            jaxpr, consts = trace(call, [], prune=False)
+        except _NEEDS_VALUES as error:
+            problem = (
+                f"with_rules: {name_of(f)} needs the value of an array, so it cannot be traced."
+            )
+            if given:
+                error.add_note(f"{problem} Wrap only the part of it that jax.jit accepts.")
+                raise
+        else:
+            results, log = rewriter.run(jaxpr, consts)
+            for entry in log:
+                note(entry)
+            return templates.pop().fill(iter(results))
+
+        result = f(*args, **kwargs)
+        warnings.warn(f"{problem} It ran unchanged.", stacklevel=2)
+        return result
+
+    return wrapped
