@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,39 @@ R = TypeVar("R", covariant=True)
 Pullback = Callable[[Any], tuple[Any, ...]]
 
 
-class Op(Protocol[P, R]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
-    def clear_cache(self) -> None: ...
+class Op(Generic[P, R]):
+    """A jitted function with clearer errors.
+
+    As attributes of a plain function, `lower` and `trace` would be copied by `functools.wraps`, and
+    `jax.jit(jax.grad(op)).lower` would give the op rather than its gradient.
+    """
+
+    __slots__ = "__dict__", "__weakref__", "_check", "_jitted"
+
+    def __init__(self, fn: Callable[P, R], jitted: Any, check: Callable[[Any, Any], None]) -> None:
+        functools.update_wrapper(self, fn)
+        self._jitted, self._check = jitted, check
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return self._jitted(*args, **kwargs)
+        except (TypeError, ValueError):  # looking first would slow every good call
+            self._check(args, kwargs)
+            raise
+
+    clear_cache = property(lambda self: self._jitted.clear_cache)
+    eval_shape = property(lambda self: self._jitted.eval_shape)
+    lower = property(lambda self: self._jitted.lower)
+    trace = property(lambda self: self._jitted.trace)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<thunks op {self.__qualname__}>"
 
 
 def op(fn: Callable[P, R]) -> Op[P, R]:
@@ -50,18 +81,7 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
         )
 
     jitted = register(jax.jit(placed, static_argnames=static))
-
-    @functools.wraps(fn)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return jitted(*args, **kwargs)
-        except (TypeError, ValueError):  # looking first would slow every good call
-            _check_call(fn.__name__, signature, static, args, kwargs)
-            raise
-
-    for method in "clear_cache", "eval_shape", "lower", "trace":
-        setattr(checked, method, getattr(jitted, method))
-    return cast(Op[P, R], checked)
+    return Op(fn, jitted, functools.partial(_check_call, fn.__name__, signature, static))
 
 
 def _check_call(

@@ -1,5 +1,6 @@
 import inspect
 import itertools
+import pickle
 import re
 from functools import partial
 
@@ -84,6 +85,12 @@ def test_no_subset_pays_for_another(name, rng):
             <= counts["dot_general"]
             <= products
         )
+
+
+def test_a_gradient_compiled_ahead_of_time_is_the_gradient():
+    x = np.array([3.0, 4.0])
+    assert_close(jax.jit(jax.grad(blas.nrm2)).lower(x).compile()(x), x / 5)
+    assert_close(pickle.loads(pickle.dumps(blas.nrm2)).lower(x).compile()(x), 5)
 
 
 def test_gemm_keeps_only_alpha_and_b_for_a(rng):
