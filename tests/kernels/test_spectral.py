@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import adjoint, assert_close, normal
-from tests.kernels.backends import DTYPES, both, needs_native
+from tests.kernels.backends import DTYPES, both, native_calls, needs_native
 from thunks._kernels import spectral
 from thunks._kernels.portable.jacobi import CHUNK
 
@@ -45,6 +45,26 @@ def test_gesdd(job, shape, dtype, rng):
     assert_agree(*both(spectral.gesdd, with_bad_matrices(rng, shape, dtype), job=job))
 
 
+@needs_native
+@pytest.mark.parametrize(("dtype", "transposed"), [(np.float32, True), (np.complex128, False)])
+def test_value_errors(dtype, transposed, rng):
+    a = normal(rng, (2, 6, 5), dtype)
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    v, is_needed = adjoint(vh), np.array([True, False])
+    sensitivity = np.finfo(dtype).eps * (abs(u) * (abs(a) @ abs(v))).sum(-2)
+
+    @jax.jit
+    def run(v, s):
+        operands = a, u, s, v.mT if transposed else v, is_needed
+        return spectral.value_errors(*operands), spectral.value_errors.portable(*operands)
+
+    assert native_calls(run.lower(v, s)) == ["value_errors"]
+    stored = v.mT if transposed else v
+    for exact, wrong in zip(*map(np.asarray, (run(stored, s), run(stored, s + 1)))):
+        assert (0.99 * sensitivity[0] < exact[0]).all() and (exact[0] < 6 * sensitivity[0]).all()
+        assert_close(wrong, [[1] * 5, [0] * 5], 1e-5)
+
+
 def hard_matrices(rng, n, dtype, count, hermitian):
     """Random, tied, nearly tied, singular, graded, extremely scaled and made of -1, 0 and 1."""
     info, k = np.finfo(dtype), count // 8
@@ -71,33 +91,38 @@ def hard_matrices(rng, n, dtype, count, hermitian):
 
 @pytest.mark.parametrize("hermitian", [True, False])
 @pytest.mark.parametrize(
-    ("n", "dtype", "count"),
+    ("n", "dtype", "native"),
     [
-        (3, np.float32, 2 * CHUNK + 5),
+        (3, np.float32, False),
+        *(pytest.param(n, t, True, marks=needs_native) for n in (2, 3) for t in DTYPES[:2]),
         *(
-            pytest.param(n, dtype, 800, marks=pytest.mark.slow)
+            pytest.param(n, dtype, False, marks=pytest.mark.slow)
             for n, dtype in [(2, np.float32), (2, np.complex128), (3, float), (3, np.complex64)]
         ),
     ],
 )
-def test_jacobi_is_as_accurate_as_lapack(n, dtype, count, hermitian, rng):
-    a = hard_matrices(rng, n, dtype, count, hermitian)
+def test_jacobi_is_as_accurate_as_lapack(n, dtype, native, hermitian, rng):
+    a = hard_matrices(rng, n, dtype, 2 * CHUNK + 5, hermitian)
     a[-1, 0, 0] = np.inf
-    lowered = jax.jit(jax.vmap(spectral.eigh if hermitian else spectral.svd)).lower(a)
-    assert "custom_call" not in lowered.as_text()
-    results = [np.asarray(x) for x in lowered.compile()(a)]
+    f = jax.jit(jax.vmap(spectral.eigh if hermitian else spectral.svd))
+    if native:
+        assert native_calls(f.lower(a)) == ["jacobi"]
+    else:
+        f = jax.jit(jax.export.export(f)(a).call)
+        assert "custom_call" not in f.lower(a).as_text()
+    results = [np.asarray(x) for x in f(a)]
     assert all(np.isnan(x[-1]).all() for x in results)
 
     a, *results = (x[:-1].astype(np.promote_types(x.dtype, float)) for x in (a, *results))
     u, s, vh = (results[1], results[0], adjoint(results[1])) if hermitian else results
     peak = np.maximum(abs(a).max((1, 2), keepdims=True), np.finfo(dtype).tiny)
     a, s = a / peak, s / peak[:, 0]
-    expected = np.linalg.eigvalsh(a) if hermitian else np.linalg.svdvals(a)
+    # These bound the values' errors too. LAPACK's own are up to 50 eps, near a tie.
     errors = (
-        s - expected,
         u * s[:, None] @ vh - a,
         adjoint(u) @ u - np.eye(n),
         vh @ adjoint(vh) - np.eye(n),
     )
     assert max(abs(x).max() for x in errors) < 16 * np.finfo(dtype).eps
     assert (np.diff(s) * (1 if hermitian else -1) >= 0).all()
+    assert hermitian or (s >= 0).all()

@@ -97,6 +97,12 @@ def test_polar_at_ties(shape, dtype, modes, rng):
     assert_derivatives(linalg.polar, sl.polar, a, rng, len(modes), modes=modes)
 
 
+@pytest.mark.parametrize("shape", [(3, 2), (2, 3)])
+def test_polar_from_the_left(shape, rng):
+    ours, reference = (lambda a: linalg.polar(a, "left")), (lambda a: sl.polar(a, "left"))
+    assert_derivatives(ours, reference, normal(rng, shape, complex), rng, 1)
+
+
 @slow
 def test_third_derivatives_away_from_ties(rng):
     assert_derivatives(

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels import native
+from thunks._kernels.branches import repair
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.portable import jacobi
 from thunks._kernels.primitive import kernel
+from thunks._kernels.products import matmul
+from thunks._kernels.target import compiling_for, target
 
 FEWEST_FOR_JACOBI = 256  # matrices in a batch
 
@@ -51,7 +54,9 @@ def heevd(a: Array, *, vectors: bool) -> tuple[Array, ...]:
 @heevd.defnative
 def _(a: Array, *, vectors: bool) -> Any:
     n = a.shape[-1]
-    if _is_many_tiny(a) or 3 * n * n >= 2**31:  # LAPACK counts its workspace in 32 bits
+    if _is_many_tiny(a):
+        return _native_jacobi(a, symmetric=True, count=1 + vectors)
+    if 3 * n * n >= 2**31:  # LAPACK counts its workspace in 32 bits
         return NotImplemented
     results = [((n,), a.real.dtype), ((n, n), a.dtype)][: 1 + vectors]
     return native.call("heevd", [a], results, vectors=vectors)
@@ -78,12 +83,52 @@ def gesdd(a: Array, *, job: str) -> tuple[Array, ...]:
 def _(a: Array, *, job: str) -> Any:
     m, n = a.shape[-2:]
     k = min(m, n)
-    if _is_many_tiny(a) or k * (5 * k + 2 * max(m, n)) >= 2**31:
+    if _is_many_tiny(a):
+        return _native_jacobi(a, symmetric=False, count=1 if job == "N" else 3)
+    if k * (5 * k + 2 * max(m, n)) >= 2**31:
         return NotImplemented
     shapes = {"N": [], "S": [(k, m), (n, k)], "A": [(m, m), (n, n)]}[job]
     results = [((k,), a.real.dtype), *((shape, a.dtype) for shape in shapes)]
     s, *vectors = native.call("gesdd", [a], results, job=job)
     return s, *(x if x.shape[-2] == x.shape[-1] else x.mT for x in vectors)
+
+
+def _native_jacobi(a: Array, *, symmetric: bool, count: int) -> Any:
+    """The first `count` results. The kernel vectorizes over the batch, so it gets groups."""
+    if jnp.iscomplexobj(a) or target().is_partitioned or a.size >= 2**31:
+        return NotImplemented
+    n, total = a.shape[-1], math.prod(a.shape[:-2])
+    size = math.gcd(total, 64)  # small groups are spread over XLA's threads
+    groups = a.reshape(-1, size if size >= 16 else total, n * n)
+    results = [((groups.shape[1], k), a.dtype) for k in (n, n * n, n * n)[: 3 - symmetric]]
+    with compiling_for(target()._replace(batch_rank=1)):
+        values, *vectors = native.call("jacobi", [groups], results, symmetric=symmetric)
+    return (values.reshape(a.shape[:-1]), *(x.reshape(a.shape) for x in vectors))[:count]
+
+
+@kernel(2, 2, 1, 2, 0, like=lambda a, u, values, v, is_needed: values, tiny=0)
+def value_errors(a: Array, u: Array, values: Array, v: Array, is_needed: Array) -> Array:
+    """How far each value uᴴ A v is off, and how far it moves if the entries of A are rounded.
+
+    For a matrix where that is not needed, zeros, which cost nothing.
+    """
+
+    def errors() -> Array:
+        sensitivity = (abs(u) * matmul(jnp.finfo(a.dtype).eps * abs(a), abs(v))).sum(-2)
+        return sensitivity + abs((u.conj() * matmul(a, v)).sum(-2).real - values)
+
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, u, v)), values.shape[:-1])
+    zeros = jnp.zeros_like(values, shape=(*batch, values.shape[-1]))
+    return repair(jnp.where(is_needed[..., None], zeros, 0), is_needed[..., None], errors)
+
+
+@value_errors.defnative
+def _(a: Array, u: Array, values: Array, v: Array, is_needed: Array) -> Array:
+    v, transposed = native.as_stored(v, 3)
+    results = [(values.shape[-1:], values.dtype)]
+    return native.call(
+        "value_errors", [a, u, values, v, is_needed], results, transposed=transposed
+    )[0]
 
 
 def _is_many_tiny(a: Array) -> bool:

@@ -108,10 +108,11 @@ def _second(f: Elementwise, w: Array, vote: Elementwise, offset: Array) -> Array
     # Taylor's series about the middle point.
     f2, f3, f4, f5 = _derivatives(f, w, 5)[2:]
     reach = _reach(f2, f3, f4, f5)
-    lead, f3, f4 = f2[..., middle], _finite(f3)[..., middle], _finite(f4)[..., middle]
+    lead, (f3, f4, f5) = f2[..., middle], (_finite(x)[..., middle] for x in (f3, f4, f5))
     w = w.astype(lead.dtype)
     u, v = w[..., low] - w[..., middle], w[..., high] - w[..., middle]
     series = lead / 2 + f3 * (u + v) / 6 + (f4 * u * (u + v) + f4 * v * v) / 24
+    series += (f5 * u * u + f5 * v * v) * (u + v) / 120
     gap = v - u
     rise = first[..., middle, high] - first[..., low, middle]
     noise = error[..., middle, high] + error[..., low, middle]

@@ -98,13 +98,13 @@ def eigenvalue_errors(
         lengths = jnp.finfo(w.dtype).eps * (abs(v) ** 2).sum(-2)
         bound += lengths * size_a + lengths * size_b * abs(w)
 
-    def own() -> Array:
-        errors = _ties.own_errors(a, v, w, v)
-        return (
-            errors if b is None else errors + abs(w) * _ties.own_errors(b, v, jnp.ones_like(w), v)
-        )
+    def own(is_needed: Array) -> Array:
+        errors = spectral.value_errors(a, v, w, v, is_needed)
+        if b is None:
+            return errors
+        return errors + abs(w) * spectral.value_errors(b, v, jnp.ones_like(w), v, is_needed)
 
-    return jnp.minimum(bound, own()) if always_own else _ties.rounding_errors(w, bound, own)
+    return _ties.rounding_errors(w, bound, own, always_own)
 
 
 def eigenpairs(

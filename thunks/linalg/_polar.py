@@ -1,5 +1,8 @@
 """The polar decomposition A = Q H."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -7,19 +10,19 @@ from jax.typing import ArrayLike
 from thunks._flags import boolean
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, identity_like
-from thunks._kernels.products import matmul
+from thunks._kernels.products import matmul, symmetric_product
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _ties
 from thunks.linalg._common import hermitian_part, matrices
-from thunks.linalg._svd import Factors, singular_value_errors, transposed
+from thunks.linalg._svd import Factors, Triple, singular_value_errors, transposed
 
 
 def _lyapunov(k: Array, b: Array, h: Array) -> Array:
     return matmul(h, k) + matmul(k, h) - b
 
 
-def _by_division(residual: object) -> "custom_vjp[..., Array]":
+def _by_division(residual: Callable[..., Array]) -> Callable[..., Array]:
     return implicit(
         lambda b, h, *, inverse: b * inverse.astype(b.dtype),
         residual,
@@ -33,44 +36,65 @@ _divide_by_values = _by_division(lambda x, b, h: matmul(x, h) - b)
 
 
 @custom_vjp(name="polar")
-def _turned(a: Array, *, svd: Factors, errors: Array, proper: bool) -> Array:
-    """Q V, for the V that is held constant. In that basis H is diagonal here, but not nearby."""
-    return svd[0]
+def _polar(a: Array, *, svd: Factors, errors: Array, left: bool, proper: bool) -> Triple:
+    """Q, H, and Q V for the V that is held constant. In that basis H is diagonal, but not nearby."""
+    u, s, vh = svd
+    basis = u if left else adjoint(vh)
+    return matmul(u, vh), symmetric_product(_ties.weighted(basis, s), adjoint(basis)), u
 
 
 # For a tall A, Q̇ = Q Ω + (I - Q Qᴴ) Ȧ H⁻¹, where H Ω + Ω H = Qᴴ Ȧ - Ȧᴴ Q. So
 #   G = Q K + (I - Q Qᴴ) G_Q H⁻¹,  where  H K + K H = Qᴴ G_Q - G_Qᴴ Q.
-# That divides by sᵢ + sⱼ, never by a gap, so ties do no harm.
-@_turned.defrule
-def _turned_rule(a: Array, *, svd: Factors, errors: Array, proper: bool) -> tuple[Array, Pullback]:
-    q = _turned(a, svd=svd, errors=errors, proper=proper)
+# That divides by sᵢ + sⱼ, never by a gap, so ties do no harm. The other factor is Qᴴ A or A Qᴴ.
+def _rule(
+    a: Array, *, svd: Factors, errors: Array, left: bool, proper: bool
+) -> tuple[Triple, Pullback]:
+    q, _, u = factors = _polar(a, svd=svd, errors=errors, left=left, proper=proper)
     _, s, vh = svd
 
-    def pullback(dq: Array) -> tuple[Array]:
-        h = matmul(adjoint(q), matmul(a, adjoint(vh)))  # only higher derivatives compute it
-        b = matmul(adjoint(q), dq.conj())
+    def from_u(gu: Array) -> Array:
+        h = matmul(adjoint(u), matmul(a, adjoint(vh)))  # only higher derivatives compute it
+        b = matmul(adjoint(u), gu)
         is_noise = abs(_ties.sums(s)) <= _ties.ZERO * _ties.sums(errors)
         inverse = _ties.reciprocal(_ties.sums(s), is_noise)
         if proper:  # where two rotations are equally near
             inverse = jnp.where(is_noise & (identity_like(b) == 0), jnp.nan, inverse)
-        g = matmul(q, _divide_by_sums(b - adjoint(b), h, inverse=inverse))
+        g = matmul(u, _divide_by_sums(b - adjoint(b), h, inverse=inverse))
         if a.shape[-2] > a.shape[-1]:
             inverse = _ties.reciprocal(s, _ties.is_zero(s, errors))[..., None, :]
-            g += _divide_by_values(dq.conj() - matmul(q, b), h, inverse=inverse)
-        return (matmul(g, vh).conj(),)
+            g += _divide_by_values(gu - matmul(u, b), h, inverse=inverse)
+        return matmul(g, vh)
 
-    return q, pullback
+    def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
+        gq, gh, gu = (None if d is None else d.conj() for d in cotangents)
+        direct = None
+        if gh is not None:
+            gh = hermitian_part(gh)
+            direct, turn = (matmul(gh, x) if left else matmul(x, gh) for x in (q, a))
+            gq = _sum(gq, turn)
+        gu = _sum(gu, None if gq is None else matmul(gq, adjoint(vh)))
+        return (_sum(from_u(gu), direct).conj(),)
+
+    return factors, pullback
 
 
-def _unitary(a: Array, svd: Factors, proper: bool) -> Array:
+_polar.defrule(_rule, symbolic_zeros=True)
+
+
+def _sum(x: Any, y: Any) -> Array:
+    return y if x is None else x if y is None else x + y
+
+
+def _factors(a: Array, svd: Factors, left: bool, proper: bool) -> tuple[Array, Array]:
     if a.shape[-2] < a.shape[-1]:
-        return _unitary(a.mT, transposed(svd), proper).mT
+        q, h = _factors(a.mT, transposed(svd), not left, proper)
+        return q.mT, h.mT
     (u, s, vh), errors = svd, singular_value_errors(a, svd)
     if proper and a.shape[-1]:  # a reflection is cheapest to undo along the least singular value
-        is_reflection = jnp.linalg.det(u) * jnp.linalg.det(vh) < 0
+        is_reflection = jnp.linalg.det(matmul(u, vh)) < 0
         signs = jnp.ones_like(s).at[..., -1].set(jnp.where(is_reflection, -1.0, 1.0))
         u, s = _ties.weighted(u, signs), s * signs
-    return matmul(_turned(a, svd=(u, s, vh), errors=errors, proper=proper), vh)
+    return _polar(a, svd=(u, s, vh), errors=errors, left=left, proper=proper)[:2]
 
 
 @op
@@ -101,6 +125,4 @@ def polar(a: ArrayLike, side: str = "right", *, proper: bool = False) -> tuple[A
             f"polar: proper=True asks for a rotation, but a is {matrix.dtype} with shape "
             f"{matrix.shape}. Pass real square matrices, or leave proper off."
         )
-    u = _unitary(matrix, spectral.svd(lax.stop_gradient(matrix)), proper)
-    p = matmul(adjoint(u), matrix) if side.lower() == "right" else matmul(matrix, adjoint(u))
-    return u, hermitian_part(p)
+    return _factors(matrix, spectral.svd(lax.stop_gradient(matrix)), side.lower() == "left", proper)

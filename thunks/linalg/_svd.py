@@ -110,12 +110,9 @@ def _named(name: str) -> Any:
 
 def singular_value_errors(a: Array, basis: Factors, *, always_own: bool = False) -> Array:
     u, s, vh = basis
-    k, bound = s.shape[-1], _ties.error_bound(s)
-
-    def own() -> Array:
-        return _ties.own_errors(lax.stop_gradient(a), u[..., :k], s, adjoint(vh)[..., :k])
-
-    return jnp.minimum(bound, own()) if always_own else _ties.rounding_errors(s, bound, own)
+    u, v = u[..., : s.shape[-1]], adjoint(vh[..., : s.shape[-1], :])
+    own = functools.partial(spectral.value_errors, lax.stop_gradient(a), u, s, v)
+    return _ties.rounding_errors(s, _ties.error_bound(s), own, always_own)
 
 
 def transposed(factors: Factors) -> Factors:

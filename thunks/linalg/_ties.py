@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels.branches import repair
-from thunks._kernels.products import matmul
 from thunks._op import Pullback
 from thunks._rules import custom_vjp
 
@@ -31,25 +29,22 @@ def weighted(x: Array, weights: Array) -> Array:
 
 
 def largest(values: Array) -> Array:
-    """The largest magnitude, once for each value."""
-    return jnp.broadcast_to(abs(values).max(-1, keepdims=True, initial=0), values.shape)
+    """The largest magnitude of sorted values, once for each."""
+    return jnp.broadcast_to(jnp.maximum(abs(values[..., :1]), abs(values[..., -1:])), values.shape)
 
 
 def error_bound(values: Array) -> Array:
     return jnp.finfo(values.dtype).eps * largest(values)
 
 
-def own_errors(a: Array, u: Array, values: Array, v: Array) -> Array:
-    """How far each value uᴴ A v is off, and how far it moves if the entries of A are rounded."""
-    sensitivity = (abs(u) * matmul(jnp.finfo(a.dtype).eps * abs(a), abs(v))).sum(-2)
-    return sensitivity + abs((u.conj() * matmul(a, v)).sum(-2).real - values)
-
-
-def rounding_errors(values: Array, bound: Array, own: Callable[[], Array]) -> Array:
+def rounding_errors(
+    values: Array, bound: Array, own: Callable[[Array], Array], always_own: bool
+) -> Array:
     """Each value's error. The small values of a graded matrix can be far better than the `bound`
     that holds for any matrix, so their `own` errors are computed if it finds a tie or a zero."""
-    is_doubtful = (has_tie(values, bound) | is_zero(values, bound)).any(-1, keepdims=True)
-    return repair(bound, is_doubtful, lambda: jnp.minimum(bound, own()))
+    is_near = abs(jnp.diff(values)) <= TIE * (bound[..., 1:] + bound[..., :-1])
+    is_doubtful = jnp.concatenate([is_near, is_zero(values, bound)], -1).any(-1) | always_own
+    return jnp.where(is_doubtful[..., None], jnp.minimum(bound, own(is_doubtful)), bound)
 
 
 def is_zero(values: Array, errors: Array) -> Array:
@@ -166,7 +161,7 @@ guard.defjvp(_guard_jvp)
 
 
 def _nan_at(mask: Array, like: Array) -> Array:
-    return jnp.where(mask, jnp.nan, jnp.ones_like(like))
+    return jnp.where(mask, jnp.nan, 1).astype(like.dtype)
 
 
 @custom_vjp

@@ -16,6 +16,7 @@ from typing import Any
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+FLAGS += ["-fno-math-errno", "-fno-trapping-math"]  # they change no result, and let loops vectorize
 
 
 def _digest(files: Iterable[Path]) -> str:

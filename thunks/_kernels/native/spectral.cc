@@ -20,21 +20,16 @@ template <class T> void heevd(Call& call) {
 
   R* w = call.result<R>(0).data;
   char job = vectors ? 'V' : 'N';
-  auto run = [&](T* work, int lwork, [[maybe_unused]] R* rwork, [[maybe_unused]] int lrwork,
-                 int* iwork, int liwork) {
-    if constexpr (is_complex<T>)
-      fortran<T>("heevd", job, 'L', n, v.data, n, w, work, lwork, rwork, lrwork, iwork, liwork, &info);
-    else
-      fortran<T>("syevd", job, 'L', n, v.data, n, w, work, lwork, iwork, liwork, &info);
-  };
-  T work = 0;
-  R rwork = 0;
-  int liwork = 0;
-  run(&work, -1, &rwork, -1, &liwork, -1);
-  // The query leaves no room for applying the reflectors in blocks, which is much faster.
-  int lwork = workspace(work) + (vectors ? 64 * n + 4160 : 0), lrwork = workspace(rwork);
-  run(call.scratch<T>(lwork), lwork, call.scratch<R>(lrwork), lrwork, call.scratch<int>(liwork),
-      liwork);
+  // A workspace query would leave no room for applying the reflectors in blocks, which is faster.
+  int least = 1 + 6 * n + (vectors ? 2 * n * n : 0), liwork = 3 + 5 * n;
+  int lwork = least + 64 * n + (vectors && n > 32 ? 4160 : 0);
+  T* work = call.scratch<T>(lwork);
+  int* iwork = call.scratch<int>(liwork);
+  if constexpr (is_complex<T>)
+    fortran<T>("heevd", job, 'L', n, v.data, n, w, work, lwork, call.scratch<R>(least), least, iwork,
+               liwork, &info);
+  else
+    fortran<T>("syevd", job, 'L', n, v.data, n, w, work, lwork, iwork, liwork, &info);
   if (info) return call.fail();
   if (vectors) transpose(v);
 }
@@ -68,14 +63,45 @@ template <class T> void gesdd(Call& call) {
       fortran<T>("gesdd", job, m, n, columns.data, m, s, u.data, u.cols, vh.data, vh.cols, work,
                  lwork, iwork, &info);
   };
-  T work = 0;
-  run(&work, -1);
+  T work = R(5 * least * least + 72 * (m + n) + 4160);
+  if (most > 32) run(&work, -1);  // the query would take as long as a small matrix does
   run(call.scratch<T>(workspace(work)), workspace(work));
   if (info) return call.fail();
   for (auto x : {u, vh})
     if (x.rows == x.cols) transpose(x);
 }
 THUNKS_KERNEL(gesdd);
+
+// Operands: A, U, the values, V or with `transposed` its transpose, and whether to do anything.
+template <class T> void value_errors(Call& call) {
+  using R = Real<T>;
+  auto errors = call.result<R>(0);
+  std::fill_n(errors.data, errors.size(), R(0));
+  if (!call.operand<bool>(4)[0]) return;
+  auto a = call.operand<T>(0), u = call.operand<T>(1), v = call.operand<T>(3);
+  int m = a.rows, n = a.cols, k = u.cols;
+  char trans = call.flag("transposed") ? 'T' : 'N';
+  auto times = [&](auto* left, auto* right) {
+    using S = std::remove_pointer_t<decltype(left)>;
+    Matrix<S> y{call.scratch<S>(u.size()), m, k};
+    fortran<S>("gemm", trans, 'N', k, m, n, S(1), right, v.cols, left, n, S(0), y.data, k);
+    return y;
+  };
+  auto magnitudes = [&](Matrix<T> x, R factor) {
+    R* y = call.scratch<R>(x.size());
+    for (Index i = 0; i < x.size(); ++i) y[i] = factor * std::abs(x[i]);
+    return y;
+  };
+  auto image = times(a.data, v.data);
+  auto noise = times(magnitudes(a, std::numeric_limits<R>::epsilon()), magnitudes(v, 1));
+  auto values = call.operand<R>(2);
+  for (int i = 0; i < m; ++i)
+    for (int j = 0; j < k; ++j) errors[j] += std::real(conjugate(u(i, j)) * image(i, j));
+  for (int j = 0; j < k; ++j) errors[j] = std::abs(errors[j] - values[j]);
+  for (int i = 0; i < m; ++i)
+    for (int j = 0; j < k; ++j) errors[j] += std::abs(u(i, j)) * noise(i, j);
+}
+THUNKS_KERNEL(value_errors);
 
 }  // namespace
 }  // namespace thunks
