@@ -37,7 +37,7 @@ _divide_by_values = _by_division(lambda x, b, h: matmul(x, h) - b)
 
 @custom_vjp(name="polar")
 def _polar(a: Array, *, svd: Factors, errors: Array, left: bool, proper: bool) -> Triple:
-    """Q, H, and Q V for the V that is held constant. In that basis H is diagonal, but not nearby."""
+    """Q, H, and Q V for the V that is held constant. In that basis H is diagonal here."""
     u, s, vh = svd
     basis = u if left else adjoint(vh)
     return matmul(u, vh), symmetric_product(_ties.weighted(basis, s), adjoint(basis)), u

@@ -196,9 +196,8 @@ def svd(
     if boolean("svd", "hermitian", hermitian):
         u, s, vh = _from_eigh(square("svd", a), ties, vectors=vectors)
     else:
-        u, s, vh = _decompose(
-            "svd", *matrices("svd", a=(a, "mn")), ties, vectors=vectors, full=full
-        )
+        (matrix,) = matrices("svd", a=(a, "mn"))
+        u, s, vh = _decompose("svd", matrix, ties, vectors=vectors, full=full)
     if subset_by_index not in (None, (0, s.shape[-1])):
         part = _subset(subset_by_index, s.shape[-1])
         u, s, vh = u[..., part], s[..., part], vh[..., part, :]

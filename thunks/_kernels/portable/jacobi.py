@@ -80,7 +80,7 @@ def _diagonalize(
     )
     state = _State([[x * scale for x in row] for row in entries], [list(eye)] * basis_count)
 
-    def is_unfinished(carry: tuple[Array, _State]) -> Array:
+    def is_unfinished(carry: tuple[Any, _State]) -> Array:
         steps, (a, _) = carry
         pairs = itertools.combinations(range(n), 2)
         is_done = functools.reduce(operator.and_, (_is_diagonal(a, *pair) for pair in pairs)).all()
