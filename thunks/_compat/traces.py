@@ -1,13 +1,15 @@
 """Which transformations are under way, and what they will do with a call."""
 
+import contextlib
 import enum
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.core import eval_context
-from jax.extend.core import find_top_trace
+from jax.extend.core import find_top_trace, set_current_trace
 from jax.interpreters import ad
 
 Trace = Any  # JAX exports few of these classes
@@ -56,6 +58,10 @@ def is_open(tracer: Any) -> bool:
     return any(_owns(trace, tracer) for trace in open_traces())
 
 
+def carries_tangent(tracer: Any) -> bool:
+    return hasattr(tracer, "tangent")
+
+
 def _owns(trace: Trace, tracer: Any) -> bool:
     """JAX resumes a `vmap` or a `jvp` inside a call with a new trace that has the same tag."""
     home = tracer._trace
@@ -86,6 +92,25 @@ def fate_of(operands: Sequence[Any]) -> Fate:
                 return Fate.DIFFERENTIATED
             operands = [primal for primal, _ in pairs]
     return Fate.EVALUATED
+
+
+@contextlib.contextmanager
+def sharing_dispatch_entries() -> Iterator[None]:
+    """For a trace that is made again on every eager call.
+
+    A jitted function that meets only plain arrays adds an entry to JAX's dispatch cache, keyed on
+    the current trace, which says no more than "trace this call". One key serves all such traces.
+    """
+    trace = current_trace()
+    own, trace._weakref = trace._weakref, _SHARED_KEY
+    try:
+        with set_current_trace(trace):
+            yield
+    finally:
+        trace._weakref = own
+
+
+_SHARED_KEY = weakref.ref(Fate)
 
 
 def named_batch_axes() -> list[tuple[Any, int]]:

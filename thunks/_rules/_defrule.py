@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from thunks._compat import Aval, has_tangent, with_children, zeros
+from thunks._compat.traces import sharing_dispatch_entries
 from thunks._flat import Arrays, Mask, present, scatter, select
 from thunks._linear._derivative import Map
 from thunks._linear._program import Program
@@ -113,11 +114,14 @@ class PullbackRule(NamedTuple):
 
 def _trace(run: Run, avals: Sequence[Aval], used: Mask) -> tuple[Arrays, Map] | None:
     """The arrays that `run` reads, and its replay. `None` if it may need concrete values."""
+
+    def of_used(dys: Arrays) -> Arrays:
+        with sharing_dispatch_entries():
+            return run(scatter(dys, used))
+
     try:
         with collect_notes() as notes:
-            program, consts = Program.trace(
-                lambda dys: run(scatter(dys, used)), select(avals, used)
-            )
+            program, consts = Program.trace(of_used, select(avals, used))
     except (NameError, NotImplementedError) as error:
         return [], functools.partial(_fail, _without_frames(error))
     except Exception:  # the backward pass meets it again, on real values, if it comes this way

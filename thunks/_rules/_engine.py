@@ -20,7 +20,14 @@ from thunks._compat.rules import (
     with_linearization,
     with_whole_loops,
 )
-from thunks._compat.traces import Fate, fate_of, is_named, is_open, named_batch_axes
+from thunks._compat.traces import (
+    Fate,
+    carries_tangent,
+    fate_of,
+    is_named,
+    is_open,
+    named_batch_axes,
+)
 from thunks._flat import Arrays, Mask, present, scatter, select
 from thunks._linear import Derivative, derivative_p
 from thunks._linear._derivative import Origin, push_from
@@ -201,7 +208,7 @@ def _closed_over(call: Call, rules: Rules) -> list[tuple[str, Any]]:
 
 def _is_moving_elsewhere(tracer: Any) -> bool:
     """Whether it belongs to a differentiation that has stepped aside to run an enclosing rule."""
-    return not is_open(tracer) and hasattr(tracer, "tangent")
+    return not is_open(tracer) and carries_tangent(tracer)
 
 
 def _closure_error(call: Call, name: str, tracer: Any) -> TypeError:

@@ -102,29 +102,37 @@ def _varying_as(models: Arrays, tree: Any) -> Any:
 
 def _shaped_like(xs: Arrays, r: Any, solver: custom_vjp[..., Any]) -> Arrays:
     """The residual's numbers, in the shapes and dtypes of the unknowns."""
+
+    def layout(arrays: Arrays) -> list[Any]:
+        return [(jnp.shape(x), jnp.iscomplexobj(x)) for x in arrays]
+
     rs = [jnp.asarray(r) for r in jax.tree.leaves(r) if _is_unknown(r)]
-    if [r.shape for r in rs] != [jnp.shape(x) for x in xs]:
-        (flat, _), (model, unravel) = ravel_pytree(rs), ravel_pytree(xs)
+    if layout(rs) != layout(xs):
+        (flat, _), (model, unravel) = _real_vector(rs), _real_vector(xs)
         if flat.size != model.size:
             raise ValueError(
-                f"{solver.__name__}: the residual has {flat.size} numbers, but the solution has "
-                f"{model.size}. Return one equation for each unknown; for a minimum, the gradient."
+                f"{solver.__name__}: the residual has {flat.size} real numbers, but the solution "
+                f"has {model.size}. Return one equation for each unknown; for a minimum, the "
+                "gradient."
             )
         rs = unravel(flat.astype(model.dtype))
     return [r.astype(jnp.result_type(x)) for r, x in zip(rs, xs)]
 
 
+def _real_vector(tree: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+    """`ravel_pytree` over the real numbers, since a complex residual may take conjugates."""
+    parts = jax.tree.map(lambda z: (z.real, z.imag) if jnp.iscomplexobj(z) else (z,), tree)
+    flat, unravel = ravel_pytree(parts)
+
+    def joined(_: Any, part: Any) -> jax.Array:
+        return lax.complex(*part) if len(part) == 2 else part[0]
+
+    return flat, lambda v: jax.tree.map(joined, tree, unravel(v))
+
+
 def _dense(matvec: Callable[[Any], Any], b: Any) -> Any:
-    """Over the real numbers, since a complex residual may take conjugates."""
-
-    def parts(tree: Any) -> Any:
-        return jax.tree.map(lambda z: (z.real, z.imag) if jnp.iscomplexobj(z) else (z,), tree)
-
-    def joined(v: jax.Array) -> Any:
-        return jax.tree.map(lambda _, p: lax.complex(*p) if len(p) == 2 else p[0], b, unravel(v))
-
-    flat, unravel = ravel_pytree(parts(b))
+    flat, unravel = _real_vector(b)
     basis = vary_as(jnp.eye(flat.size, dtype=flat.dtype), jax.typeof(flat))
-    matrix = jax.vmap(lambda v: ravel_pytree(parts(matvec(joined(v))))[0], out_axes=1)(basis)
+    matrix = jax.vmap(lambda v: _real_vector(matvec(unravel(v)))[0], out_axes=1)(basis)
     wide = jnp.promote_types(flat.dtype, jnp.float32)  # LAPACK has no half precision
-    return joined(jnp.linalg.solve(matrix.astype(wide), flat.astype(wide)).astype(flat.dtype))
+    return unravel(jnp.linalg.solve(matrix.astype(wide), flat.astype(wide)).astype(flat.dtype))

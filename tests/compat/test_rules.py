@@ -1,0 +1,94 @@
+"""What we assume about JAX's rules and primitives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+from jax.extend.core import primitives
+
+from tests.compat.test_traces import seen_under
+from thunks import _compat
+from thunks._compat import linearity, rules
+
+X = np.ones(2)
+
+
+def jaxpr(f, *args):
+    return jax.make_jaxpr(f)(*args or [X]).jaxpr
+
+
+def test_partial_evaluation_drops_rules_on_just_the_versions_that_we_guard():
+    f = jax.custom_jvp(lambda x: 1.0 * x)
+    f.defjvp(lambda xs, dxs: (f(*xs), 5 * dxs[0]))
+    second = jax.grad(jax.grad(lambda x: lax.fori_loop(0, 1, lambda _, c: f(c) ** 2, x)))
+    assert (second(1.0) != 50) == rules.PARTIAL_EVAL_DROPS_RULES
+
+
+@pytest.mark.parametrize(
+    ("transform", "is_direct"),
+    [
+        (jax.grad, True),
+        (lambda f: jax.jit(jax.grad(f)), True),
+        (lambda f: jax.grad(jax.jit(f)), False),
+        (lambda f: lambda x: jax.linearize(f, x), False),  # whose result may run forward
+        (jax.jacfwd, False),
+    ],
+)
+def test_a_call_directly_under_vjp_is_recognized(transform, is_direct):
+    assert seen_under(transform, lambda x: rules.tangents_under_vjp([x, X])) == [is_direct, False]
+
+
+def test_a_stray_tracer_of_a_differentiation_is_recognized():
+    for transform, moves in (jax.grad, True), (jax.jacfwd, True), (jax.vmap, False):
+        assert seen_under(transform, _compat.traces.carries_tangent) is moves
+
+
+def test_loops_and_effects_are_recognized():
+    def printing(x):
+        jax.debug.print("{}", x)
+
+    assert rules.has_loop(jaxpr(jax.jit(lambda x: lax.map(jnp.sin, x))))
+    assert not rules.has_loop(jaxpr(jax.jit(jnp.sin)))
+    for ordered in False, True:
+        assert _compat.has_io(jaxpr(lambda x, o=ordered: io_callback(print, None, x, ordered=o)))
+    assert not _compat.has_io(jaxpr(printing))
+    summed = jax.make_jaxpr(lambda x: lax.psum(x, "i"), axis_env=[("i", 2)])(X)
+    assert _compat.communicates(summed, "i") and not _compat.communicates(summed, "j")
+    assert not _compat.communicates(jaxpr(printing))
+
+
+def test_the_linear_primitives_have_these_names():
+    exported = {p.name for p in [*vars(primitives).values(), *vars(lax).values()] if _is_one(p)}
+    used = jaxpr(lambda x: (jnp.unstack(jnp.stack([x, x])), jnp.tile(x, 2)))
+    found = exported | {"reshard"} | set(str(used).replace("[", " ").split())
+    assert set(linearity.LINEAR_IN) <= found
+
+
+def _is_one(x):
+    return isinstance(x, _compat.Primitive)
+
+
+@pytest.mark.parametrize(
+    ("f", "is_zero"),
+    [
+        (lambda z, x: jnp.where(x > 0, z, 0) @ x + jnp.cumsum(z)[0], True),
+        (lambda z, x: z.at[np.array([0, 1])].add(z / x), True),
+        (lambda z, x: jnp.linalg.solve(jnp.diag(x), z), True),
+        (lambda z, x: x / z, False),
+        (lambda z, x: lax.dynamic_update_slice(z, x, [0]), False),
+        (lambda z, x: z.astype(int), False),
+    ],
+)
+def test_what_a_zero_makes_zero(f, is_zero):
+    assert linearity.zero_results(jaxpr(f, X, X), [True, False]) == [is_zero]
+
+
+@pytest.mark.parametrize("call", [jax.jit, jax.checkpoint, jax.custom_jvp, jax.custom_vjp])
+def test_calls_are_recognized_by_name(call):
+    f = call(lambda x: 2 * x)
+    for method in "defjvp", "defvjp":
+        if hasattr(f, method):
+            getattr(f, method)(*[print] * (1 + (method == "defvjp")))
+    assert linearity.zero_results(jaxpr(f), [True], _compat.CALLS) == [True]
