@@ -1,4 +1,4 @@
-"""What laziness saves in gemm: eagerly, and for each subset of its arguments under jit."""
+"""What laziness saves in gemm: eagerly, and under jit for each argument and for all."""
 
 import itertools
 from collections.abc import Iterator
@@ -28,6 +28,28 @@ eager_rule = jax.custom_vjp(plain)
 eager_rule.defvjp(lambda *args: (plain(*args), args), _all_five)
 
 
+def _fwd(*args: Any) -> Any:
+    values = [x.value for x in args]
+    return plain(*values), (values, [() if x.perturbed else None for x in args])
+
+
+def _only_perturbed(saved: Any, dy: Any) -> Any:
+    (alpha, a, b, beta, c), flags = saved
+    for_alpha, for_a, for_b, for_beta, for_c = (flag is not None for flag in flags)
+    dy_bt = dy @ b.T if for_alpha or for_a else None
+    return (
+        jnp.vdot(dy_bt, a) if for_alpha else None,
+        alpha * dy_bt if for_a else None,
+        alpha * (a.T @ dy) if for_b else None,
+        jnp.vdot(dy, c) if for_beta else None,
+        beta * dy if for_c else None,
+    )
+
+
+by_hand = jax.custom_vjp(plain)
+by_hand.defvjp(_fwd, _only_perturbed, symbolic_zeros=True)
+
+
 def run(quick: bool) -> Iterator[Case | str]:
     n = 16 if quick else 1024
     alpha, a, b, beta, c = args = [
@@ -39,11 +61,11 @@ def run(quick: bool) -> Iterator[Case | str]:
     ]
     _, pullback = jax.vjp(lambda a: blas.gemm(alpha, a, b, beta, c), a)
     yield f"Residuals for `a` alone: {[jnp.shape(x) for x in jax.tree.leaves(pullback)]}"
-    baselines = {"jax.custom_vjp": eager_rule}
+    baselines = {"autodiff": plain, "eager rule": eager_rule, "perturbed": by_hand}
     yield gradient_case(
-        f"gemm, n = {n}, eager, for a", blas.gemm, baselines, args, 1.5, argnums=[1], jit=False
+        f"gemm, n = {n}, eager, for a", blas.gemm, baselines, args, 0.97, argnums=[1], jit=False
     )
-    for size in [1, 5] if quick else range(1, 6):
+    for size in [5] if quick else [1, 5]:
         for subset in itertools.combinations(range(5), size):
             name = f"gemm, n = {n}, for " + " ".join(NAMES[i] for i in subset)
             yield gradient_case(name, blas.gemm, {"plain": plain}, args, argnums=subset)

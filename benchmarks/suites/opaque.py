@@ -47,6 +47,20 @@ lazy.defvjp(forward, lambda saved, dy: cotangents(*saved, dy))
 eager.defvjp(forward, lambda saved, dy: thunks.unthunk(cotangents(*saved, dy)))
 
 
+def _fwd(*args: Any) -> Any:
+    y, saved = forward(*(x.value for x in args))
+    return y, (saved, [() if x.perturbed else None for x in args])
+
+
+def _only_perturbed(saved: Any, dy: Any) -> Any:
+    dxs = cotangents(*saved[0], dy)
+    return tuple(None if flag is None else dx() for dx, flag in zip(dxs, saved[1]))
+
+
+by_hand = jax.custom_vjp(gated)
+by_hand.defvjp(_fwd, _only_perturbed, symbolic_zeros=True)
+
+
 def run(quick: bool) -> Iterator[Case | str]:
     n = 8 if quick else 768
     _, gate, u, v, _ = args = [*(normal(n, n, seed=i) for i in range(4)), normal(n)]
@@ -55,4 +69,5 @@ def run(quick: bool) -> Iterator[Case | str]:
     yield f"The gradient for x matches its closed form to {error:.0e}."
     for wanted, argnums in {"v": [3], "x gate": [0, 1], "all five": range(5)}.items():
         name = f"Opaque kernel, n = {n}, for {wanted}"
-        yield gradient_case(name, lazy, {"jax.custom_vjp": eager}, args, None, argnums=argnums)
+        baselines = {"eager rule": eager, "perturbed": by_hand}
+        yield gradient_case(name, lazy, baselines, args, argnums=argnums)
