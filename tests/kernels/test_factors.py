@@ -50,6 +50,10 @@ def test_cholesky(dtype, rng):
     half -= half * np.eye(N, dtype=dtype) / 2
     expected = adjoint(w) @ (half + adjoint(half)) @ w / 2
     agree(cholesky.potrf_pullback, l, g, expected=expected)
+    g[1] *= np.eye(N, dtype=dtype)  # one is diagonal, and one is not for its last row alone
+    g[0] *= np.eye(N, dtype=dtype) + np.eye(N, k=1 - N, dtype=dtype)
+    for h in g, np.tril(w) + adjoint(a):
+        agree(cholesky.potri_pullback, a, h, expected=-a @ (h + adjoint(h)) / 2)
 
 
 @needs_native

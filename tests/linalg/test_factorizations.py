@@ -41,6 +41,28 @@ def test_blocked_sweeps_against_closed_forms(rng):
 
 
 @pytest.mark.slow
+def test_second_derivatives_through_the_diagonal_of_a_large_inverse(rng):
+    """The cotangent is diagonal, but its change is not."""
+    a, v = positive_definite(rng, (2, 104, 104), complex)
+    d, z = np.diag(normal(rng, 104)), sl.inv(a)
+
+    def gradient(a, weights):
+        return jax.grad(lambda a: (weights * linalg.inv_pd(a)).sum().real)(a).conj()
+
+    @jax.jit
+    def derivatives(a, d):
+        return *jax.jvp(gradient, (a, d), (v, v.conj())), *jax.vjp(gradient, a, d)[1](v.conj())
+
+    first, change, da, dd = derivatives(a, d + 0j)
+    curvature = z @ v @ z @ d @ z + z @ d @ z @ v @ z
+    assert_close(first, -z @ d @ z)
+    assert_close(change, curvature - z @ v @ z)
+    assert_close(da, curvature.conj())
+    assert_close(dd, -z @ v @ z)
+    assert_close(jax.jvp(linalg.inv_pd, (a,), (v,))[1], -z @ v @ z)
+
+
+@pytest.mark.slow
 def test_an_ill_conditioned_inverse_is_as_accurate_as_lapack(rng):
     w = np.logspace(0, -10, 600)
     a, inverse = (with_spectrum(np.random.default_rng(1), x) for x in (w, 1 / w))

@@ -11,6 +11,7 @@ from thunks._kernels.matrices import shared_axes, with_shared_as_rows
 from thunks._kernels.portable import cholesky as portable
 from thunks._kernels.portable.products import is_tiny
 from thunks._kernels.primitive import kernel
+from thunks._kernels.products import is_large, matmul, plus_adjoint, symmetric_product
 from thunks._kernels.target import target
 
 
@@ -48,6 +49,12 @@ class CholeskyFactors(NamedTuple):
 def cholesky_pullback(l: Array, dl: Array) -> Array:
     """The Hermitian cotangent of A. Only the lower triangle of `dl` is read."""
     return potrf_pullback(l, dl.conj()).conj()
+
+
+def inverse_pullback(z: Array, dz: Array) -> Array:
+    """-Zᵀ H Zᵀ, where H is the Hermitian part of `dz`. Only half of the last product is computed."""
+    half = potri_pullback if is_large(*[z.shape[-1]] * 3) else potri_pullback.portable
+    return symmetric_product(half(z.conj(), dz), z.conj())
 
 
 @kernel(2, like=lambda a: (a, a.sum(-1)))
@@ -101,3 +108,20 @@ def potrf_pullback(l: Array, gradient: Array) -> Array:
 def _(l: Array, gradient: Array) -> Any:
     results = [(l.shape[-2:], l.dtype)]
     return native.call("potrf_pullback", [l, gradient], results, overwrite={1: 0})
+
+
+@kernel(2, 2, linear_in=((0,), (1,)), like=lambda z, dz: dz)
+def potri_pullback(z: Array, dz: Array) -> Array:
+    """-Z H. Natively it takes n² steps if H is diagonal, as when a loss reads only variances."""
+    return matmul(z, plus_adjoint(dz) / -2)
+
+
+@potri_pullback.defnative
+def _(z: Array, dz: Array) -> Any:
+    if target().is_partitioned:
+        return NotImplemented
+    return native.call("potri_pullback", [z, dz], [(z.shape[-2:], z.dtype)] * 2)[0]
+
+
+potri_pullback.deftranspose(0)(lambda dw, z, dz: matmul(dw, plus_adjoint(dz).mT / -2, like=z))
+potri_pullback.deftranspose(1)(lambda dw, z, dz: plus_adjoint(matmul(z.mT, dw, like=dz)) / -2)

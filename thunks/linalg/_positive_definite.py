@@ -6,8 +6,7 @@ from collections.abc import Callable
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._kernels.cholesky import CholeskyFactors
-from thunks._kernels.products import matmul, symmetric_product
+from thunks._kernels.cholesky import CholeskyFactors, inverse_pullback
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, solve_for, square
@@ -26,11 +25,11 @@ def inverse(name: str) -> Callable[..., Array]:
     def f(a: Array, *, z: Array) -> Array:
         return z
 
-    # Ż = -Z Ȧ Z, so dA = -Zᵀ H Zᵀ with H the Hermitian part of dZ. Only half of it is computed.
+    # Ż = -Z Ȧ Z, so dA = -Zᵀ H Zᵀ with H the Hermitian part of dZ.
     @f.defrule
     def rule(a: Array, *, z: Array) -> tuple[Array, Pullback]:
         z = f(a, z=z)
-        return z, lambda dz: (symmetric_product(matmul(z.conj(), -hermitian_part(dz)), z.conj()),)
+        return z, lambda dz: (inverse_pullback(z, dz),)
 
     return f
 

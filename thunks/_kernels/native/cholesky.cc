@@ -92,5 +92,30 @@ template <class T> void potrf_pullback(Call& call) {
 }
 THUNKS_KERNEL(potrf_pullback);
 
+template <class T> bool is_diagonal(Matrix<T> a) {
+  for (int i = 0; i < a.rows; ++i)
+    if (std::count(&a(i, 0), &a(i, 0) + a.cols, T(0)) + (a(i, i) != T(0)) < a.cols) return false;
+  return true;
+}
+
+// W = -Z H, where H is the Hermitian part of G. The second result is room for H.
+template <class T> void potri_pullback(Call& call) {
+  auto z = call.operand<T>(0), g = call.operand<T>(1);
+  auto w = call.result<T>(0), h = call.result<T>(1);
+  int n = z.rows;
+  if (is_diagonal(g)) {
+    auto d = call.scratch<Real<T>>(n);
+    for (int j = 0; j < n; ++j) d[j] = -std::real(g(j, j));
+    for (int i = 0; i < n; ++i)
+      for (int j = 0; j < n; ++j) w(i, j) = z(i, j) * d[j];
+    return;
+  }
+  below_diagonal(n, [=](int i, int j) { h(i, j) = g(i, j) + conjugate(g(j, i)); });
+  for (int i = 0; i < n; ++i) h(i, i) = 2 * std::real(g(i, i));
+  fortran<T>(is_complex<T> ? "hemm" : "symm", 'L', 'U', n, n, T(-0.5), h.data, n, z.data, n, T(0),
+             w.data, n);
+}
+THUNKS_KERNEL(potri_pullback);
+
 }  // namespace
 }  // namespace thunks
