@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from thunks._flags import boolean
 from thunks._kernels.matrices import adjoint, identity_like
-from thunks._kernels.products import matmul
+from thunks._kernels.products import gram, matmul
 from thunks._kernels.pseudoinverse import Pseudoinverse
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
@@ -19,33 +19,21 @@ from thunks.linalg._common import hermitian_part, matrices, peak, solve_for
 Product = Callable[[Array], Array]
 
 
-# At fixed rank (Golub and Pereyra, 1973), with R = B - A X and dB = A⁺ᵀ dX:
-#   dA = -dB Xᵀ + conj(R) (A⁺ conj(dB))ᵀ + (A⁺ᵀ conj(X)) (dX - Aᵀ dB)ᴴ.
-# The second term vanishes at full row rank, and the third at full column rank.
-def _cotangent(
-    equation: tuple[Array, Array, Array],
-    dx: Array,
-    db: Array,
-    by: tuple[Product, Product],
-    factors: Pseudoinverse,
-    transposed: bool,
-) -> Array:
-    """dA, for the `equation` (A, X, B). `by` multiplies by A⁺ and by A⁺ᵀ."""
-    (a, x, b), (by_a, by_transpose) = equation, by
-    size = peak(factors.left).astype(a.dtype)  # so that applying A⁺ twice cannot overflow
-    down = (1 / size.real).astype(a.dtype)
-    da = (
-        matmul(-db, x.mT, like=a)
-        + matmul((b - matmul(a, x)).conj() * size, by_a(db.conj() * down).mT, like=a)
-        + matmul(by_transpose(x.conj() * down), (dx.mT - matmul(db.mT, a)).conj() * size, like=a)
-    )
+def _range(factors: Pseudoinverse) -> tuple[Array, Array]:
+    """The size of A⁺ and its reciprocal, with which applying A⁺ twice cannot overflow."""
+    size = peak(factors.left)
+    return size.astype(factors.left.dtype), (1 / size).astype(factors.left.dtype)
+
+
+def _with_cut(a: Array, da: Array, factors: Pseudoinverse, transposed: bool) -> Array:
     if factors.cut is None:
         return da
     return _across_cut(a, da.conj(), factors=factors, transposed=transposed).conj()
 
 
-# The above is the gradient G₁ for the part of A that is kept. The dropped part, E = A - A A⁺ A,
-# turns the kept singular vectors too, so the whole gradient solves G - E Gᴴ A⁺ᴴ - A⁺ᴴ Gᴴ E = G₁.
+# The rules below give the gradient G₁ for the part of A that is kept. The dropped part,
+# E = A - A A⁺ A, turns the kept singular vectors too, so the whole gradient solves
+#   G - E Gᴴ A⁺ᴴ - A⁺ᴴ Gᴴ E = G₁.
 def _cut_residual(
     g: Array, a: Array, g1: Array, *, factors: Pseudoinverse, transposed: bool
 ) -> Array:
@@ -78,6 +66,9 @@ def _solve(a: Array, b: Array, *, factors: Pseudoinverse, transposed: bool) -> A
     return factors.apply(b, transposed)
 
 
+# At fixed rank (Golub and Pereyra, 1973), with R = B - A X and dB = A⁺ᵀ dX:
+#   dA = -dB Xᵀ + conj(R) (A⁺ conj(dB))ᵀ + (A⁺ᵀ conj(X)) (dX - Aᵀ dB)ᴴ.
+# The second term vanishes at full row rank, and the third at full column rank.
 @_solve.defrule
 def _solve_rule(
     a: Array, b: Array, *, factors: Pseudoinverse, transposed: bool
@@ -85,26 +76,43 @@ def _solve_rule(
     x = _solve(a, b, factors=factors, transposed=transposed)
 
     def pullback(dx: Array) -> tuple[Thunk[Array], ...]:
-        by = _products(a, factors, transposed)
-        db = CachedThunk(lambda: by[1](dx))
-        return Thunk(lambda: _cotangent((a, x, b), dx, db(), by, factors, transposed)), db
+        by_a, by_transpose = _products(a, factors, transposed)
+        db = CachedThunk(lambda: by_transpose(dx))
+
+        @Thunk
+        def da() -> Array:
+            up, down = _range(factors)
+            r, dr = b - matmul(a, x), dx.mT - matmul(db().mT, a)
+            terms = (
+                matmul(-db(), x.mT, like=a)
+                + matmul(r.conj() * up, by_a(db().conj() * down).mT, like=a)
+                + matmul(by_transpose(x.conj() * down), dr.conj() * up, like=a)
+            )
+            return _with_cut(a, terms, factors, transposed)
+
+        return da, db
 
     return x, pullback
 
 
 @custom_vjp(name="pinv")
 def _pinv(a: Array, *, factors: Pseudoinverse) -> Array:
-    """Of a wide matrix, for which B = I is the smaller identity. The factors are those of Aᵀ."""
-    return factors.q.embed(adjoint(factors.left)).conj()
+    """Of a tall matrix."""
+    return adjoint(factors.q.embed(adjoint(factors.left)))
 
 
+# The same for B = I, with the products grouped into small squares. With C = dX Xᵀ,
+#   dA = Xᵀ (Cᴴ conj(I - X A) - C) + (dX - C Aᵀ)ᴴ conj(X Xᴴ).
 @_pinv.defrule
 def _pinv_rule(a: Array, *, factors: Pseudoinverse) -> tuple[Array, Pullback]:
     x = _pinv(a, factors=factors)
 
     def pullback(dx: Array) -> tuple[Array]:
-        by = functools.partial(matmul, x), functools.partial(matmul, x.mT)
-        return (_cotangent((a, x, identity_like(x)), dx, by[1](dx), by, factors, True),)
+        (up, down), c = _range(factors), matmul(dx, x.mT)
+        within = matmul(adjoint(c), identity_like(c) - matmul(x, a).conj()) - c
+        outside, square = (dx - matmul(c, a.mT)) * up, gram(x * down) * up
+        da = matmul(x.mT, within) + matmul(outside.mT, square).conj()
+        return (_with_cut(a, da, factors, False),)
 
     return x, pullback
 
@@ -170,8 +178,8 @@ def pinv(
     matrix = hermitian_part(matrix) if is_hermitian else matrix
     (m, n), eps = matrix.shape[-2:], jnp.finfo(matrix.dtype).eps
     cutoff = jnp.asarray(10 * max(m, n) * eps if given is None else given, eps.dtype)
-    wide = matrix.mT if m > n else matrix
+    tall = matrix.mT if m < n else matrix
     # The extra eps drops a value that is exactly at the cutoff, as JAX does.
-    factors = _factorize("pinv: rtol", wide.mT, cutoff * (1 + eps), given is not None)
-    x = _pinv(wide, factors=factors)
-    return x.mT if m > n else x
+    factors = _factorize("pinv: rtol", tall, cutoff * (1 + eps), given is not None)
+    x = _pinv(tall, factors=factors)
+    return x.mT if m < n else x
