@@ -82,7 +82,7 @@ def _rule(a: Array, *, value: Factors, basis: Factors, errors: Array) -> tuple[F
             if rest.size:  # the extra columns turn just enough to stay orthogonal to U
                 gu -= matmul(rest, matmul(du[..., n:].mT, u))
             j = matmul(adjoint(u), gu)
-            outside = gu - matmul(u, j) if m > n else outside
+            outside = gu - matmul(u, j) if m > n else gu[..., :0, :]
         if dvh is not None:
             k = matmul(vh, dvh.mT)
         x, y, z = _solve((j, k, outside), a, u, s, adjoint(vh), held=(basis[1], errors))
