@@ -42,6 +42,7 @@ class Pseudoinverse(NamedTuple):
     left: Array
     q: QRFactors | _Columns
     cut: _Cut | None
+    rank: Array  # of shape (..., 1, 1)
 
     @staticmethod
     def of(a: Array, rcond: Array, *, with_cut: bool) -> "Pseudoinverse":
@@ -50,9 +51,9 @@ class Pseudoinverse(NamedTuple):
         R⁻¹ serves when it proves that there is none; else R's SVD. Only `across_cut` needs the cut.
         """
         if a.shape[-1] in range(LARGEST_SVD + 1):
-            left, cut = _by_svd(a, rcond)
+            left, cut, rank = _by_svd(a, rcond)
             reduced = cut._replace(u=identity_like(left) + jnp.zeros_like(left))
-            return Pseudoinverse(left, _Columns(adjoint(cut.u)), reduced if with_cut else None)
+            return Pseudoinverse(left, _Columns(adjoint(cut.u)), reduced if with_cut else None, rank)
         q = QRFactors.of(a)
         r = q.r
         r_inverse = solve_triangular(r, identity_like(r), lower=False)
@@ -61,13 +62,14 @@ class Pseudoinverse(NamedTuple):
             jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) for x in (r / scale, r_inverse * scale)
         )
 
-        def by_svd() -> tuple[Array, _Cut | None]:
-            left, cut = _by_svd(r, rcond)
-            return matmul(left, adjoint(cut.u)), cut if with_cut else None
+        def by_svd() -> tuple[Array, _Cut | None, Array]:
+            left, cut, rank = _by_svd(r, rcond)
+            return matmul(left, adjoint(cut.u)), cut if with_cut else None, rank
 
         no_cut = jax.tree.map(jnp.zeros_like, _Cut(r, r, r)) if with_cut else None
-        left, held = repair((r_inverse, no_cut), ~(size * inverse_size * rcond < 1), by_svd)
-        return Pseudoinverse(left, q, held)
+        full = r_inverse, no_cut, jnp.full_like(size, r.shape[-1], "int32")
+        left, held, rank = repair(full, ~(size * inverse_size * rcond < 1), by_svd)
+        return Pseudoinverse(left, q, held, rank)
 
     def apply(self, b: Array, transposed: bool) -> Array:
         """A⁺ b, or (A⁺)ᵀ b."""
@@ -93,11 +95,12 @@ class Pseudoinverse(NamedTuple):
         return repair(g, (ratios != 0).any((-2, -1), keepdims=True), solve)
 
 
-def _by_svd(a: Array, rcond: Array) -> tuple[Array, _Cut]:
-    """V S⁺, and the cut."""
+def _by_svd(a: Array, rcond: Array) -> tuple[Array, _Cut, Array]:
+    """V S⁺, the cut and the rank."""
     u, s, vh = svd(a)
     is_kept = ((s > 0) & (s >= rcond[..., 0] * s[..., :1])) | jnp.isnan(s)
     kept = jnp.where(is_kept, s, jnp.inf)[..., None, :]
     ratios = jnp.where(is_kept, 0, s)[..., None] / kept
     left = adjoint(vh) * (1 / kept).astype(a.dtype)
-    return left, _Cut(u, (ratios + ratios.mT).astype(a.dtype), vh)
+    rank = is_kept.sum(-1, dtype="int32")[..., None, None]
+    return left, _Cut(u, (ratios + ratios.mT).astype(a.dtype), vh), rank

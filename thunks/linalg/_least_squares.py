@@ -25,6 +25,14 @@ def _range(factors: Pseudoinverse) -> tuple[Array, Array]:
     return size.astype(factors.left.dtype), (1 / size).astype(factors.left.dtype)
 
 
+def _outside(x: Array, factors: Pseudoinverse) -> Array:
+    """Columns that are orthogonal to the range of A or Aᵀ, and so zero if that is everything.
+
+    The rounding error in their place would grow by the condition number with each derivative.
+    """
+    return jnp.where(factors.rank == x.shape[-2], 0, x)
+
+
 def _with_cut(a: Array, da: Array, factors: Pseudoinverse, transposed: bool) -> Array:
     if factors.cut is None:
         return da
@@ -82,11 +90,11 @@ def _solve_rule(
         @Thunk
         def da() -> Array:
             up, down = _range(factors)
-            r, dr = b - matmul(a, x), dx.mT - matmul(db().mT, a)
+            r, dr = _outside(b - matmul(a, x), factors), _outside(dx - matmul(a.mT, db()), factors)
             terms = (
                 matmul(-db(), x.mT, like=a)
                 + matmul(r.conj() * up, by_a(db().conj() * down).mT, like=a)
-                + matmul(by_transpose(x.conj() * down), dr.conj() * up, like=a)
+                + matmul(by_transpose(x.conj() * down), adjoint(dr) * up, like=a)
             )
             return _with_cut(a, terms, factors, transposed)
 
@@ -109,9 +117,10 @@ def _pinv_rule(a: Array, *, factors: Pseudoinverse) -> tuple[Array, Pullback]:
 
     def pullback(dx: Array) -> tuple[Array]:
         (up, down), c = _range(factors), matmul(dx, x.mT)
-        within = matmul(adjoint(c), identity_like(c) - matmul(x, a).conj()) - c
-        outside, square = (dx - matmul(c, a.mT)) * up, gram(x * down) * up
-        da = matmul(x.mT, within) + matmul(outside.mT, square).conj()
+        null = _outside(identity_like(c) - matmul(x, a), factors)
+        r = _outside((dx - matmul(c, a.mT)).mT, factors)
+        da = matmul(x.mT, matmul(c.mT, null).conj() - c)
+        da += matmul(r * up, gram(x * down) * up).conj()
         return (_with_cut(a, da, factors, False),)
 
     return x, pullback
@@ -131,10 +140,13 @@ def _factorize(name: str, tall: Array, cutoff: ArrayLike, is_given: bool) -> Pse
 
 @op
 def least_squares(a: ArrayLike, b: ArrayLike, *, rcond: ArrayLike | None = None) -> Array:
-    """The `x` of least norm that minimizes `|a @ x - b|`. A `b` with one axis is a vector.
+    """The `x` of least norm that minimizes `|a @ x - b|`.
 
-    Singular values under `rcond` times the largest count as zero (by default, `rcond` is
-    max(m, n) * eps), and derivatives keep the same number of singular values.
+    Args:
+        a: Matrices of shape (..., m, n).
+        b: A vector of shape (m,), or matrices of shape (..., m, k).
+        rcond: Singular values under `rcond` times the largest count as zero, and derivatives keep
+            the same number of them. By default it is max(m, n) * eps.
 
     >>> print(thunks.linalg.least_squares(jnp.eye(3, 2), jnp.array([1.0, 2.0, 3.0])))
     [1. 2.]
