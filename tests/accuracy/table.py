@@ -13,24 +13,34 @@ import scipy.linalg as sl
 from thunks import blas, linalg
 
 
-def _library(xp, matrices, **more):
-    """A name that JAX lacks is missing here too."""
+def _missing(*args):
+    raise NotImplementedError
+
+
+def _library(xp, matrices, general, slogdet):
     equations = "sylvester continuous_lyapunov discrete_lyapunov continuous_are discrete_are"
-    names = ["expm", "sqrtm", "logm", "solve_triangular", *(f"solve_{e}" for e in equations.split())]
+    names = ["expm", "sqrtm", "logm", "eigh", *(f"solve_{e}" for e in equations.split())]
     return SimpleNamespace(
         **{name: getattr(xp, name) for name in ["exp", "log", "sin", "sqrt", "real", "imag"]},
-        **{name: getattr(matrices, name) for name in names if hasattr(matrices, name)},
+        **{name: getattr(matrices, name, _missing) for name in names},
+        **{name: getattr(general, name) for name in ["norm", "inv", "solve", "det", "pinv", "eig"]},
+        solve_triangular=matrices.solve_triangular,
         cholesky=lambda a: matrices.cholesky(a, lower=True),
         cho_solve=lambda l, b: matrices.cho_solve((l, True), b),
         svd=lambda a: matrices.svd(a, full_matrices=False),
-        eigh=matrices.eigh,
-        slogdet=xp.linalg.slogdet,
-        **{name: getattr(more["general"], name) for name in "norm inv solve det pinv eig".split()},
-        lstsq=lambda a, b: more["general"].lstsq(a, b)[0],
+        lstsq=lambda a, b: general.lstsq(a, b)[0],
+        slogdet=slogdet,
     )
 
 
-JAX, SCIPY = _library(jnp, jsl, general=jnp.linalg), _library(np, sl, general=sl)
+def _slogdet(a):
+    """SciPy has none, and NumPy's computes in double precision whatever it is given."""
+    packed, pivots = sl.lu_factor(a)
+    d = np.where(pivots == np.arange(len(a)), packed.diagonal(), -packed.diagonal())
+    return (d / abs(d)).prod(), np.log(abs(d)).sum()
+
+
+JAX, SCIPY = _library(jnp, jsl, jnp.linalg, jnp.linalg.slogdet), _library(np, sl, sl, _slogdet)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,8 +121,8 @@ def power_sums(w):
 
 def eigensystem(w, v):
     """The same for vectors of any phase and length."""
-    v = v / abs(v).sum(0)
-    return *power_sums(w), (v * (w / abs(w).sum())) @ H(v)
+    v = v / abs(v).sum(0)[None]
+    return *power_sums(w), (v * (w / abs(w).sum())[None]) @ H(v)
 
 
 def polar(la, a):
@@ -220,11 +230,11 @@ LINALG = {
     "solve_sylvester": Row("A A nn", same("solve_sylvester"), sizes=(8,)),
     "solve_continuous_lyapunov": Row("A nn", same("solve_continuous_lyapunov"), sizes=(8,)),
     "solve_discrete_lyapunov": Row("nn nn", same("solve_discrete_lyapunov"), sizes=(8,)),
-    "solve_continuous_are": Row("nn nk P K", same("solve_continuous_are"), **BOUNDED),
+    "solve_continuous_are": Row("nn nk P K", same("solve_continuous_are"), without=("huge", "tiny")),
     "solve_discrete_are": Row("nn nk P K", same("solve_discrete_are"), **BOUNDED),
 }
 # fmt: on
-ROWS = BLAS | {name: row for name, row in LINALG.items() if hasattr(linalg, name)}
+ROWS = BLAS | LINALG
 
 
 def ours(name):

@@ -45,12 +45,21 @@ def errors(results, truths):
     return np.max([[*map(error, ys, true)] for ys, true in zip(results, truths, strict=True)], 0)
 
 
+def in_own_precision(fn, args):
+    """SciPy solves some equations in double precision. Single would round the input once more."""
+    ys, eps = outputs(fn(*args)), np.finfo(args[-1].dtype).eps
+    if all(np.finfo(y.dtype).eps == eps for y in ys):
+        return ys
+    signs = (np.sign(np.sin(1e4 * abs(x))) for x in args)  # which keep a matrix Hermitian
+    return outputs(fn(*(x + np.float64(eps) * s * x for x, s in zip(args, signs))))
+
+
 def rival_errors(fn, samples, truths):
     """Infinite if the rival lacks the function or its derivative, or refuses the input."""
-    refusals = AttributeError, NotImplementedError, ValueError, np.linalg.LinAlgError
-    with contextlib.suppress(*refusals), warnings.catch_warnings():
+    refusals = NotImplementedError, np.linalg.LinAlgError
+    with contextlib.suppress(*refusals), warnings.catch_warnings(), jax.numpy_rank_promotion("allow"):
         warnings.simplefilter("ignore")
-        return errors([outputs(fn(*args)) for args in samples], truths)
+        return errors([in_own_precision(fn, args) for args in samples], truths)
     return np.full(len(truths[0]), np.inf)
 
 

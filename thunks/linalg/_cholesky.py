@@ -37,9 +37,12 @@ def _factor(name: str) -> Callable[..., Array]:
 
 @op
 def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
-    """The lower factor `l` of a positive definite `a = l @ l^H`, or `l^H` if `upper`.
+    """The lower factor `l` of a positive definite `a = l @ l^H`.
 
-    Without `symmetrize_input`, only the lower triangle is read.
+    Args:
+        a: Matrices of shape (..., n, n). One that is not positive definite gives NaN.
+        upper: Whether to return `l^H`.
+        symmetrize_input: Whether to read `(a + a^H) / 2`, rather than only the lower triangle.
 
     >>> print(thunks.linalg.cholesky(jnp.array([[4.0, 2.0], [2.0, 2.0]]))[1])
     [1. 1.]

@@ -128,6 +128,9 @@ def _near_diagonal(d: Array, b: Array) -> Array:
 def det(a: ArrayLike) -> Array:
     """The determinant of `a`. Its first three derivatives are right at any rank.
 
+    Args:
+        a: Matrices of shape (..., n, n).
+
     >>> print(jax.grad(thunks.linalg.det)(jnp.diag(jnp.array([0.0, 2.0, 3.0, 4.0])))[0, 0])
     24.0
     """

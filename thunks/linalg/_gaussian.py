@@ -104,8 +104,13 @@ def gaussian_operands(name: str, x: ArrayLike, mean: ArrayLike, cov: ArrayLike) 
 def gaussian_logpdf(x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> Array:
     """The log-density at `x` of the normal distribution with this `mean` and covariance `cov`.
 
-    `x` and `mean` broadcast against each other, and `mean` may be a scalar. If any argument is
-    complex, the distribution is the circularly symmetric complex normal.
+    If any argument is complex, the distribution is the circularly symmetric complex normal.
+
+    Args:
+        x: Points of shape (..., n).
+        mean: A scalar, or an array that broadcasts against `x`.
+        cov: Matrices of shape (..., n, n), read as `(cov + cov^H) / 2`. One that is not positive
+            definite gives NaN.
 
     >>> print(jax.grad(thunks.linalg.gaussian_logpdf)(jnp.array([1.0, 2.0]), 0.0, 4 * jnp.eye(2)))
     [-0.25 -0.5 ]

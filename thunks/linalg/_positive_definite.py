@@ -54,7 +54,12 @@ def log_determinant(name: str) -> Callable[..., Array]:
 
 @op
 def solve_pd(a: ArrayLike, b: ArrayLike) -> Array:
-    """Solves `a @ x = b` for positive definite `a`. A `b` with one axis is a vector.
+    """Solves `a @ x = b` for positive definite `a`.
+
+    Args:
+        a: Matrices of shape (..., n, n), read as `(a + a^H) / 2`. One that is not positive
+            definite gives NaN.
+        b: A vector of shape (n,), or matrices of shape (..., n, k).
 
     >>> print(thunks.linalg.solve_pd(4 * jnp.eye(2), jnp.array([4.0, 8.0])))
     [1. 2.]
@@ -68,7 +73,11 @@ def solve_pd(a: ArrayLike, b: ArrayLike) -> Array:
 
 @op
 def logdet_pd(a: ArrayLike) -> Array:
-    """The logarithm of the determinant of a positive definite matrix `a`.
+    """The logarithm of the determinant of a positive definite matrix.
+
+    Args:
+        a: Matrices of shape (..., n, n), read as `(a + a^H) / 2`. One that is not positive
+            definite gives NaN.
 
     >>> print(jax.grad(thunks.linalg.logdet_pd)(jnp.array([[4.0]])))
     [[0.25]]
@@ -79,7 +88,11 @@ def logdet_pd(a: ArrayLike) -> Array:
 
 @op
 def inv_pd(a: ArrayLike) -> Array:
-    """The inverse of a positive definite matrix `a`.
+    """The inverse of a positive definite matrix.
+
+    Args:
+        a: Matrices of shape (..., n, n), read as `(a + a^H) / 2`. One that is not positive
+            definite gives NaN.
 
     >>> print(thunks.linalg.inv_pd(jnp.array([[4.0]])))
     [[0.25]]

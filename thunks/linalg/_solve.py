@@ -15,8 +15,6 @@ from thunks._rules import custom_vjp
 from thunks.linalg._common import solve_for, square
 from thunks.linalg._factorization import solver
 
-LU = LUFactors
-
 
 class SlogdetResult(NamedTuple):
     sign: Array
@@ -70,7 +68,11 @@ def log_determinant(name: str) -> Callable[..., SlogdetResult]:
 
 @op
 def solve(a: ArrayLike, b: ArrayLike) -> Array:
-    """Solves `a @ x = b`. A `b` with one axis is a vector.
+    """Solves `a @ x = b`, by LU factors with partial pivoting.
+
+    Args:
+        a: Matrices of shape (..., n, n).
+        b: A vector of shape (n,), or matrices of shape (..., n, k).
 
     >>> print(thunks.linalg.solve(jnp.array([[0.0, 2.0], [1.0, 0.0]]), jnp.array([4.0, 3.0])))
     [3. 2.]
@@ -86,6 +88,9 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
 def inv(a: ArrayLike) -> Array:
     """The inverse of `a`. That of a matrix with a zero pivot is not finite.
 
+    Args:
+        a: Matrices of shape (..., n, n).
+
     >>> print(thunks.linalg.inv(jnp.array([[1.0, 1.0], [1.0, 2.0]]))[0])
     [ 2. -1.]
     """
@@ -97,7 +102,9 @@ def inv(a: ArrayLike) -> Array:
 def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
     """The named pair `(sign, logabsdet)`, with `det(a) = sign * exp(logabsdet)`.
 
-    A singular `a` gives `(0, -inf)`. `method` may be "lu" or "qr", as in JAX, and changes nothing.
+    Args:
+        a: Matrices of shape (..., n, n). A singular one gives `(0, -inf)`.
+        method: None, "lu" or "qr", as in JAX. It changes nothing.
 
     >>> print(*thunks.linalg.slogdet(jnp.array([[0.0, 1.0], [1.0, 0.0]])))
     -1.0 0.0

@@ -12,24 +12,34 @@ import numpy as np
 class RuleError(AssertionError):
     """A derivative rule failed a check.
 
-    >>> issubclass(thunks.testing.RuleError, AssertionError)
-    True
+    >>> square = thunks.scalar_rule(jnp.square, lambda y, x: -2 * x)
+    >>> try:
+    ...     thunks.testing.check_rule(square, 3.0)
+    ... except thunks.testing.RuleError as error:
+    ...     print(str(error).splitlines()[0])
+    square: the cotangent of `x` is wrong in reverse mode.
     """
 
 
 class InconclusiveError(RuleError):
     """`check_rule` cannot tell whether a rule is right, since a zero derivative would pass too.
 
-    >>> issubclass(thunks.testing.InconclusiveError, thunks.testing.RuleError)
-    True
+    >>> try:
+    ...     thunks.testing.check_rule(lambda x: 1e20 + jnp.sin(x), 1.0)
+    ... except thunks.testing.InconclusiveError:
+    ...     print("The change is lost in the value's rounding.")
+    The change is lost in the value's rounding.
     """
 
 
 class CheckWarning(UserWarning):
     """`check_rule` found no fault, but one of its checks could not run or could not see enough.
 
-    >>> issubclass(thunks.testing.CheckWarning, UserWarning)
-    True
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True) as said:
+    ...     thunks.testing.check_rule(lambda x: x**2 if x > 0 else -x, 1.0)  # which jit refuses
+    >>> said[0].category.__name__
+    'CheckWarning'
     """
 
 
