@@ -1,8 +1,10 @@
 """`with_rules` as a function transform, and the rules that a caller passes."""
 
+import pickle
 from functools import partial
 from typing import NamedTuple
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,10 +123,22 @@ def test_a_function_that_needs_values_runs_unchanged():
     def f(x):
         return x if jnp.sum(x) > 0 else -x
 
-    with pytest.warns(UserWarning, match="f needs the value of an array"):
+    with pytest.warns(UserWarning, match="f cannot be traced"):
         assert jax.grad(with_rules(f))(-2.0) == -1
     with pytest.raises(jax.errors.ConcretizationTypeError, match="Wrap only the part"):
         sine_as_cosine(f)(-2.0)
+
+
+def test_a_slice_by_a_computed_bound_runs_unchanged_and_a_mistake_still_raises():
+    with pytest.warns(UserWarning, match="It ran unchanged"):
+        assert_close(with_rules(lambda k: jnp.asarray(x)[: k + 1])(jnp.asarray(1)), x[:2])
+    with pytest.raises(KeyError, match="typo"):
+        with_rules(lambda tree: tree["typo"])({})
+
+
+def test_it_can_be_sent_to_another_process():
+    f = pickle.loads(cloudpickle.dumps(with_rules(lambda a: jnp.linalg.inv(a))))
+    assert decisions(f, np.eye(32))[0] == ["inv"]
 
 
 def test_another_rule_is_kept():
@@ -194,6 +208,18 @@ def test_a_given_rule_comes_before_the_shipped_ones():
 @partial(jax.jit, static_argnames="n")
 def power(x, n=2):
     return x**n
+
+
+def test_a_function_is_found_inside_a_jit_that_takes_its_name():
+    for wrapper in jax.jit(power), jax.jit(jax.vmap(power)):
+        assert decisions(with_rules(wrapper, {power: jnp.negative}), x) == (["power"], {})
+    assert decisions(with_rules(jax.jit(jnp.linalg.inv)), np.eye(32)) == (["inv"], {})
+
+
+def test_no_pattern_sees_through_a_given_rule():
+    a = np.eye(32) + 1
+    f = with_rules(jnp.linalg.cholesky, {lax.linalg.cholesky_p: lambda a: a})
+    assert_close(jax.jit(f)(a), np.tril(a))
 
 
 @pytest.mark.parametrize(

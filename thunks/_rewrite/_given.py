@@ -13,7 +13,7 @@ import jax
 from thunks._compat import Primitive, rewriting
 from thunks._compat.rewriting import Equation
 from thunks._functions import accepted, name_of, signature_of
-from thunks._rewrite._matching import Function, equation_of, match
+from thunks._rewrite._matching import Function, equation_of, is_wrapper, match
 from thunks._rewrite._rule import Producers, Rule, Verdict
 
 _GIVEN = "by the rule that was passed"
@@ -72,6 +72,8 @@ def _find(eqn: Equation, key: Function, replacement: Function) -> Function | str
     function, flat_replacement = (_of_leaves(f, key, paths) for f in (key, replacement))
     if found := match(eqn, [(function, flat_replacement)]):
         return found
+    if is_wrapper(eqn):
+        return ""
 
     # Closures, partials and lambdas may share a line of source with other functions.
     inner = inspect.unwrap(key)

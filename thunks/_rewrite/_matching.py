@@ -36,9 +36,17 @@ def match(
     for nest in itertools.islice(possible, _MOST_TRIES):
         for function, replacement in pairs:
             twin = equation_of(_mapped(function, nest), avals)
-            if twin and rewriting.same(rewriting.programs(twin), rewriting.programs(eqn)):
+            is_alike = twin and twin.primitive is eqn.primitive
+            if is_alike and rewriting.same(rewriting.programs(twin), rewriting.programs(eqn)):
                 return _mapped(replacement, nest)
     return None
+
+
+def is_wrapper(eqn: Equation) -> bool:
+    """Whether it has its name from a function that it calls, as `jit(vmap(f))` does."""
+    body = rewriting.opened(rewriting.programs(eqn)[0])[0]
+    inner = filter(None, map(rewriting.callee, body.eqns))
+    return rewriting.source(body) in map(rewriting.source, inner)
 
 
 def equation_of(function: Function, avals: Sequence[Aval]) -> Equation | None:

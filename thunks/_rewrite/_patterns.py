@@ -46,7 +46,37 @@ def _doubled(atom: Any, producers: Producers) -> Any | None:
     if not (half := _producer(atom, producers, lax.div_p)):
         return None
     x, two = half.invars
-    return x if isinstance(two, Literal) and not two.aval.ndim and two.val == 2 else None
+    return x if _is_number(two, 2) else None
+
+
+def _is_number(atom: Any, value: int) -> bool:
+    return isinstance(atom, Literal) and not jnp.ndim(atom.val) and atom.val == value
+
+
+def _is_index(atom: Any, producers: Producers, axis: int) -> bool:
+    if (plus := _producer(atom, producers, lax.add_p)) and _is_number(plus.invars[1], 0):
+        atom = plus.invars[0]
+    iota = _producer(atom, producers, lax.iota_p)
+    return iota is not None and (atom.aval.ndim, iota.params["dimension"]) == (2, axis)
+
+
+def masked_factor(eqn: Equation, producers: Producers) -> Equation | None:
+    """For a `select_n` that is `tril(cholesky(a))`, the factorization."""
+    if len(eqn.invars) != 3 or not (
+        factor := _producer(eqn.invars[2], producers, lax.linalg.cholesky_p)
+    ):
+        return None
+    mask, rest = eqn.invars[:2]
+    while spread := _producer(mask, producers, lax.broadcast_in_dim_p):
+        n = mask.aval.ndim
+        if tuple(spread.params["broadcast_dimensions"][-2:]) != (n - 2, n - 1):
+            return None
+        mask = spread.invars[0]
+    while spread := _producer(rest, producers, lax.broadcast_in_dim_p):
+        rest = spread.invars[0]
+    below = _producer(mask, producers, lax.ge_p)
+    is_lower = below and all(_is_index(v, producers, i) for i, v in enumerate(below.invars))
+    return factor if is_lower and _is_number(rest, 0) else None
 
 
 def unsymmetrized(atom: Any, producers: Producers) -> Any | None:

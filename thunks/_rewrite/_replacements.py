@@ -1,13 +1,20 @@
 """Our ops, with the arguments, results and conventions of what they replace."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import jax.scipy.linalg as jsl
 from jax import Array, lax
 
 from thunks import blas, linalg
+from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.products import HIGHEST
+from thunks._kernels.matrices import identity_like
+from thunks._kernels.products import HIGHEST, matmul
+from thunks._op import Pullback
+from thunks._rules import custom_vjp, implicit
 
 solve, inv, det, slogdet, pinv = linalg.solve, linalg.inv, linalg.det, linalg.slogdet, linalg.pinv
 polar = linalg.polar
@@ -15,6 +22,17 @@ polar = linalg.polar
 
 def cholesky(a: Array, *, symmetrize: bool) -> Array:
     return linalg.cholesky(a, symmetrize_input=symmetrize)
+
+
+@custom_vjp
+def diagonal(a: Array) -> Array:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+# JAX scatters into a matrix of zeros, which XLA cannot fuse with the sum that follows.
+@diagonal.defrule
+def _diagonal_rule(a: Array) -> tuple[Array, Pullback]:
+    return diagonal(a), lambda dy: (jnp.where(identity_like(a) != 0, dy[..., None], 0),)
 
 
 def triangular_solve(
@@ -81,9 +99,39 @@ def expm(a: Array) -> Array:
     return jnp.where(norm >= theta * 2**17, jnp.nan, y)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
+def _qdwh(a: Array, side: str) -> tuple[Array, Array]:
+    return jsl.polar(a, side)
+
+
+@_qdwh.defjvp
+def _qdwh_jvp(side: str, primals: Any, tangents: Any) -> Any:
+    return _qdwh(primals[0], side), jax.jvp(lambda a: polar(a, side), primals, tangents)[1]
+
+
+def polar_by_qdwh(a: Array, side: str) -> tuple[Array, Array]:
+    """The value stays JAX's, whose factor of a singular matrix is not unitary."""
+    return _qdwh(a, side)
+
+
+def _by_sylvester(_: object, b: Array, *, root: Array, transpose: bool) -> Array:
+    x = root.mT if transpose else root
+    return linalg.solve_sylvester(x, x, b)
+
+
+_root = implicit(
+    lambda a, *, root: root, lambda x, a: matmul(x, x) - a, linear_solve=_by_sylvester, name="sqrtm"
+)
+
+
 def sqrtm(a: Array) -> Array:
-    """JAX's is always complex."""
-    return linalg.sqrtm(a.astype(jnp.complex128 if a.real.dtype.itemsize == 8 else jnp.complex64))
+    """Rounding picks the branch at a negative eigenvalue, so only a real root can be ours."""
+    fixed = lax.stop_gradient(a)
+    if jnp.iscomplexobj(a):
+        return _root(a, root=jsl.sqrtm(fixed))
+    root = linalg.sqrtm(fixed).astype(jax.eval_shape(jsl.sqrtm, a).dtype)
+    root = repair(root, ~jnp.isfinite(root).all(), lambda: jsl.sqrtm(fixed))
+    return _root(a.astype(root.dtype), root=root)
 
 
 def solve_sylvester(a: Array, b: Array, c: Array, tol: Any = 1e-8, *, method: str = "") -> Array:

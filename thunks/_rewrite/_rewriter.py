@@ -14,7 +14,8 @@ import jax
 from thunks._compat import Jaxpr, eval_jaxpr, rewriting, vary_as, with_spec
 from thunks._compat.rewriting import Equation, Program
 from thunks._linear._record import Replacement
-from thunks._rewrite._rule import Producers, Rule, Verdict
+from thunks._registry import register
+from thunks._rewrite._rule import Rule, Verdict
 
 Log = list[Replacement]
 
@@ -33,6 +34,10 @@ class Rewriter:
         self._plans: weakref.WeakKeyDictionary[Jaxpr, Plan] = weakref.WeakKeyDictionary()
         self._retraced: weakref.WeakKeyDictionary[Program, tuple[Program | None, Log]]
         self._retraced = weakref.WeakKeyDictionary()
+        register(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rewriter, (self._given, self._shipped)
 
     def clear_cache(self) -> None:
         self._plans.clear()
@@ -45,7 +50,7 @@ class Rewriter:
     def _plan(self, jaxpr: Jaxpr) -> Plan:
         if (known := self._plans.get(jaxpr)) is not None:
             return known
-        producers: Producers = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
+        producers: dict[Any, Equation] = {}
         steps: dict[int, Verdict | None] = {}
         left: Log = []
         has_given = False
@@ -56,6 +61,8 @@ class Rewriter:
             holds_given = enters and any(plan.has_given for plan in inner)
             has_given |= holds_given or given is not None
             verdict = given or (None if holds_given else self._shipped(eqn, producers))
+            if given is None:  # no pattern may see through the caller's rule
+                producers |= dict.fromkeys(eqn.outvars, eqn)
 
             if verdict and not verdict.find:
                 left.append(Replacement(verdict.name, False, verdict.reason))
@@ -84,13 +91,11 @@ class Rewriter:
     ) -> Sequence[Any]:
         if verdict and verdict.find:
             found = verdict.find()
-            log.append(
-                Replacement(
-                    verdict.name, callable(found), verdict.reason if callable(found) else found
-                )
-            )
             if callable(found):
+                log.append(Replacement(verdict.name, True, verdict.reason))
                 return _replace(eqn, verdict.name, found, operands, is_nested)
+            if found:
+                log.append(Replacement(verdict.name, False, found))
 
         def rewrite(program: Program) -> Program:
             if eqn.primitive.name == rewriting.RETRACES:

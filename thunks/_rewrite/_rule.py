@@ -12,7 +12,7 @@ class Verdict(NamedTuple):
     """Without `find`, the equation stays, for the `reason` given.
 
     `find()` runs in the equation's context. It returns the replacement, a function of `operands`,
-    or the reason why there is none after all.
+    or the reason why there is none after all, which is empty if it is not worth a report.
     """
 
     name: str

@@ -16,8 +16,8 @@ from thunks._compat.rewriting import Equation
 from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
-from thunks._rewrite._matching import Function, match
-from thunks._rewrite._patterns import gram_factor, unsymmetrized
+from thunks._rewrite._matching import Function, is_wrapper, match
+from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
 from thunks._rewrite._rule import Producers, Verdict
 
 SMALLEST = 32  # below it a call takes microseconds, and tracing a rule costs more than it saves
@@ -47,13 +47,16 @@ _FUNCTIONS: dict[str, tuple[Gain, list[Any]]] = {
     "inv": (_RULE, [(jnp.linalg.inv, ours.inv)]),
     "det": (_RULE, [(jnp.linalg.det, ours.det)]),
     "slogdet": (_RULE, [(jnp.linalg.slogdet, ours.slogdet)]),
-    "eigvalsh": (_RULE, [(jnp.linalg.eigvalsh, ours.eigvalsh)]),
+    "eigvalsh": (
+        _RULE,
+        [(functools.partial(jnp.linalg.eigvalsh, UPLO=half), ours.eigvalsh) for half in "LU"],
+    ),
     "_lstsq": (_TIES, [(jnp.linalg.lstsq, ours.lstsq)]),
-    "_pinv": (_RULE, [(jnp.linalg.pinv, ours.pinv)]),
+    "_pinv": (_RULE, _each(jnp.linalg.pinv, ours.pinv, hermitian=[False, True])),
     "expm": (_RULE, [(jsl.expm, ours.expm)]),
     "polar": (
         _MISSING,
-        _each(jsl.polar, ours.polar, side=["right", "left"])
+        _each(jsl.polar, ours.polar_by_qdwh, side=["right", "left"])
         + _each(functools.partial(jsl.polar, method="svd"), ours.polar, side=["right", "left"]),
     ),
     "_sqrtm": (_MISSING, [(jsl.sqrtm, ours.sqrtm)]),
@@ -66,6 +69,7 @@ _FUNCTIONS: dict[str, tuple[Gain, list[Any]]] = {
     ),
 }
 
+_UNMATCHED = "it has options that no replacement has, or is transformed"
 _MOST_OPERANDS = 4  # of those functions. A derivative has more
 _JAX = str(Path(jax.__file__).parent)
 _matches: weakref.WeakKeyDictionary[Jaxpr, Function | None] = weakref.WeakKeyDictionary()
@@ -77,6 +81,8 @@ def shipped_rule(eqn: Equation, producers: Producers) -> Verdict | None:
     if (body := rewriting.callee(eqn)) is None:
         return None
     traced_name, _, place = rewriting.source(body).partition(" at ")
+    if traced_name == "diagonal" and place.startswith(_JAX):
+        return _diagonal(eqn)
     if traced_name not in _FUNCTIONS or not place.startswith(_JAX) or "linalg" not in place:
         return None
     gain, pairs = _FUNCTIONS[traced_name]
@@ -86,7 +92,7 @@ def shipped_rule(eqn: Equation, producers: Producers) -> Verdict | None:
             _matches[body] = (
                 match(eqn, pairs, rank=2) if len(eqn.invars) <= _MOST_OPERANDS else None
             )
-        return _matches[body] or "it has other options, or is transformed: its parts were tried"
+        return _matches[body] or ("" if is_wrapper(eqn) else _UNMATCHED)
 
     return _judge(traced_name.lstrip("_"), gain, eqn, find)
 
@@ -117,6 +123,27 @@ def _direct(
 def _cholesky(eqn: Equation, producers: Producers) -> Verdict:
     whole = unsymmetrized(eqn.invars[0], producers)
     return _direct(_RULE, eqn, ours.cholesky, whole and [whole], symmetrize=whole is not None)
+
+
+def _mask(eqn: Equation, producers: Producers) -> Verdict | None:
+    """Our factor has its zeros already, and masking it would make a copy."""
+    factor = masked_factor(eqn, producers)
+    if factor is None or not (verdict := _cholesky(factor, producers)).find:
+        return None
+    return verdict._replace(find=lambda: lambda l: l, operands=factor.outvars)
+
+
+def _diagonal(eqn: Equation) -> Verdict | None:
+    """Of a large matrix, as in a log-determinant."""
+    if len(eqn.invars) != 1:
+        return None
+    a = eqn.invars[0].aval
+    if not jnp.issubdtype(a.dtype, jnp.inexact) or a.ndim < 2 or any(a.sharding.spec):
+        return None
+    if not is_large(*a.shape[-2:], 16) or a.shape[-2] != a.shape[-1]:
+        return None
+    pairs = [(functools.partial(jnp.diagonal, axis1=-2, axis2=-1), ours.diagonal)]
+    return _judge("diagonal", _RULE, eqn, lambda: match(eqn, pairs, rank=2) or "")
 
 
 def _triangular_solve(eqn: Equation, _: Producers) -> Verdict:
@@ -166,4 +193,5 @@ _PRIMITIVES: dict[Any, Callable[[Equation, Producers], Verdict | None]] = {
     lax.linalg.eigh_p: _eigh,
     lax.linalg.svd_p: _svd,
     lax.dot_general_p: _dot,
+    lax.select_n_p: _mask,
 }

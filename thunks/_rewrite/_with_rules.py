@@ -5,13 +5,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-import jax
-
 from thunks._compat import Tracer, trace
 from thunks._flat import Template
 from thunks._functions import name_of
 from thunks._linear._record import note
-from thunks._registry import register
 from thunks._rewrite._given import given_rule
 from thunks._rewrite._rewriter import Rewriter
 from thunks._rewrite._shipped import shipped_rule
@@ -19,13 +16,7 @@ from thunks._rewrite._shipped import shipped_rule
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SHIPPED = register(Rewriter([], shipped_rule))
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
+_SHIPPED = Rewriter([], shipped_rule)
 
 
 def with_rules(
@@ -53,7 +44,7 @@ def with_rules(
             f"with_rules: rules is a {type(rules).__name__}. Pass {{function: replacement}}."
         )
     given = [given_rule(key, replacement) for key, replacement in (rules or {}).items()]
-    rewriter = register(Rewriter(given, shipped_rule)) if given else _SHIPPED
+    rewriter = Rewriter(given, shipped_rule) if given else _SHIPPED
 
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -66,10 +57,8 @@ def with_rules(
 
         try:
             jaxpr, consts = trace(call, [], prune=False)
-        except _NEEDS_VALUES as error:
-            problem = (
-                f"with_rules: {name_of(f)} needs the value of an array, so it cannot be traced."
-            )
+        except Exception as error:  # if `f` itself is at fault, it raises again below
+            problem = f"with_rules: {name_of(f)} cannot be traced ({type(error).__name__})."
             if given:
                 error.add_note(f"{problem} Wrap only the part of it that jax.jit accepts.")
                 raise
@@ -80,7 +69,9 @@ def with_rules(
             return templates.pop().fill(iter(results))
 
         result = f(*args, **kwargs)
-        warnings.warn(f"{problem} It ran unchanged.", stacklevel=2)
+        warnings.warn(
+            f"{problem} It ran unchanged. Wrap the part that jax.jit accepts.", stacklevel=2
+        )
         return result
 
     return wrapped
