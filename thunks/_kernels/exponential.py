@@ -81,7 +81,7 @@ def _root_of_norm(p: int, first: Array, *rest: Array) -> Array:
 
 
 def power_of_two(k: Array) -> Array:
-    return jnp.ldexp(jnp.ones_like(k), k.astype(jnp.int32))
+    return 2**k  # exact, unlike `exp2`
 
 
 def approximate(a: Array) -> Pade:
@@ -203,7 +203,7 @@ def _(dl: Array, a: Array, _: Any, *constants: Array) -> Array:
 def _(_: Array, operands: Any, tangents: Any) -> Array | None:
     (a, e, *constants), (da, de, *_) = operands, tangents
     terms = [] if de is None else [expm_frechet(a, de, *constants)]
-    terms += [] if da is None else [_second(*jnp.broadcast_arrays(a, e), da)]
+    terms += [] if da is None else [_second(a + jnp.zeros_like(e), e + jnp.zeros_like(a), da)]
     return sum(terms[1:], terms[0]) if terms else None
 
 

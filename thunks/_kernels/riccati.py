@@ -4,7 +4,8 @@ A stable subspace gives a first solution (Van Dooren, "A generalized eigenvalue 
 Riccati equations", 1981), and Newton's method removes the errors of its basis.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,17 +21,22 @@ from thunks._kernels.products import matmul, plus_adjoint
 from thunks._kernels.schur import Schur, eigenvalues, gebal, gges
 from thunks._kernels.sylvester import by_schur
 
+Linearize = Callable[[Array], tuple[Array, Array]]
+
 
 def _nearest_power(log: Array) -> Array:
     """A power of two, so that scaling by it is exact. 1 where there is nothing to go by."""
     return power_of_two(jnp.where(jnp.isfinite(log), jnp.round(log), 0))
 
 
-def _scales(a: Array, b: Array, q: Array, r: Array, discrete: bool) -> tuple[Array, Array]:
+def _scales(
+    a: Array, b: Array, q: Array, r: Array, is_cheap: Array, discrete: bool
+) -> tuple[Array, Array]:
     """Units for the states and the inputs, as rows, in which X is about 1."""
     a, b, q, costs = abs(a), abs(b), abs(q), abs(jnp.diagonal(r, 0, -2, -1))[..., None, :]
-    if discrete:  # where R may be singular
-        costs += (b * matmul(q, b)).sum(-2, keepdims=True)
+    # In one step, or in the time that A takes to act, an input costs this much through the state.
+    effect = b if discrete else jnp.where(is_cheap, b / largest(a), 0)
+    costs += (effect * matmul(q, effect)).sum(-2, keepdims=True)
     inputs = _nearest_power(-jnp.log2(costs) / 2)
     b *= inputs
 
@@ -47,17 +53,18 @@ def _scales(a: Array, b: Array, q: Array, r: Array, discrete: bool) -> tuple[Arr
     return common * _nearest_power((logs[..., :n] - logs[..., n:]) / 2), inputs
 
 
-@kernel(*[2] * 6, like=lambda a, *_, **__: a)
+@kernel(*[2] * 7, like=lambda a, *_, **__: a)
 def riccati_by_subspace(*system: Array, discrete: bool, balanced: bool) -> Array:
-    """For A, B, Q, R, E and S: the X whose graph is the stable subspace of the extended pencil."""
+    """For A, B, Q, R, E and S: the X whose graph is the stable subspace of the extended pencil.
+
+    A last operand says whether to take the inputs for cheap, so that X is set by the slow modes.
+    """
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in system))
-    a, b, q, r, e, s = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in system)
+    a, b, q, r, e, s, is_cheap = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in system)
     n, m = b.shape[-2:]
-    if a.size == 0:
-        return a
     d = jnp.ones_like(a[..., :1, :])
     if balanced:
-        d, inputs = (x.astype(a.dtype) for x in _scales(a, b, q, r, discrete))
+        d, inputs = (x.astype(a.dtype) for x in _scales(a, b, q, r, is_cheap, discrete))
         a, e, b = a * (d / d.mT), e * (d / d.mT), b * inputs / d.mT
         q, r, s = q * d * d.mT, r * inputs * inputs.mT, s * inputs * d.mT
         if not discrete:  # and a unit of time
@@ -89,6 +96,11 @@ class Iterate(NamedTuple):
     error: Array  # the size of Newton's step from here
     margin: Array  # how far the closed loop is from unstable
 
+    @staticmethod
+    def blank(x: Array) -> "Iterate":
+        zero = jnp.zeros_like(largest(x))
+        return Iterate(x, jnp.zeros_like(x), Schur.blank(x), zero + jnp.inf, zero)
+
 
 def _margins(closed_loop: Array, form: Schur, discrete: bool) -> tuple[Array, Array]:
     """The least distance to instability beyond rounding error, and whether that is small."""
@@ -100,7 +112,7 @@ def _margins(closed_loop: Array, form: Schur, discrete: bool) -> tuple[Array, Ar
     return margin, margin < eps**0.25 * (1 if discrete else largest(values))
 
 
-def refine(x: Array, linearize: Callable[[Array], tuple[Array, Array]], discrete: bool) -> Iterate:
+def _refine(x: Array, linearize: Linearize, discrete: bool) -> Iterate:
     """Takes Newton's steps for as long as they shrink. X is NaN unless it is stabilizing.
 
     `linearize(x)` gives the closed loop F and a residual, whose change along Y is Fᴴ Y + Y F, or
@@ -122,15 +134,36 @@ def refine(x: Array, linearize: Callable[[Array], tuple[Array, Array]], discrete
         is_better = goes_on & (new.error < 0.75 * best.error)
         return (
             jax.tree.map(lambda new, old: jnp.where(is_better, new, old), new, best),
-            x - change,
+            jnp.where(largest(x - change) < eps**0.75 * largest(x), 0, x - change),  # as for Q = 0
             jnp.where(goes_on, is_moving, was_moving),
             is_better & (is_moving | (new.error > 16 * eps * largest(x))),
             count + 1,
         )
 
-    zero = jnp.zeros_like(largest(x))
-    blank = Iterate(x, jnp.zeros_like(x), Schur.blank(x), zero + jnp.inf, zero)
-    start = blank, x, zero != 0, zero == 0, jnp.int32(0)
+    blank = Iterate.blank(x)
+    start = blank, x, blank.margin != 0, blank.margin == 0, jnp.int32(0)
     best, _, is_moving, *_ = lax.while_loop(lambda s: s[3].any() & (s[4] < 60), step, start)
     is_solved = (best.margin > 0) & ~is_moving & (8 * best.error <= largest(best.x))
     return best._replace(x=jnp.where(is_solved, best.x, jnp.nan))
+
+
+def stabilizing_solution(
+    system: Sequence[Array], linearize: Linearize, discrete: bool, balanced: bool
+) -> Iterate:
+    """For A, B, Q, R, E and S. Where the first choice of units fails, it tries a second."""
+
+    def attempt(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        old, count = state
+        guess = riccati_by_subspace(
+            *system, (count > 0).reshape(1, 1), discrete=discrete, balanced=balanced
+        )
+        choose = partial(jnp.where, jnp.isnan(largest(old.x)))
+        return jax.tree.map(choose, _refine(guess, linearize, discrete), old), count + 1
+
+    unknown = sum(jnp.zeros_like(x, shape=(*x.shape[:-2], 1, 1)) for x in system) + system[0]
+    start = Iterate.blank(jnp.full_like(unknown, jnp.nan)), jnp.int32(0)
+    if unknown.size == 0:
+        return start[0]
+    if discrete or not balanced:
+        return attempt(start)[0]
+    return lax.while_loop(lambda s: jnp.isnan(s[0].x).any() & (s[1] < 2), attempt, start)[0]

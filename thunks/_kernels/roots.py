@@ -16,6 +16,8 @@ from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, eigenvalues, trsqrt, trsyl
 from thunks._kernels.sylvester import Kronecker, SeriesOrSchur, Solver
 
+LARGEST_DIRECT = 5  # up to here, the Kronecker form gives a root's derivatives fastest
+
 
 def _with_diagonal(a: Array, d: Array) -> Array:
     """A real matrix takes the real parts."""
@@ -39,6 +41,8 @@ def principal_root(a: Array) -> tuple[Array, Solver]:
         return x, Kronecker.of(x, x, discrete=False)
     guess, failed = square_root(a)
     x, form = lax.cond(failed, lambda: _root_by_schur(a), lambda: (guess, Schur.blank(a)))
+    if a.shape[-1] in range(LARGEST_DIRECT + 1):
+        return x, Kronecker.of(x, x, discrete=False)
     return x, SeriesOrSchur.of(x, x, discrete=False, twin="N", known=(failed, form))
 
 

@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels import native
 from thunks._kernels.iterations import Series, exceeds_rounding, largest, row_sums
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, orient
+from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, trsyl
 
@@ -79,7 +81,8 @@ class SeriesOrSchur:
     ) -> "SeriesOrSchur":
         """`known` says whether the Schur form of A is at hand, and gives it or a blank."""
         is_known, form = known or (False, Schur.blank(a))
-        sides, shifted = (a,) if twin else (a, b), None
+        sides: tuple[Array, ...] = (a,) if twin else (a, b)
+        shifted = None
         if not discrete:
             p, q = (jnp.trace(x, 0, -2, -1)[..., None, None] / x.shape[-1] for x in (a, b))
             moved = ((x + s * identity_like(x)) / (p + q) for x, s in zip(sides, (q, p)))
@@ -152,7 +155,7 @@ def _refined(solver: SeriesOrSchur, c: Array) -> Array:
         return x, residual, exceeds_rounding(residual, terms), passes + 1
 
     c += jnp.zeros_like(a[..., :1]) + jnp.zeros_like(b[..., :1, :])  # with every batch axis
-    start = jnp.zeros_like(c), c, jnp.ones_like(c, bool, shape=()), jnp.int32(0)
+    start: tuple[Array, ...] = jnp.zeros_like(c), c, jnp.ones_like(c, bool, ()), jnp.int32(0)
     return lax.while_loop(
         lambda s: s[3] < jnp.where(s[2], 3, jnp.where(is_doubtful, 2, 1)), correct, start
     )[0]
@@ -179,14 +182,28 @@ def _is_singular(
     return ~(8 * jnp.finfo(x.dtype).eps * change <= (abs(x) ** 2).sum((-2, -1), keepdims=True))
 
 
+@kernel(2, 2, 2, 2, 1, 1, 1, like=lambda a, b, c, *_, discrete: c, tiny=1)
+def kronecker_solve(a: Array, b: Array, c: Array, *factors: Array, discrete: bool) -> Array:
+    """X from the factors of the Kronecker form, or NaN if the equation is singular."""
+    direct = Kronecker(LUFactors(*factors))
+    x = direct.solve(c)
+    is_singular = _is_singular(a, b, x, discrete, partial(direct.solve, transpose=True))
+    return jnp.where(is_singular, jnp.nan, x)
+
+
+@kronecker_solve.defnative
+def _(a: Array, b: Array, c: Array, *factors: Array, discrete: bool) -> Array:
+    lu = LUFactors(*factors)
+    operands, results = [a, b, c, lu.columns, lu.pivots], [(c.shape[-2:], c.dtype)]
+    return native.call("kronecker_solve", operands, results, discrete=discrete)[0]
+
+
 def solve_equation(a: Array, b: Array | None, c: Array, discrete: bool) -> tuple[Array, Solver]:
     """X, which is NaN if the equation is singular, and the solver. A `b` of None is Aᴴ."""
     b, twin = (adjoint(a), "C") if b is None else (b, "")
     if a.shape[-1] * b.shape[-1] <= MOST_UNKNOWNS_DIRECT:
         direct = Kronecker.of(a, b, discrete)
-        x = direct.solve(c)
-        is_singular = _is_singular(a, b, x, discrete, partial(direct.solve, transpose=True))
-        return jnp.where(is_singular, jnp.nan, x), direct
+        return kronecker_solve(a, b, c, *direct.lu, discrete=discrete), direct
 
     solver = SeriesOrSchur.of(a, b, discrete, twin)
     x, (left, right) = solver.solve(c), solver.forms

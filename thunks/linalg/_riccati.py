@@ -10,7 +10,7 @@ from thunks._flags import boolean
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul
-from thunks._kernels.riccati import refine, riccati_by_subspace
+from thunks._kernels.riccati import stabilizing_solution
 from thunks._kernels.sylvester import SeriesOrSchur
 from thunks._op import op
 from thunks._rules import implicit
@@ -110,10 +110,9 @@ def _riccati(discrete: bool, balanced: bool, **given: ArrayLike | None) -> Array
         return _times(a - matmul(b, gain), inverse), _times(_adjoint(inverse), residual, inverse)
 
     filled = identity_like(a) if e is None else e, jnp.zeros_like(b) if s is None else s
-    guess = riccati_by_subspace(a, b, q, r, *filled, discrete=discrete, balanced=balanced)
-    if guess.size == 0:
-        return jnp.zeros_like(guess)
-    best = refine(guess, linearize, discrete)
+    best = stabilizing_solution((a, b, q, r, *filled), linearize, discrete, balanced)
+    if best.x.size == 0:
+        return best.x
     solver = SeriesOrSchur.lyapunov(best.closed_loop, best.form, discrete)
     return _EQUATIONS[discrete](*system, value=best.x, solver=solver, inverse=inverse)
 

@@ -117,7 +117,7 @@ def _iterate(h: Array, u: Array) -> tuple[Array, Array]:
         return h, first, new_last, u, jnp.where(new_last == last, tries + 1, 0)
 
     zero = jnp.zeros_like(h, int, shape=())
-    start = *deflate(h, zero), u, zero
+    start: tuple[Array, ...] = *deflate(h, zero), u, zero
     h, _, last, u, _ = lax.while_loop(lambda s: (s[2] > 0) & (s[4] < 300), step, start)
     return jnp.where(last > 0, jnp.nan, h), u
 

@@ -84,7 +84,8 @@ def stable_subspace(h: Array, j: Array, *, discrete: bool) -> Array:
         return matmul(null[:, :n], h), matmul(null[:, n:], j), new, is_moving, count + 1
 
     # So many squarings part any two eigenvalues that rounding has not put on the circle.
-    start = h / scale, j / scale, jnp.zeros_like(h[0].real), jnp.array(True), jnp.array(0)
+    zeros = jnp.zeros_like(h[0].real)
+    start: tuple[Array, ...] = h / scale, j / scale, zeros, jnp.array(True), jnp.array(0)
     h, j, *_ = lax.while_loop(lambda s: s[3] & (s[4] < info.nmant + 4), square, start)
     projector = jnp.linalg.solve(h + j, j)
     u, s, _ = jnp.linalg.svd(jnp.nan_to_num(projector, posinf=0, neginf=0))
