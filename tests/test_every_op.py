@@ -139,7 +139,9 @@ def test_clear_cache(name, rng):
 
     def trace():
         eqns = jax.make_jaxpr(lambda *args: f(*args))(*args).eqns
-        return max((e.params["jaxpr"] for e in eqns if "jaxpr" in e.params), key=lambda j: len(j.eqns))
+        return max(
+            (e.params["jaxpr"] for e in eqns if "jaxpr" in e.params), key=lambda j: len(j.eqns)
+        )
 
     first = trace()
     assert trace() is first

@@ -57,7 +57,11 @@ def in_own_precision(fn, args):
 def rival_errors(fn, samples, truths):
     """Infinite if the rival lacks the function or its derivative, or refuses the input."""
     refusals = NotImplementedError, np.linalg.LinAlgError
-    with contextlib.suppress(*refusals), warnings.catch_warnings(), jax.numpy_rank_promotion("allow"):
+    with (
+        contextlib.suppress(*refusals),
+        warnings.catch_warnings(),
+        jax.numpy_rank_promotion("allow"),
+    ):
         warnings.simplefilter("ignore")
         return errors([in_own_precision(fn, args) for args in samples], truths)
     return np.full(len(truths[0]), np.inf)
@@ -76,7 +80,9 @@ def shortfalls(label, results, samples, truths, rivals):
 
 def fits(truth, dtype):
     info = np.finfo(dtype)
-    return all(mp.mpf(float(info.tiny / info.eps)) < np.max(abs(y)) < float(info.max) for y in truth)
+    return all(
+        mp.mpf(float(info.tiny / info.eps)) < np.max(abs(y)) < float(info.max) for y in truth
+    )
 
 
 def value_cases():
@@ -99,7 +105,9 @@ def test_values(name, n, batch, dtype, rng):
     def run(args):
         if batch == 1:
             return outputs(compiled(*args))
-        return [np.asarray(y)[-1] for y in outputs(compiled(*(np.stack([x] * batch) for x in args)))]
+        return [
+            np.asarray(y)[-1] for y in outputs(compiled(*(np.stack([x] * batch) for x in args)))
+        ]
 
     kinds = KINDS if n < 16 or SWEEP > 1 else ["graded"]
     for kind in (kind for kind in kinds if kind not in row.without):
@@ -141,7 +149,10 @@ def along_a_line(fn, count):
 
 def exact_derivatives(name, args, directions):
     with mp.workdps(90):
-        h, args, directions = mp.mpf(10) ** -16, *([*map(exact.lift, x)] for x in (args, directions))
+        h, args, directions = (
+            mp.mpf(10) ** -16,
+            *([*map(exact.lift, x)] for x in (args, directions)),
+        )
         points = ([x + k * h * v for x, v in zip(args, directions)] for k in (-3, -1, 1, 3))
         values = [outputs(theirs(name, exact)(*point)) for point in points]
         stencils = [(0, -1, 1, 0), 2 * h], [(1, -1, -1, 1), 8 * h**2], [(-1, 3, -3, 1), 8 * h**3]

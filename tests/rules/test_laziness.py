@@ -84,7 +84,7 @@ def test_only_residuals_that_are_read_are_kept(wrap):
         return a @ b, lambda dy: (Thunk(lambda: dy @ b.T), a.T @ dy)
 
     f = wrap(define("defrule", jnp.matmul, rule))
-    a, b = np.ones((2, 3000)), np.ones((3000, 5))
+    a, b = jnp.ones((2, 3000)), jnp.ones((3000, 5))
     for pullback, kept in [
         (jax.vjp(lambda a: f(a, b), a)[1], b),
         (jax.vjp(lambda b: f(a, b), b)[1], a),

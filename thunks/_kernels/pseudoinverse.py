@@ -53,7 +53,9 @@ class Pseudoinverse(NamedTuple):
         if a.shape[-1] in range(LARGEST_SVD + 1):
             left, cut, rank = _by_svd(a, rcond)
             reduced = cut._replace(u=identity_like(left) + jnp.zeros_like(left))
-            return Pseudoinverse(left, _Columns(adjoint(cut.u)), reduced if with_cut else None, rank)
+            return Pseudoinverse(
+                left, _Columns(adjoint(cut.u)), reduced if with_cut else None, rank
+            )
         q = QRFactors.of(a)
         r = q.r
         r_inverse = solve_triangular(r, identity_like(r), lower=False)

@@ -4,12 +4,75 @@ Leading axes are batch axes. A Hermitian input is read as `(a + a^H) / 2`, so it
 Hermitian. (`thunks.blas` reads one triangle.) Input outside an op's domain gives NaN.
 """
 
-from thunks.linalg import _export_equations, _export_factorizations, _export_spectral
-from thunks.linalg._export_equations import *  # noqa: F403
-from thunks.linalg._export_factorizations import *  # noqa: F403
-from thunks.linalg._export_spectral import *  # noqa: F403
+from thunks.linalg._cholesky import Cholesky, cholesky
+from thunks.linalg._det import det
+from thunks.linalg._eig import eig, eigvals
+from thunks.linalg._eigh import eigh, eigvalsh
+from thunks.linalg._equations import (
+    solve_continuous_lyapunov,
+    solve_discrete_lyapunov,
+    solve_sylvester,
+)
+from thunks.linalg._expm import expm
+from thunks.linalg._gaussian import gaussian_logpdf
+from thunks.linalg._least_squares import least_squares, pinv
+from thunks.linalg._logm import logm
+from thunks.linalg._lu import LU
+from thunks.linalg._polar import polar
+from thunks.linalg._positive_definite import inv_pd, logdet_pd, solve_pd
+from thunks.linalg._riccati import solve_continuous_are, solve_discrete_are
+from thunks.linalg._solve import inv, slogdet, solve
+from thunks.linalg._spectral import (
+    Spectral,
+    expmh,
+    funmh,
+    invsqrtmh,
+    logmh,
+    powmh,
+    sqrtmh,
+    trace_funmh,
+)
+from thunks.linalg._sqrtm import sqrtm
+from thunks.linalg._subspaces import low_rank, projector
+from thunks.linalg._svd import svd, svdvals
 
-__all__ = []
-__all__ += _export_factorizations.__all__
-__all__ += _export_spectral.__all__
-__all__ += _export_equations.__all__
+__all__ = [
+    "LU",
+    "Cholesky",
+    "Spectral",
+    "cholesky",
+    "det",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "expm",
+    "expmh",
+    "funmh",
+    "gaussian_logpdf",
+    "inv",
+    "inv_pd",
+    "invsqrtmh",
+    "least_squares",
+    "logdet_pd",
+    "logm",
+    "logmh",
+    "low_rank",
+    "pinv",
+    "polar",
+    "powmh",
+    "projector",
+    "slogdet",
+    "solve",
+    "solve_continuous_are",
+    "solve_continuous_lyapunov",
+    "solve_discrete_are",
+    "solve_discrete_lyapunov",
+    "solve_pd",
+    "solve_sylvester",
+    "sqrtm",
+    "sqrtmh",
+    "svd",
+    "svdvals",
+    "trace_funmh",
+]
