@@ -35,7 +35,7 @@ def main() -> None:
         "--json", nargs="?", const="-", metavar="FILE", help="write JSON (default: stdout)"
     )
     parser.add_argument(
-        "--chart", type=Path, metavar="FILE", help="draw the rows that aim above 1x"
+        "--chart", type=Path, metavar="FILE", help="draw the rows that have a floor"
     )
     options = parser.parse_args()
     if options.json in names:  # as in `--json blas`
@@ -72,7 +72,7 @@ def main() -> None:
                 printer.row(result)
                 rows.append({"suite": name, **dataclasses.asdict(result)})
     if not any("name" in row for row in rows):
-        parser.error(f"no row contains {options.only!r}. See the rows in notes/benchmarks.md.")
+        parser.error(f"no row contains {options.only!r}. Run with --quick to see the rows.")
 
     text = json.dumps({"machine": machine, "quick": options.quick, "rows": rows}, indent=1)
     if options.json == "-":

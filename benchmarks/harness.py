@@ -24,6 +24,8 @@ class Timing:
     temporary_bytes: int | None
     ratio: float = 1.0  # this time over ours: the median over the rounds
     interval: tuple[float, float] = (1.0, 1.0)  # 95% for that median; a peer's whole range
+    role: str = ""  # "peer" or "floor", if it is not JAX
+    target: float | None = None  # of a peer's or a floor's ratio
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Result:
 class Case:
     """`ours` against the fastest of `baselines`. All return the same thing for `args`.
 
-    `peers` and `floors` take no arguments, and are shown but not judged. A floor does only part
+    `peers` and `floors` take no arguments, and have targets of their own. A floor does only part
     of the work, so its result is not compared.
     """
 
@@ -53,11 +55,20 @@ class Case:
     peers: dict[str, Callable[[], Any]] = field(default_factory=dict)
     floors: dict[str, Callable[[], Any]] = field(default_factory=dict)
     tolerance: float = 1e-8
+    peer_target: float | None = 0.8
+    floor_target: float | None = 0.85
 
     def measure(self, quick: bool = False, patience: float = PATIENCE) -> Result:
         args = jax.device_put(self.args)
         calls = self.peers | self.floors
-        timings = {name: Timing(0, None, None) for name in calls}
+        timings = {
+            name: Timing(0, None, None, role=role, target=None if quick else target)
+            for role, names, target in [
+                ("peer", self.peers, self.peer_target),
+                ("floor", self.floors, self.floor_target),
+            ]
+            for name in names
+        }
         for name, fn in {"thunks": self.ours, **self.baselines}.items():
             timings[name] = Timing(0, None, None)
             if self.jit:

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import jax
 
-from benchmarks.harness import Result
+from benchmarks.harness import Result, Timing
 
 _HEADER = (
     "| Work | thunks | Fastest baseline | Ratio (95% interval) | Target "
@@ -27,6 +27,11 @@ def machine() -> dict[str, Any]:
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{seconds * scale:.3g} {unit}"
+
+
+def _against(timing: Timing) -> str:
+    is_missed = timing.target is not None and timing.ratio < timing.target
+    return f"{timing.ratio:.2f}x" + (f" (MISSED {timing.target:.2g}x)" if is_missed else "")
 
 
 class Printer:
@@ -56,28 +61,35 @@ class Printer:
             f"**{best.ratio:.2f}x** ({best.interval[0]:.2f} to {best.interval[1]:.2f})",
             f"{result.target:.3g}x, {result.verdict}" if result.target else "",
             *costs,
-            ", ".join(f"{name} {timing.ratio:.2f}x" for name, timing in others.items()),
+            ", ".join(f"{name} {_against(timing)}" for name, timing in others.items()),
         ]
         print("| " + " | ".join(cells) + " |", file=self.out, flush=True)
 
 
 def chart(rows: list[dict[str, Any]], machine: dict[str, Any], path: Path) -> None:
+    """Each row that has a floor, or else every row, as speed over the fastest plain JAX."""
     from matplotlib.figure import Figure
 
+    def having(role: str, row: dict[str, Any]) -> list[float]:
+        return [t["ratio"] for t in row["timings"].values() if t["role"] == role]
+
     rows = [row for row in rows if "timings" in row]
-    rows = [row for row in rows if 1 < (row["target"] or 0) < 10] or rows
-    best = [row["timings"][row["baseline"]] for row in rows]
-    ratios = [timing["ratio"] for timing in best]
-    spread = [[abs(t["interval"][side] - t["ratio"]) for t in best] for side in (0, 1)]
-    figure = Figure(figsize=(8, 1.2 + 0.32 * len(rows)), layout="constrained")
+    rows = [row for row in rows if having("floor", row)] or rows
+    ours = [row["timings"][row["baseline"]]["ratio"] for row in rows]
+    figure = Figure(figsize=(8, 1.6 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([row["name"] for row in rows], ratios, xerr=spread, color="#4878a8")
-    axes.bar_label(bars, fmt="%.1fx", padding=4)
-    axes.axvline(1, color="black", linewidth=0.8)
+    names = [f"{row['name']}: {ratio:.1f}x" for row, ratio in zip(rows, ours)]
+    axes.barh(names, ours, color="#8fb3d9", label="thunks")
+    for role, label, style in [("peer", "PyTorch", "o"), ("floor", "LAPACK's calls alone", "|")]:
+        points = [(ours[i] / x, i) for i, row in enumerate(rows) for x in having(role, row)]
+        if points:
+            size, color = (5, "#c4442a") if role == "peer" else (14, "black")
+            axes.plot(*zip(*points), style, markersize=size, mew=2, color=color, label=label)
+    axes.axvline(1, color="gray", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(
         f"Speed over the fastest plain JAX\n(JAX {machine['JAX']}, {machine['device']})"
     )
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)

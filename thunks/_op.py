@@ -27,6 +27,7 @@ class Op(Generic[P, R]):
     """
 
     __slots__ = "__dict__", "__weakref__", "_check", "_jitted"
+    __name__: str
 
     def __init__(self, fn: Callable[P, R], jitted: Any, check: Callable[[Any, Any], None]) -> None:
         functools.update_wrapper(self, fn)
@@ -48,10 +49,10 @@ class Op(Generic[P, R]):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str:
-        return self.__qualname__
+        return str(vars(self)["__qualname__"])
 
     def __repr__(self) -> str:
-        return f"<thunks op {self.__qualname__}>"
+        return f"<thunks op {self.__name__}>"
 
 
 def op(fn: Callable[P, R]) -> Op[P, R]:

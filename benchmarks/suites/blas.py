@@ -61,6 +61,7 @@ def _case(name: str, kinds: str, plain: Any, n: int, dtype: type = float) -> Cas
         args,
         TARGETS.get(name, 0.95) if n >= 2048 else 0.95,
         torch=plain,
+        peer_target=None,
     )
 
 

@@ -66,7 +66,8 @@ def run(quick: bool) -> Iterator[Case | str]:
         "The stiffness at rest matches its closed form to {:.0e} through Spectral, {:.0e} through "
         'polar and {:.0e} through svdvals with ties="split".'.format(*errors)
     )
-    yield f"Plain JAX's shear stiffness is {stiffness(hencky_by_stretches)[0, 0, 1, 0, 1]}, not {SHEAR}."
+    plain = stiffness(hencky_by_stretches)[0, 0, 1, 0, 1]
+    yield f"Plain JAX's shear stiffness is {plain}, not {SHEAR}."
 
     # Plain JAX can only be timed where it works: on strained elements.
     count = 300 if quick else 10_000

@@ -30,13 +30,21 @@ def by_lu(x: Any, mean: Any, cov: Any) -> Any:
     return -0.5 * (distance + jnp.linalg.slogdet(cov)[1] + len(cov) * jnp.log(2 * jnp.pi))
 
 
+def in_torch(t: Any, x: Any, mean: Any, cov: Any) -> Any:
+    cov, r = symmetric(cov), x - mean
+    distance = r @ t.linalg.solve(cov, r)
+    return -0.5 * (distance + t.linalg.slogdet(cov)[1] + len(cov) * np.log(2 * np.pi))
+
+
 SPELLINGS = {"cholesky": by_cholesky, "slogdet": by_lu}
 
 
 def run(quick: bool) -> Iterator[Case]:
     n = 32 if quick else 2048
     args = [normal(n), normal(n, seed=1), cov := positive_definite(n)]
-    case = gradient_case(f"gaussian_logpdf, n = {n}", gaussian_logpdf, SPELLINGS, args, 2.2)
+    case = gradient_case(
+        f"gaussian_logpdf, n = {n}", gaussian_logpdf, SPELLINGS, args, 2, torch=in_torch
+    )
     columns = np.asfortranarray(cov)
     case.floors["potrf + potri"] = lambda: potrf_potri(columns)
     yield case

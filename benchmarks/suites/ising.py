@@ -1,6 +1,6 @@
 """Differentiates a tensor renormalization of the 2-D Ising model twice, against Onsager's solution.
 
-The method is Levin and Nave's (2007), and differentiating it follows Liao, Liu, Wang and Xiang (2019).
+The method is Levin and Nave's (2007). Differentiating it follows Liao, Liu, Wang and Xiang (2019).
 """
 
 import functools

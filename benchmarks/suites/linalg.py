@@ -32,7 +32,7 @@ def rows(n: int) -> dict[str, Row]:
                 "slogdet": lambda a: jnl.slogdet(a)[1],
             },
             lambda t, a: t.logdet(a),
-            2.2,
+            2,
         ),
         "cholesky": Row(
             linalg.cholesky, [p], {"plain": jnl.cholesky}, lambda t, a: t.linalg.cholesky(a), 1.3

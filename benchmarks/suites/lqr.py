@@ -1,4 +1,4 @@
-"""Optimizes the feedback gain of a chain of masses and springs, against SciPy's Riccati solver."""
+"""Shares out actuators along a chain of masses and springs, to make optimal control cheap."""
 
 import functools
 from collections.abc import Iterator
@@ -10,9 +10,10 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from benchmarks.cases import normal
 from benchmarks.harness import Case, Function, require_agreement
-from benchmarks.suites.equations import discrete_kronecker, doubling
-from thunks.linalg import expm, solve_discrete_lyapunov
+from benchmarks.suites.equations import discrete_are
+from thunks.linalg import expm, solve_discrete_are
 
 
 def chain(masses: int, dt: float = 0.5) -> tuple[Any, Any]:
@@ -23,37 +24,31 @@ def chain(masses: int, dt: float = 0.5) -> tuple[Any, Any]:
     return np.asarray(a), dt * np.vstack([0 * eye, eye])[:, ::2]
 
 
-def cost(gain: Any, a: Any, b: Any, solve: Function = solve_discrete_lyapunov) -> Any:
-    """The sum over time of |x|² + |u|² under u = -gain x. It is one only if the loop is stable."""
-    return solve((a - b @ gain).T, jnp.eye(len(a)) + gain.T @ gain).trace()
+def cost(logits: Any, a: Any, b: Any, solve: Function = solve_discrete_are) -> Any:
+    """The least sum over time of |x|² + |u|², for actuators whose strengths have a mean of 1."""
+    strengths = len(logits) * jax.nn.softmax(logits)
+    return solve(a, b * strengths[None], jnp.eye(len(a)), jnp.eye(len(logits))).trace()
 
 
 def run(quick: bool) -> Iterator[Case | str]:
     a, b = chain(5 if quick else 20)
-    start = np.zeros(b.T.shape)
-    step = jax.jit(jax.value_and_grad(cost))
+    start, direction = np.zeros(b.shape[1]), normal(b.shape[1])
+    step = functools.partial(jax.jit(jax.value_and_grad(cost)), a=a, b=b)
+    in_scipy = functools.partial(cost, a=a, b=b, solve=scipy.linalg.solve_discrete_are)
 
-    def loss(flat: np.ndarray) -> tuple[Any, Any]:
-        gain = flat.reshape(start.shape)
-        if abs(np.linalg.eigvals(a - b @ gain)).max() >= 1:
-            return 1e9, flat
-        value, gradient = step(gain, a, b)
-        return value, gradient.ravel()
-
-    options = {"ftol": 0, "gtol": 1e-7}
-    result = scipy.optimize.minimize(
-        loss, start.ravel(), jac=True, method="L-BFGS-B", options=options
+    first, gradient = step(start)
+    slope = (in_scipy(start + 1e-5 * direction) - in_scipy(start - 1e-5 * direction)) / 2e-5
+    result = scipy.optimize.minimize(step, start, jac=True, method="L-BFGS-B")
+    errors = (
+        require_agreement("The cost and SciPy's", in_scipy(result.x), result.fun, 1e-10),
+        require_agreement("The slope and SciPy's differences", slope, gradient @ direction, 1e-6),
     )
-    p = scipy.linalg.solve_discrete_are(a, b, np.eye(len(a)), np.eye(len(start)))
-    best = np.linalg.solve(np.eye(len(start)) + b.T @ p @ b, b.T @ p @ a)
-    error = require_agreement("The fitted and Riccati gains", best.ravel(), result.x, 1e-5)
-    yield f"After {result.nit} steps the gain matches SciPy's Riccati solution to {error:.0e}."
-
-    # 2¹⁰ terms of the series are enough for this system, and prove nothing for another.
-    spellings = {"kron": discrete_kronecker, "doubling": functools.partial(doubling, steps=10)}
-    baselines = {
-        name: jax.value_and_grad(functools.partial(cost, solve=f)) for name, f in spellings.items()
-    }
-    yield Case(
-        f"LQR cost, {len(a)} states", jax.value_and_grad(cost), baselines, [best / 2, a, b], 0.95
+    yield (
+        f"In {result.nit} steps the cost falls from {first:.2f} to {result.fun:.2f}. It matches "
+        f"SciPy's Riccati solver to {errors[0]:.0e}, and its slope to {errors[1]:.0e}."
     )
+
+    # Seven doublings are enough for this system, and prove nothing for another.
+    doubling = jax.value_and_grad(functools.partial(cost, solve=discrete_are))
+    name = f"LQR cost, {len(a)} states"
+    yield Case(name, jax.value_and_grad(cost), {"doubling": doubling}, [start, a, b], 0.95)

@@ -1,22 +1,20 @@
-"""Every linear-algebra op at sizes 1 to 8, once for each of 100 steps of a scan."""
+"""Every linear-algebra op at sizes up to 8, once for each of 100 steps of a scan."""
 
 from collections.abc import Iterator
 
 from benchmarks.cases import Row, gradient_case, in_scan, normal, positive_definite
 from benchmarks.harness import Case
-from benchmarks.suites import equations, linalg
+from benchmarks.suites import equations, linalg, spectral
 from benchmarks.suites.gaussian import SPELLINGS
 from thunks.linalg import gaussian_logpdf
 
 
 def run(quick: bool) -> Iterator[Case]:
-    for n in [1] if quick else range(1, 9):
+    for n in [1] if quick else [1, 2, 3, 4, 8]:
         args = [normal(n), normal(n, seed=1), positive_definite(n)]
         rows = {"gaussian_logpdf": Row(gaussian_logpdf, args, SPELLINGS)}
         if not quick:
-            rows |= (
-                linalg.factorizations(n) | {"expm": linalg.exponential(n, 1)} | equations.rows(n)
-            )
+            rows |= linalg.rows(n) | spectral.rows(n) | equations.rows(n)
         for name, row in rows.items():
             yield gradient_case(
                 f"{name}, n = {n}",

@@ -152,7 +152,6 @@ def with_sin(name):
     return lambda a: getattr(linalg, name)(jnp.sin, a)
 
 
-# fmt: off
 BLAS = {
     "dot": Row("n n", lambda la, x, y: x @ y),
     "dotc": Row("n n", lambda la, x, y: x.conj() @ y),
@@ -175,9 +174,7 @@ BLAS = {
     "syrk": product("syrk", "s nn", lambda la, s, a: s * (ends(a) @ a.T)),
     "herk": product("herk", "r nn", lambda la, s, a: s * (ends(a) @ H(a))),
     "syr2k": product("syr2k", "s nn nn", lambda la, s, a, b: s * (ends(a) @ b.T + ends(b) @ a.T)),
-    "her2k": product(
-        "her2k", "r nn nn", lambda la, s, a, b: s * (ends(a) @ H(b) + ends(b) @ H(a))
-    ),
+    "her2k": product("her2k", "r nn nn", lambda la, s, a, b: s * (ends(a) @ H(b) + ends(b) @ H(a))),
 }
 
 BOUNDED = {"without": ("huge",)}  # exp overflows, and sin is lost
@@ -203,7 +200,9 @@ LINALG = {
     ),
     "least_squares": Row("mn mk", same("lstsq"), sizes=(17,)),
     "pinv": Row("mn", same("pinv"), sizes=(17,)),
-    "eigh": spectral("P", lambda la, a: eigenpairs(*la.eigh(a)), lambda a: eigenpairs(*linalg.eigh(a))),
+    "eigh": spectral(
+        "P", lambda la, a: eigenpairs(*la.eigh(a)), lambda a: eigenpairs(*linalg.eigh(a))
+    ),
     "eigvalsh": spectral("P", lambda la, a: la.eigh(a)[0]),
     "svd": spectral("nn", lambda la, a: triplets(*la.svd(a)), lambda a: triplets(*linalg.svd(a))),
     "svdvals": spectral("nn", lambda la, a: la.svd(a)[1]),
@@ -211,29 +210,36 @@ LINALG = {
     "low_rank": spectral("nn", low_rank, lambda a: linalg.low_rank(a, 2)),
     "projector": spectral("P", projector, lambda a: linalg.projector(a, 1)),
     "funmh": spectral("P", lambda la, a: funmh(la, la.sin, a), with_sin("funmh"), **BOUNDED),
-    "trace_funmh": Row("P", lambda la, a: la.sin(la.eigh(a)[0]).sum(), with_sin("trace_funmh"), **BOUNDED),
+    "trace_funmh": Row(
+        "P", lambda la, a: la.sin(la.eigh(a)[0]).sum(), with_sin("trace_funmh"), **BOUNDED
+    ),
     "expmh": Row("P", lambda la, a: funmh(la, la.exp, a), **BOUNDED),
     "logmh": spectral("P", lambda la, a: funmh(la, la.log, a)),
     "sqrtmh": spectral("P", lambda la, a: funmh(la, la.sqrt, a)),
     "invsqrtmh": Row("P", lambda la, a: funmh(la, lambda w: 1 / la.sqrt(w), a)),
-    "powmh": Row("P", lambda la, a: funmh(la, lambda w: w**0.75, a), lambda a: linalg.powmh(a, 0.75)),
+    "powmh": Row(
+        "P", lambda la, a: funmh(la, lambda w: w**0.75, a), lambda a: linalg.powmh(a, 0.75)
+    ),
     "Spectral": Row(
         "P",
         lambda la, a: (funmh(la, la.log, a), la.sqrt(la.eigh(a)[0]).sum(), projector(la, a)),
         methods("Spectral", lambda h: (h.apply(jnp.log), h.trace(jnp.sqrt), h.projector(1))),
     ),
     "eig": Row("nn", lambda la, a: eigensystem(*la.eig(a)), lambda a: eigensystem(*linalg.eig(a))),
-    "eigvals": Row("nn", lambda la, a: power_sums(la.eig(a)[0]), lambda a: power_sums(linalg.eigvals(a))),
+    "eigvals": Row(
+        "nn", lambda la, a: power_sums(la.eig(a)[0]), lambda a: power_sums(linalg.eigvals(a))
+    ),
     "expm": Row("nn", same("expm"), sizes=(32,), **BOUNDED),
     "sqrtm": Row("A", same("sqrtm"), sizes=(8,)),
     "logm": Row("A", same("logm")),
     "solve_sylvester": Row("A A nn", same("solve_sylvester"), sizes=(8,)),
     "solve_continuous_lyapunov": Row("A nn", same("solve_continuous_lyapunov"), sizes=(8,)),
     "solve_discrete_lyapunov": Row("nn nn", same("solve_discrete_lyapunov"), sizes=(8,)),
-    "solve_continuous_are": Row("nn nk P K", same("solve_continuous_are"), without=("huge", "tiny")),
+    "solve_continuous_are": Row(
+        "nn nk P K", same("solve_continuous_are"), without=("huge", "tiny")
+    ),
     "solve_discrete_are": Row("nn nk P K", same("solve_discrete_are"), **BOUNDED),
 }
-# fmt: on
 ROWS = BLAS | LINALG
 
 

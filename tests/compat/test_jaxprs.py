@@ -52,11 +52,11 @@ def test_the_interpreter_gives_what_jit_gives(program, rng, monkeypatch):
     jaxpr, consts = trace(program, [*map(jax.typeof, args)])
     left_to_jax = set()
 
-    def bind(eqn, operands):
+    def apply(eqn, operands):
         left_to_jax.add(eqn.primitive.name)
-        return jaxprs.bind(eqn, operands)
+        return jaxprs.apply_equation(eqn, operands)
 
-    monkeypatch.setattr(interpreter, "bind", bind)
+    monkeypatch.setattr(interpreter, "apply_equation", apply)
     assert interpreter.is_small(jaxpr)
     results = interpreter.Interpreter(jaxpr)(*consts, *args)
     for got, want in zip(results, jax.jit(program)(*args), strict=True):
@@ -109,3 +109,15 @@ def test_missing_derivatives_are_recognized():
         with pytest.raises((TypeError, ValueError)) as caught:
             jax.jit(derivative).lower(1.0)
         assert jaxprs.lacks_derivative(caught.value)
+
+
+def test_loops_checkpoints_and_callbacks_are_recognized():
+    def f(x):
+        x = jax.checkpoint(jnp.sin)(x)
+        x = jax.lax.scan(lambda x, _: (x, None), x, length=3)[0]
+        return jax.pure_callback(np.sin, x, x)
+
+    eqns = jax.make_jaxpr(f)(jnp.ones(2)).eqns
+    assert [*map(jaxprs.is_checkpoint, eqns)] == [True, False, False]
+    assert [*map(jaxprs.repeats, eqns)] == [1, 3, 1]
+    assert [*map(jaxprs.is_callback, eqns)] == [False, False, True]

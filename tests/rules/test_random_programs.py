@@ -1,4 +1,7 @@
-"""Wherever `jax.custom_vjp` gives anything, we give the same. `THUNKS_SWEEP=N` tries N times more."""
+"""Wherever `jax.custom_vjp` gives anything, we give the same.
+
+`THUNKS_SWEEP=N` tries N times as many programs.
+"""
 
 import os
 

@@ -110,5 +110,5 @@ class Value:
             return self._digest(repr(x))
         if isinstance(recipe, str):
             return self._digest(recipe)
-        _, args, state, items, pairs, *_ = [*recipe, None, None, None]
+        args, state, items, pairs = (list(recipe) + [None] * 3)[1:5]
         return self._digest([type(x), args, state, [*(items or ())], [*(pairs or ())]])

@@ -104,9 +104,9 @@ def trace(
     return jaxpr, [const for const, is_read in zip(consts, read) if is_read]
 
 
-def apply_equation(eqn: Any, xs: Sequence[Any]) -> list[Any]:
+def apply_equation(eqn: Any, xs: Sequence[Any], params: Any = None) -> list[Any]:
     with eqn.ctx.manager:
-        ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(eqn.params))
+        ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(params or eqn.params))
     return list(ys) if eqn.primitive.multiple_results else [ys]
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from thunks._compat import Jaxpr
-from thunks._compat.jaxprs import Equation, Walker, bind, equations
+from thunks._compat import Jaxpr, apply_equation
+from thunks._compat.jaxprs import Equation, Walker, equations
 
 _MOST_ENTRIES = 50_000
 _MOST_ITERATIONS = 300  # of all loops together
@@ -56,7 +56,7 @@ class Interpreter:
             if result is not None:
                 results = result if eqn.primitive.multiple_results else [result]
                 return [np.asarray(y, v.aval.dtype) for y, v in zip(results, eqn.outvars)]
-        return bind(eqn, operands)
+        return apply_equation(eqn, operands)
 
     def _iterate(self, body: Any, *args: Any) -> list[Any]:
         self._iterations += 1

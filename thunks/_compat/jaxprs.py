@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._compat import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params, trace
+from thunks._compat import ClosedJaxpr, Jaxpr, Literal, apply_equation, jaxprs_in_params, trace
 
 Equation = Any
 Apply = Callable[[Equation, list[Any]], Sequence[Any]]
@@ -43,11 +43,17 @@ def is_random(eqn: Equation) -> bool:
     return eqn.primitive.name == "random_bits"
 
 
-def bind(eqn: Equation, operands: Sequence[Any], params: Any = None) -> Sequence[Any]:
-    primitive = eqn.primitive
-    with eqn.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(params or eqn.params))
-    return result if primitive.multiple_results else [result]
+def is_callback(eqn: Equation) -> bool:
+    return "callback" in eqn.primitive.name
+
+
+def is_checkpoint(eqn: Equation) -> bool:
+    return bool(eqn.primitive.name.startswith(("remat", "checkpoint")))
+
+
+def repeats(eqn: Equation) -> int:
+    """How often it runs its body, as far as that is known."""
+    return eqn.params["length"] if eqn.primitive.name == "scan" else 1
 
 
 class Walker:
@@ -64,7 +70,8 @@ class Walker:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
         def read(v: Any) -> Any:
-            return np.asarray(v.val, v.aval.dtype) if isinstance(v, Literal) else values[v]
+            dtype = getattr(v.aval, "dtype", None)
+            return np.asarray(v.val, dtype) if isinstance(v, Literal) else values[v]
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self._step(eqn, [*map(read, eqn.invars)]), strict=True))
@@ -111,11 +118,11 @@ def _apply_in_double(eqn: Equation, operands: list[Any]) -> Sequence[Any]:
     if name == "reduce_precision":
         return operands
     if name == "bitcast_convert_type" and jnp.issubdtype(operands[0].dtype, jnp.integer):
-        return [*map(_promote, bind(eqn, operands))]  # random bits, which give the same draws
+        return [*map(_promote, apply_equation(eqn, operands))]  # random bits: the same draws
     if is_foreign(eqn) or name == "bitcast_convert_type":
         raise TypeError(f"{name} cannot run in double precision")
     params = {key: _parameter_in_double(p) for key, p in eqn.params.items()}
-    return bind(eqn, [*map(_promote, operands)], params)
+    return apply_equation(eqn, [*map(_promote, operands)], params)
 
 
 def _parameter_in_double(p: Any) -> Any:

@@ -30,7 +30,8 @@ def afresh() -> Any:
 
 
 def opened(program: Program) -> tuple[Jaxpr, Sequence[Any]]:
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    jaxpr: Program = getattr(program, "jaxpr", program)
+    return jaxpr, getattr(program, "consts", ())
 
 
 def map_programs(f: Callable[[Program], Any], value: Any) -> Any:
@@ -66,15 +67,15 @@ def calling(eqn: Equation, run: Callable[..., Sequence[Any]], operands: Sequence
     return eqn.replace(primitive=_Python(run), invars=list(operands), params={})
 
 
-def bind(eqn: Equation, operands: Sequence[Any], params: dict[str, Any]) -> Sequence[Any]:
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
-    return results if eqn.primitive.multiple_results else [results]
+def has_own_rule(eqn: Equation) -> bool:
+    return bool(eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")))
 
 
 def retrace(program: Program, edited: Jaxpr) -> Program:
     """`program`, doing what evaluating `edited` does. That must bring no constants of its own."""
     original, consts = opened(program)
     count, variables = len(consts), [*original.constvars, *original.invars]
+    jaxpr: Program
     jaxpr, new_consts = trace(
         lambda *xs: eval_jaxpr(edited, xs[:count], *xs[count:]),
         [v.aval for v in variables],

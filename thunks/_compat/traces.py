@@ -28,7 +28,7 @@ def open_traces() -> Iterator[Trace]:
 
 
 class _Kinds(NamedTuple):
-    batching: type
+    batching: type[Trace]
     staging: type
     evaluating: type
 

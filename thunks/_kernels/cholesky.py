@@ -52,7 +52,7 @@ def cholesky_pullback(l: Array, dl: Array) -> Array:
 
 
 def inverse_pullback(z: Array, dz: Array) -> Array:
-    """-Zᵀ H Zᵀ, where H is the Hermitian part of `dz`. Only half of the last product is computed."""
+    """-Zᵀ H Zᵀ, where H is the Hermitian part of `dz`. The last product is only half made."""
     half = potri_pullback if is_large(*[z.shape[-1]] * 3) else potri_pullback.portable
     return symmetric_product(half(z.conj(), dz), z.conj())
 

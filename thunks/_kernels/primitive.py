@@ -58,8 +58,8 @@ class Kernel:
         self._transposes: dict[int, Callable[..., Array]] = {}
         self._results = functools.lru_cache(256)(self._trace_results)
 
-        self.primitive: Any = Primitive(f"thunks_{self.__name__}")
-        p = self.primitive
+        p: Any = Primitive(f"thunks_{self.__name__}")
+        self.primitive = p
         p.multiple_results, p.linear_in = True, linear_in
         p.def_impl(self._eager)
         p.def_abstract_eval(self._abstract_eval)

@@ -37,7 +37,7 @@ def given_rule(key: Any, replacement: Function) -> Rule:
         return Verdict(name, _GIVEN, lambda: bound)
 
     def for_function(eqn: Equation, _: Producers) -> Verdict | None:
-        body = rewriting.callee(eqn) if eqn.primitive.name == "jit" else None
+        body = None if rewriting.has_own_rule(eqn) else rewriting.callee(eqn)
         if body is None or rewriting.source(body) != rewriting.jit_facts(key)[0]:
             return None
         return Verdict(name, _GIVEN, lambda: _find(eqn, key, replacement))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from thunks._compat import Jaxpr, eval_jaxpr, rewriting, vary_as, with_spec
+from thunks._compat import Jaxpr, apply_equation, eval_jaxpr, rewriting, vary_as, with_spec
 from thunks._compat.rewriting import Equation, Program
 from thunks._linear._record import Replacement
 from thunks._registry import register
@@ -104,7 +104,7 @@ class Rewriter:
 
         enters = eqn.primitive.name in rewriting.TRANSPARENT
         params = rewriting.map_programs(rewrite, eqn.params) if enters else eqn.params
-        return rewriting.bind(eqn, operands, params)
+        return apply_equation(eqn, operands, params)
 
     def _retrace(self, program: Program, log: Log) -> Program:
         if program not in self._retraced:
@@ -120,7 +120,7 @@ class Rewriter:
 def _sealed(eqn: Equation) -> Replacement:
     body = rewriting.opened(rewriting.programs(eqn)[0])[0]
     name = rewriting.source(body).partition(" at ")[0] or eqn.primitive.name
-    if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+    if rewriting.has_own_rule(eqn):
         return Replacement(name, False, "it has a derivative rule of its own")
     return Replacement(name, False, f"with_rules does not look inside {eqn.primitive.name}")
 

@@ -93,8 +93,8 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
     for cell in cells:
         memo[id(cell)].cell_contents = copy.deepcopy(cell.cell_contents, memo)
     for fn in functions:
-        for key in "__defaults__", "__kwdefaults__", "__dict__":
-            setattr(memo[id(fn)], key, copy.deepcopy(getattr(fn, key), memo))
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            setattr(memo[id(fn)], name, copy.deepcopy(getattr(fn, name), memo))
     return copy.deepcopy(root, memo)
 
 

@@ -58,7 +58,21 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             return functools.partial(cls, **options)
         return super().__new__(cls)
 
+    @overload
     def __init__(
+        self,
+        fun: Callable[P, R],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+        *,
+        name: str | None = None,
+        strict: bool = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "custom_vjp[[Callable[..., Any]], custom_vjp[..., Any]]", **options: Any
+    ) -> None: ...
+    def __init__(  # type: ignore[misc]
         self,
         fun: Callable[P, R],
         nondiff_argnums: Sequence[int] = (),

@@ -150,7 +150,10 @@ class _Application:
         """Directly under `jax.vjp`, the derivative will be transposed and nothing else."""
         call, wanted, (reverse, forward) = self.call, self._wanted(moving), self.rules
         assert reverse is not None
-        run = functools.partial(reverse, call, wanted=wanted, is_direct=is_direct)
+
+        def run(operands: Arrays) -> ForwardPass:
+            return reverse(call, operands, wanted, is_direct)
+
         result = _with_whole_loops(run, operands) if self.has_loop else run(operands)
         result = summed_over_devices(call, wanted, result)
         self._expect(outputs := result.outputs)

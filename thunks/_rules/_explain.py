@@ -1,6 +1,5 @@
 """A report of what each rule in a gradient costs."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._compat import Aval, Jaxpr, Literal, jaxprs_in_params, trace
+from thunks._compat import Aval, Jaxpr, Literal, jaxprs, jaxprs_in_params, trace
 from thunks._compat.rewriting import afresh
 from thunks._flat import Mask, Template, scatter, select
 from thunks._functions import name_of
@@ -187,7 +186,6 @@ def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleRepo
     atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     read = {atom for atom in atoms if not isinstance(atom, Literal)}
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
         if eqn.primitive is derivative_p:
             pullback = eqn.params["pullback"]
             record = _rehearse(pullback, [v in read for v in eqn.outvars])
@@ -206,10 +204,6 @@ def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleRepo
                 repeats,
                 recomputed,
             )
-        inner = functools.partial(
-            _rules_in,
-            repeats=repeats * (eqn.params["length"] if name == "scan" else 1),
-            recomputed=recomputed or "remat" in name or name == "checkpoint",
-        )
         for body in jaxprs_in_params(eqn.params):
-            yield from inner(body)
+            times, is_redone = repeats * jaxprs.repeats(eqn), jaxprs.is_checkpoint(eqn)
+            yield from _rules_in(body, times, recomputed or is_redone)

@@ -19,6 +19,7 @@ from thunks._compat import (
     trace,
     varying_axes,
 )
+from thunks._compat.jaxprs import is_callback
 from thunks._compat.linearity import SUMS
 from thunks._flat import Arrays, Mask, present, scatter, select
 from thunks._linear._program import Program
@@ -104,7 +105,7 @@ def _flows(jaxpr: Jaxpr, known: dict[Any, _Flow], axis: Hashable) -> list[_Flow]
             differs = varies = _seed(v, axis).varies
             if not is_collective:
                 differs = any(
-                    x.differs and (varies or not x.varies or "callback" in name) for x in xs
+                    x.differs and (varies or not x.varies or is_callback(eqn)) for x in xs
                 )
             whole = not differs or (any(x.whole for x in xs) and not scaled and not is_collective)
             known[v] = _Flow(linear, varies, differs, linear and whole)
