@@ -22,6 +22,12 @@ def with_spectrum(rng, w, dtype=float):
     return ((q * np.asarray(w)[None]) @ adjoint(q)).astype(dtype)
 
 
+def with_eigenvalues(rng, w, dtype=float):
+    """Not normal."""
+    v = np.eye(len(w)) + normal(rng, (len(w), len(w)), dtype) / len(w)
+    return v @ np.diag(w) @ np.linalg.inv(v)
+
+
 def positive_definite(rng, shape, dtype=float):
     x = normal(rng, shape, dtype)
     return (x @ adjoint(x) / shape[-1] + np.eye(shape[-1])).astype(dtype)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 
-from tests.helpers import adjoint, assert_close, normal
+from tests.helpers import adjoint, assert_close, normal, with_eigenvalues
 from thunks import linalg
 from thunks._kernels.roots import principal_root
 from thunks._kernels.sylvester import SeriesOrSchur
@@ -29,12 +29,6 @@ def test_sqrtm_of_awkward_matrices():
     assert_close(linalg.sqrtm([[0, -4], [4, 0]]), np.sqrt(2) * np.array([[1, -1], [1, 1]]))
     assert_close(linalg.sqrtm(np.diag([0, 0, 4])), np.diag([0, 0, 2]))
     assert np.isnan(linalg.sqrtm([[0, 1], [0, 0]])).any()
-
-
-def with_eigenvalues(rng, w, dtype=float):
-    """Not normal."""
-    v = np.eye(len(w)) + normal(rng, (len(w), len(w)), dtype) / len(w)
-    return v @ np.diag(w) @ np.linalg.inv(v)
 
 
 def systems(rng, dtype):
@@ -139,3 +133,19 @@ def test_second_derivatives_of_sqrtm_by_schur(rng):
     a = sl.block_diag(with_eigenvalues(rng, [1, 2, 3]), 1e-12)
     assert principal_root(a)[1].has_forms
     check_rule(lambda b: linalg.sqrtm(jax.scipy.linalg.block_diag(b, a[3:, 3:])), a[:3, :3])
+
+
+@pytest.mark.parametrize("n", [3, pytest.param(N, marks=pytest.mark.slow)])
+def test_a_singular_equation_gives_nan_and_spares_the_rest_of_its_batch(n, rng):
+    q, rest = normal(rng, (n, n)), np.linspace(3, 4, n - 2)
+    regular, opposite, reciprocal = (
+        with_eigenvalues(rng, [*pair, *rest]) for pair in [(0.4, 2), (1, -1), (0.5, 2)]
+    )
+    for name, singular in [
+        ("solve_continuous_lyapunov", opposite),
+        ("solve_discrete_lyapunov", reciprocal),
+    ]:
+        x = getattr(linalg, name)(np.stack([singular, regular]), q)
+        assert np.isnan(x[0]).all()
+        assert_close(x[1], getattr(sl, name)(regular, q), 1e-10)
+    assert np.isnan(linalg.solve_sylvester(regular, -reciprocal, q)).all()
