@@ -2,6 +2,7 @@
 
 import dataclasses
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -22,6 +23,11 @@ PUBLIC = {
 }
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
     """Its examples run, print what the page shows, and its links lead somewhere."""
@@ -33,8 +39,11 @@ def test_page(page, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     for shown in re.findall(r"^```output\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         assert shown in printed
-    for target in re.findall(r"\]\(([^):#]+)[)#]", text):
-        assert (page.parent / target).exists()
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE)
+    for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -44,3 +53,12 @@ def test_docstring_example(name):
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
     result = doctest.DocTestRunner().run(example)
     assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_has_it_with_every_argument(name):
+    reference, f = (ROOT / "notes/api.md").read_text(encoding="utf-8"), PUBLIC[name]
+    assert f"### `{name.rpartition('.')[2]}`" in reference
+    if not (isinstance(f, type) and issubclass(f, Exception)):
+        keys = inspect.signature(f.__init__ if isinstance(f, type) else f).parameters
+        assert not [key for key in keys if key != "self" and f"{key}:" not in f.__doc__]

@@ -44,6 +44,9 @@ class Thunk(Generic[T_co], metaclass=_ThunkType):
     Return one from a pullback for a cotangent that may not be wanted. Do not wrap a value that
     already exists, such as `dy` itself, and use `CachedThunk` for one that is needed twice.
 
+    Args:
+        fn: A function of no arguments.
+
     >>> t = thunks.Thunk(lambda: 6 * 7)
     >>> t()
     42
@@ -103,6 +106,9 @@ class CachedThunk(Thunk[T_co]):
     A body that raises caches nothing. A value computed under a trace, such as a `cond` branch, is
     served inside that trace only, and is computed again elsewhere.
 
+    Args:
+        fn: A function of no arguments.
+
     >>> t = thunks.CachedThunk(lambda: print("running") or 42)
     >>> t() + t()
     running
@@ -157,6 +163,9 @@ def unthunk(tree: object) -> Any: ...
 def unthunk(tree: Any) -> Any:
     """Forces every thunk in a pytree, and the thunks that those return.
 
+    Args:
+        tree: A thunk, an array or a pytree of them.
+
     >>> thunks.unthunk({"a": thunks.Thunk(lambda: [thunks.Thunk(lambda: 1)]), "b": 2})
     {'a': [1], 'b': 2}
     """
@@ -165,6 +174,9 @@ def unthunk(tree: Any) -> Any:
 
 def not_implemented(reason: str) -> Thunk[NoReturn]:
     """A cotangent that raises `NotImplementedError` if it is wanted, and is harmless otherwise.
+
+    Args:
+        reason: What the error says.
 
     >>> dorder = thunks.not_implemented("no derivative for the order")
     >>> dorder()

@@ -119,6 +119,12 @@ def explain(
 
     Arguments may be `jax.ShapeDtypeStruct`s. The report is plain data, and prints as a table.
 
+    Args:
+        f: A function that `jit` could trace.
+        *args: Its arguments.
+        argnums: Which of them are differentiated.
+        **kwargs: Its keyword arguments.
+
     >>> a = jnp.ones((4, 4))
     >>> report = thunks.explain(lambda a, b: thunks.blas.gemm(2.0, a, b).sum(), a, a)
     >>> report.rules[0].cotangents

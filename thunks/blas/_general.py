@@ -121,6 +121,16 @@ def gemm(
 ) -> Array:
     """`alpha * op(a) @ op(b) + beta * c`, where op is chosen by "N", "T" or "C".
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: op(a) has shape (..., m, k).
+        b: op(b) has shape (..., k, n).
+        beta: Like `alpha`.
+        c: Shape (..., m, n), or None for zero.
+        trans_a: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        trans_b: The same for `b`.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.gemm(2.0, jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]]), trans_b="T"))
     [[22.]]
     """
@@ -149,6 +159,15 @@ def gemv(
     precision: Precision = None,
 ) -> Array:
     """`alpha * op(a) @ x + beta * y`.
+
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: op(a) has shape (..., m, n).
+        x: Shape (..., n).
+        beta: Like `alpha`.
+        y: Shape (..., m), or None for zero.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.gemv(1.0, jnp.array([[1.0, 2.0]]), jnp.array([3.0, 4.0])))
     [11.]
@@ -189,6 +208,13 @@ def ger(
 ) -> Array:
     """`alpha * outer(x, y) + a`.
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        x: Shape (..., m).
+        y: Shape (..., n).
+        a: Shape (..., m, n), or None for zero.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.ger(2.0, jnp.array([1.0]), jnp.array([3.0, 4.0])))
     [[6. 8.]]
     """
@@ -205,6 +231,13 @@ def gerc(
     precision: Precision = None,
 ) -> Array:
     """`alpha * outer(x, conj(y)) + a`.
+
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        x: Shape (..., m).
+        y: Shape (..., n).
+        a: Shape (..., m, n), or None for zero.
+        precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.gerc(1.0, jnp.array([1.0]), jnp.array([2 + 1j])))
     [[2.-1.j]]

@@ -133,6 +133,15 @@ def syrk(
 ) -> Array:
     """`alpha * op(a) @ op(a).T + beta * c` for symmetric `c`, as a full matrix.
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: op(a) has shape (..., n, k).
+        beta: Like `alpha`.
+        c: Shape (..., n, n), or None for zero.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        lower: Whether the lower triangle of `c` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.syrk(1.0, jnp.array([[3.0, 4.0]])))
     [[25.]]
     """
@@ -151,6 +160,15 @@ def herk(
     precision: Precision = None,
 ) -> Array:
     """`alpha * op(a) @ op(a)^H + beta * c` for Hermitian `c` and real scalars, as a full matrix.
+
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: op(a) has shape (..., n, k).
+        beta: Like `alpha`.
+        c: Shape (..., n, n), or None for zero.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        lower: Whether the lower triangle of `c` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.herk(1.0, jnp.array([[3, 4j]])))
     [[25.+0.j]]
@@ -172,6 +190,16 @@ def syr2k(
 ) -> Array:
     """`p + p.T + beta * c` with `p = alpha * op(a) @ op(b).T`, as a full matrix.
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: op(a) has shape (..., n, k).
+        b: Shaped like `a`.
+        beta: Like `alpha`.
+        c: Shape (..., n, n), or None for zero.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        lower: Whether the lower triangle of `c` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.syr2k(1.0, jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]])))
     [[22.]]
     """
@@ -191,6 +219,16 @@ def her2k(
     precision: Precision = None,
 ) -> Array:
     """`p + p^H + beta * c` with `p = alpha * op(a) @ op(b)^H` and real `beta`, as a full matrix.
+
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: op(a) has shape (..., n, k).
+        b: Shaped like `a`.
+        beta: Like `alpha`.
+        c: Shape (..., n, n), or None for zero.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        lower: Whether the lower triangle of `c` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.her2k(1j, jnp.array([[1.0]]), jnp.array([[3j]])))
     [[6.+0.j]]

@@ -102,6 +102,16 @@ def symm(
 ) -> Array:
     """`alpha * a @ b + beta * c` for symmetric `a`, or with `b @ a` if `side` is "R".
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: Shape (..., m, m), or (..., n, n) on the right.
+        b: Shape (..., m, n).
+        beta: Like `alpha`.
+        c: Shape (..., m, n), or None for zero.
+        side: "L" or "R", the side on which `a` stands.
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.symm(1.0, jnp.array([[1.0, 0.0], [2.0, 3.0]]), jnp.eye(2))[0])
     [1. 2.]
     """
@@ -122,6 +132,16 @@ def hemm(
 ) -> Array:
     """`alpha * a @ b + beta * c` for Hermitian `a`, or with `b @ a` if `side` is "R".
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: Shape (..., m, m), or (..., n, n) on the right.
+        b: Shape (..., m, n).
+        beta: Like `alpha`.
+        c: Shape (..., m, n), or None for zero.
+        side: "L" or "R", the side on which `a` stands.
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.hemm(1.0, jnp.array([[1, 0], [2 + 1j, 3]]), jnp.eye(2))[0])
     [1.+0.j 2.-1.j]
     """
@@ -141,6 +161,15 @@ def symv(
 ) -> Array:
     """`alpha * a @ x + beta * y` for symmetric `a`.
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: Shape (..., n, n).
+        x: Shape (..., n).
+        beta: Like `alpha`.
+        y: Shape (..., n), or None for zero.
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.symv(1.0, jnp.array([[1.0, 0.0], [2.0, 3.0]]), jnp.ones(2)))
     [3. 5.]
     """
@@ -159,6 +188,15 @@ def hemv(
     precision: Precision = None,
 ) -> Array:
     """`alpha * a @ x + beta * y` for Hermitian `a`.
+
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: Shape (..., n, n).
+        x: Shape (..., n).
+        beta: Like `alpha`.
+        y: Shape (..., n), or None for zero.
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.hemv(1.0, jnp.array([[1, 0], [2 + 1j, 3]]), jnp.ones(2)))
     [3.-1.j 5.+1.j]

@@ -108,6 +108,16 @@ def trmm(
 ) -> Array:
     """`alpha * op(a) @ b` for triangular `a`, or with `b @ op(a)` if `side` is "R".
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: Shape (..., m, m), or (..., n, n) on the right.
+        b: Shape (..., m, n).
+        side: "L" or "R", the side on which `a` stands.
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        unit_diagonal: Whether to take the diagonal of `a` for ones.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.trmm(2.0, jnp.ones((2, 2)), jnp.ones((1, 2)), side="R"))
     [[4. 2.]]
     """
@@ -129,6 +139,15 @@ def trsm(
 ) -> Array:
     """Solves `op(a) @ x = alpha * b` for triangular `a`, or `x @ op(a)` if `side` is "R".
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        a: Shape (..., m, m), or (..., n, n) on the right.
+        b: Shape (..., m, n).
+        side: "L" or "R", the side on which `a` stands.
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        unit_diagonal: Whether to take the diagonal of `a` for ones.
+
     >>> print(thunks.blas.trsm(1.0, jnp.ones((2, 2)), jnp.array([[4.0, 1.0]]), side="R"))
     [[3. 1.]]
     """
@@ -149,6 +168,14 @@ def trmv(
 ) -> Array:
     """`op(a) @ x` for triangular `a`.
 
+    Args:
+        a: Shape (..., n, n).
+        x: Shape (..., n).
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        unit_diagonal: Whether to take the diagonal of `a` for ones.
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.trmv(jnp.ones((2, 2)), jnp.array([1.0, 2.0])))
     [1. 3.]
     """
@@ -162,6 +189,13 @@ def trsv(
     a: ArrayLike, x: ArrayLike, *, lower: bool = True, trans: str = "N", unit_diagonal: bool = False
 ) -> Array:
     """Solves `op(a) @ y = x` for triangular `a`.
+
+    Args:
+        a: Shape (..., n, n).
+        x: Shape (..., n).
+        lower: Whether the lower triangle of `a` is read, or the upper.
+        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        unit_diagonal: Whether to take the diagonal of `a` for ones.
 
     >>> print(thunks.blas.trsv(jnp.ones((2, 2)), jnp.array([1.0, 3.0])))
     [1. 2.]

@@ -69,6 +69,11 @@ def _asum_rule(x: Array) -> Ruled:
 def dot(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
     """`sum(x * y)`, with no conjugate.
 
+    Args:
+        x: Shape (..., n).
+        y: Shape (..., n).
+        precision: As in `jax.numpy.matmul`.
+
     >>> print(thunks.blas.dot(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
     11.0
     """
@@ -79,6 +84,11 @@ def dot(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
 @op
 def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
     """`sum(conj(x) * y)`.
+
+    Args:
+        x: Shape (..., n).
+        y: Shape (..., n).
+        precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.dotc(jnp.array([1j]), jnp.array([2j])))
     (2+0j)
@@ -91,6 +101,9 @@ def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
 def nrm2(x: ArrayLike) -> Array:
     """The Euclidean norm, without overflow or underflow. Its gradient at zero is zero.
 
+    Args:
+        x: Shape (..., n).
+
     >>> print(jax.grad(thunks.blas.nrm2)(jnp.zeros(2)))
     [0. 0.]
     """
@@ -102,6 +115,9 @@ def nrm2(x: ArrayLike) -> Array:
 def asum(x: ArrayLike) -> Array:
     """`sum(|Re x| + |Im x|)`. Its gradient at a zero entry is zero.
 
+    Args:
+        x: Shape (..., n).
+
     >>> print(thunks.blas.asum(jnp.array([3 - 4j])))
     7.0
     """
@@ -112,6 +128,10 @@ def asum(x: ArrayLike) -> Array:
 def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
     """`alpha * x`.
 
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        x: Shape (..., n).
+
     >>> print(thunks.blas.scal(2.0, jnp.array([1.0, 2.0])))
     [2. 4.]
     """
@@ -121,6 +141,11 @@ def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
 @op
 def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
     """`alpha * x + y`.
+
+    Args:
+        alpha: A scalar, or one for each element of the batch.
+        x: Shape (..., n).
+        y: Shape (..., n).
 
     >>> print(thunks.blas.axpy(2.0, jnp.array([1.0, 2.0]), jnp.ones(2)))
     [3. 5.]
