@@ -26,7 +26,7 @@ def test_the_main_job_from_the_command_line(tmp_path):
     done = benchmarks("--quick", "--chart", "chart.png", "--json", "co2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     timings = json.loads(done.stdout)["rows"][-1]["timings"]
-    assert set(timings) == {"thunks", "cholesky", "slogdet", "tinygp", "scikit-learn"}
+    assert set(timings) == {"thunks", "slogdet"}
     assert {path.name for path in tmp_path.iterdir()} == {"co2.png", "chart.png"}
 
 

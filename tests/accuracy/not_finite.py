@@ -23,7 +23,7 @@ def main():
             k = max(range(len(args)), key=lambda i: args[i].ndim)
             program = Program(value_and_pullback, args, x64=True, promoted=False)
             for entry in np.nan, np.inf, -np.inf:
-                for place in 0, n % args[k].size, slice(None):
+                for place in 0, -n % args[k].size, slice(None):
                     bad = args[k].copy()
                     bad.flat[place] = entry
                     y, _ = program(*args[:k], bad, *args[k + 1 :])

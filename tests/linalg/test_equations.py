@@ -130,7 +130,7 @@ def test_sqrtm_is_principal_near_the_negative_axis(rng):
 
 @pytest.mark.slow
 def test_second_derivatives_of_sqrtm_by_schur(rng):
-    a = sl.block_diag(with_eigenvalues(rng, [1, 2, 3]), 1e-12)
+    a = sl.block_diag(with_eigenvalues(rng, [1, 2, 3]), 1e-12, 1, 1)
     assert principal_root(a)[1].has_forms
     check_rule(lambda b: linalg.sqrtm(jax.scipy.linalg.block_diag(b, a[3:, 3:])), a[:3, :3])
 

@@ -4,6 +4,7 @@ The method and its derivative follow Al-Mohy and Higham, "A new scaling and squa
 the matrix exponential" and "Computing the Fréchet derivative of the matrix exponential" (2009).
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jax import Array, lax
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like
-from thunks._kernels.primitive import kernel
+from thunks._kernels.primitive import Kernel, kernel
 from thunks._kernels.products import matmul
 
 _THETA = 4.25  # up to this norm, degree 13 is exact in double precision
@@ -203,18 +204,48 @@ def _(dl: Array, a: Array, _: Any, *constants: Array) -> Array:
 def _(_: Array, operands: Any, tangents: Any) -> Array | None:
     (a, e, *constants), (da, de, *_) = operands, tangents
     terms = [] if de is None else [expm_frechet(a, de, *constants)]
-    terms += [] if da is None else [_second(a + jnp.zeros_like(e), e + jnp.zeros_like(a), da)]
+    terms += [] if da is None else [_derivative_of_order(2)(a, e, da)]
     return sum(terms[1:], terms[0]) if terms else None
 
 
-def _second(a: Array, e: Array, f: Array) -> Array:
-    """The second derivative along E and F, from exp([[A, E], [0, A]]) = [[., L(A, E)], [0, .]]."""
+def _along(a: Array, e: Array, *rest: Array) -> Array:
+    """The derivative along E and the rest, from exp([[A, E], [0, A]]) = [[., L(A, E)], [0, .]]."""
+    if not rest:
+        return frechet(a, e, approximate(a))
 
-    def diagonal(x: Array, corner: Array) -> Array:
-        return jnp.block([[x, corner], [jnp.zeros_like(x), x]])
+    def diagonal(x: Array, corner: Array | None = None) -> Array:
+        return jnp.block([[x, zero if corner is None else corner], [zero, x]])
 
-    n, size = a.shape[-1], one_norm(lax.stop_gradient(e))
+    a, e, *others = jnp.broadcast_arrays(a, e, *rest)
+    n, size, zero = a.shape[-1], one_norm(e), jnp.zeros_like(a)
     scale = jnp.where(size > 0, size, 1).astype(e.dtype)
-    doubled = diagonal(a, e / scale)
-    pade = approximate(lax.stop_gradient(doubled))
-    return scale * frechet(doubled, diagonal(f, jnp.zeros_like(f)), pade)[..., :n, n:]
+    return scale * _along(diagonal(a, e / scale), *map(diagonal, others))[..., :n, n:]
+
+
+@functools.cache
+def _derivative_of_order(order: int) -> Kernel:
+    """A kernel, because it is linear in each direction although `_along` scales them."""
+
+    def derivative(*operands: Array) -> Array:
+        return _along(*operands)
+
+    derivative.__name__, places = f"expm_derivative_{order}", range(1, order + 1)
+    linear_in = tuple((i,) for i in places)
+    f = kernel(*[2] * (order + 1), linear_in=linear_in, like=lambda a, *_: a)(derivative)
+
+    def replacing(i: int, x: Array, operands: Any) -> Array:
+        return f(*operands[:i], x, *operands[i + 1 :])
+
+    for i in places:  # the trace of its product with a matrix is symmetric in all of them
+        f.deftranspose(i)(lambda dy, *operands, i=i: replacing(i, dy.mT, operands).mT)
+
+    @f.defjvp
+    def _(_: Array, operands: Any, tangents: Any) -> Array:
+        terms = [
+            replacing(i, dx, operands) if i else _derivative_of_order(order + 1)(*operands, dx)
+            for i, dx in enumerate(tangents)
+            if dx is not None
+        ]
+        return sum(terms[1:], terms[0])
+
+    return f

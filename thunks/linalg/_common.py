@@ -59,3 +59,8 @@ def peak(a: Array) -> Array:
     """The largest magnitude in each matrix, or 1 in a zero one, as a constant that broadcasts."""
     largest = abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True, initial=0)
     return jnp.where(largest > 0, largest, 1)
+
+
+def unread(vectors: Array, a: Array) -> Array:
+    """A stand-in that costs nothing. `vmap` must find it batched wherever the vectors of `a` are."""
+    return jnp.zeros_like(vectors) + a[..., :1, :1]

@@ -18,7 +18,7 @@ from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg import _ties
 from thunks.linalg._cholesky import cholesky
-from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices
+from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices, unread
 from thunks.linalg._ties import weighted
 
 Basis = tuple[Array, Array]  # eigenvalues and eigenvectors, held constant
@@ -135,7 +135,7 @@ def decompose(name: str, a: Array, b: Array | None, ties: str, *, vectors: bool)
     w, v = spectral.eigh(reduced)
     if l is not None:
         v = solve_triangular(l.conj(), v, True, transpose=True)
-    value = (w, v) if vectors else (spectral.eigvalsh(reduced), jnp.zeros_like(v))
+    value = (w, v) if vectors else (spectral.eigvalsh(reduced), unread(v, reduced))
     return eigenpairs(name, a, b, (w, v), ties, value=value)
 
 

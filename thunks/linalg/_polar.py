@@ -58,7 +58,9 @@ def _rule(
         is_noise = abs(_ties.sums(s)) <= _ties.ZERO * _ties.sums(errors)
         inverse = _ties.reciprocal(_ties.sums(s), is_noise)
         if proper:  # where two rotations are equally near
-            inverse = jnp.where(is_noise & (identity_like(b) == 0), jnp.nan, inverse)
+            inverse = jnp.where(is_noise, jnp.nan, inverse)
+        if not jnp.iscomplexobj(b):  # K has no diagonal, and rounding must not give it one
+            inverse = jnp.where(identity_like(b) == 0, inverse, 0)
         g = matmul(u, _divide_by_sums(b - adjoint(b), h, inverse=inverse))
         if a.shape[-2] > a.shape[-1]:
             inverse = _ties.reciprocal(s, _ties.is_zero(s, errors))[..., None, :]

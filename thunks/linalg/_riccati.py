@@ -30,7 +30,7 @@ def _adjoint(e: Array | None) -> Array | None:
     return None if e is None else adjoint(e)
 
 
-def _residual_and_gain(
+def _residual_and_loop(
     x: Array,
     a: Array,
     b: Array,
@@ -40,19 +40,20 @@ def _residual_and_gain(
     s: Array | None,
     discrete: bool,
 ) -> tuple[Array, Array]:
-    """The equation's left side, and the K of the optimal feedback u = -K x."""
-    if discrete:
-        xa = matmul(x, a)
-        linear, r = matmul(adjoint(a), xa) - _times(_adjoint(e), x, e), r + _times(adjoint(b), x, b)
-        left, right = matmul(adjoint(a), matmul(x, b)), matmul(adjoint(b), xa)
-    else:
+    """The equation's left side, and A - B K for the optimal feedback u = -K x."""
+    s = jnp.zeros_like(b) if s is None else s
+    if not discrete:
         ex, xe = _times(_adjoint(e), x), _times(x, e)
+        gain = solve(r, matmul(adjoint(b), xe) + adjoint(s))
         linear = matmul(adjoint(a), xe) + matmul(ex, a)
-        left, right = matmul(ex, b), matmul(adjoint(b), xe)
-    if s is not None:
-        left, right = left + s, right + adjoint(s)
-    gain = solve(r, right)
-    return linear + q - matmul(left, gain), gain
+        return linear + q - matmul(matmul(ex, b) + s, gain), a - matmul(b, gain)
+
+    # R + Bᴴ X B may be nearly singular. In the cost of the feedback, an error in K enters squared.
+    bx = matmul(adjoint(b), x)
+    gain = solve(r + matmul(bx, b), matmul(bx, a) + adjoint(s))
+    loop, cross = a - matmul(b, gain), matmul(s, gain)
+    cost = q + _times(adjoint(gain), r, gain) - cross - adjoint(cross)
+    return _times(adjoint(loop), x, loop) - _times(_adjoint(e), x, e) + cost, loop
 
 
 # The gain is optimal, so its own change drops out of the residual's. With the closed loop
@@ -76,7 +77,7 @@ def _solve_lyapunov(
 
 
 def _residual(discrete: bool, x: Array, *system: Array) -> Array:
-    return _residual_and_gain(x, *system, discrete)[0]  # type: ignore[arg-type, call-arg]
+    return _residual_and_loop(x, *system, discrete)[0]  # type: ignore[arg-type, call-arg]
 
 
 _NAMES = {False: "solve_continuous_are", True: "solve_discrete_are"}
@@ -106,8 +107,8 @@ def _riccati(discrete: bool, balanced: bool, **given: ArrayLike | None) -> Array
     inverse = None if e is None else LUFactors.of(e).inverse()
 
     def linearize(x: Array) -> tuple[Array, Array]:
-        residual, gain = _residual_and_gain(x, a, b, q, r, e, s, discrete)
-        return _times(a - matmul(b, gain), inverse), _times(_adjoint(inverse), residual, inverse)
+        residual, loop = _residual_and_loop(x, a, b, q, r, e, s, discrete)
+        return _times(loop, inverse), _times(_adjoint(inverse), residual, inverse)
 
     filled = identity_like(a) if e is None else e, jnp.zeros_like(b) if s is None else s
     best = stabilizing_solution((a, b, q, r, *filled), linearize, discrete, balanced)

@@ -14,7 +14,7 @@ from thunks._kernels.products import matmul
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _eigh, _ties
-from thunks.linalg._common import add_to_diagonal, matrices, square
+from thunks.linalg._common import add_to_diagonal, matrices, square, unread
 from thunks.linalg._ties import weighted
 
 Factors = tuple[Array, Array, Array]  # U, s and Vᴴ
@@ -150,7 +150,7 @@ def _decompose(name: str, a: Array, ties: str, *, vectors: bool, full: bool = Fa
     """Without `vectors`, they are computed only if the result is differentiated."""
     held = lax.stop_gradient(a)
     u, _, vh = basis = spectral.svd(held, full=full and vectors)
-    value = basis if vectors else (jnp.zeros_like(u), spectral.svdvals(held), jnp.zeros_like(vh))
+    value = basis if vectors else (unread(u, held), spectral.svdvals(held), unread(vh, held))
     return _triples(name, a, value, basis, ties)
 
 
