@@ -150,7 +150,7 @@ def _ratio(theirs: list[float], ours: list[float]) -> tuple[float, tuple[float, 
 def require_agreement(what: str, expected: Any, actual: Any, tolerance: float) -> float:
     """The largest difference, relative to the largest entry of its array."""
     errors = [
-        np.abs(np.asarray(x) - np.asarray(y)).max() / (np.abs(x).max() or 1)
+        np.abs(np.asarray(x) - np.asarray(y)).max() / (np.abs(np.asarray(x)).max() or 1)
         for x, y in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True)
     ]
     if not np.max(errors) <= tolerance:

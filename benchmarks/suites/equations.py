@@ -55,7 +55,7 @@ def riccati_doubling(a: Any, g: Any, q: Any, steps: int) -> Any:
     return lax.scan(double, (a, g, symmetric(q)), length=steps)[0][2]
 
 
-def discrete_are(a: Any, b: Any, q: Any, r: Any, steps: int = 7) -> Any:
+def discrete_are(a: Any, b: Any, q: Any, r: Any, steps: int = 5) -> Any:
     return riccati_doubling(a, b @ jnp.linalg.solve(symmetric(r), b.T), q, steps)
 
 
@@ -64,7 +64,7 @@ def continuous_are(a: Any, b: Any, q: Any, r: Any, shift: float = 2) -> Any:
     eye, g, q = jnp.eye(len(a)), b @ jnp.linalg.solve(symmetric(r), b.T), symmetric(q)
     z = jnp.linalg.inv(a - shift * eye)
     w = 2 * shift * jnp.linalg.inv((a - shift * eye).T + q @ z @ g)
-    return riccati_doubling(eye + w.T, z @ g @ w, w @ q @ z, 7)
+    return riccati_doubling(eye + w.T, z @ g @ w, w @ q @ z, 5)
 
 
 def by_eig(f: Function, a: Any) -> Any:

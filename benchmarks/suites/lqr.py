@@ -49,6 +49,8 @@ def run(quick: bool) -> Iterator[Case | str]:
     )
 
     # Seven doublings are enough for this system, and prove nothing for another.
-    doubling = jax.value_and_grad(functools.partial(cost, solve=discrete_are))
+    doubling = jax.value_and_grad(
+        functools.partial(cost, solve=functools.partial(discrete_are, steps=7))
+    )
     name = f"LQR cost, {len(a)} states"
     yield Case(name, jax.value_and_grad(cost), {"doubling": doubling}, [start, a, b], 0.95)

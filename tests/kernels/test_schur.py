@@ -8,6 +8,7 @@ import scipy.linalg as sl
 from tests.helpers import adjoint, assert_close, normal
 from tests.kernels.backends import both, needs_native
 from thunks._kernels import schur
+from thunks._kernels.matrices import largest
 from thunks._kernels.portable.schur import by_qr_iteration
 
 slow = pytest.mark.slow
@@ -132,3 +133,9 @@ def test_eigenvectors_without_lapack(dtype, rng):
         assert abs(a @ v - v * w).max() <= ulps(dtype) * abs(a).max()
         assert_close(np.linalg.norm(v, axis=0), np.ones(7), ulps(dtype))
         assert_close(np.where(v.imag == 0, abs(v), 0).max(0), abs(v).max(0), ulps(dtype))
+
+
+def test_the_largest_entry_of_a_large_matrix_with_a_nan():
+    a = np.ones((2, 64, 64))
+    a[0, 3, 4] = np.nan
+    np.testing.assert_array_equal(jax.jit(largest)(a).ravel(), [np.nan, 1])

@@ -80,3 +80,11 @@ def test_one_failure_spares_the_rest_of_its_batch():
     da = jax.grad(lambda *args: linalg.solve_continuous_are(*args)[:, 0, 0].sum())(*batch)
     assert np.isnan(da[0]).all()
     assert_close(da[1, 0, 0], 1 + 2 / np.sqrt(5))  # x = a + √(a² + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [CONTINUOUS, DISCRETE])
+def test_a_large_system(name, rng):
+    """From 4096 entries, XLA's `max` may skip NaN, which marks what is still unsolved."""
+    args = normal(rng, (80, 80)) / 8, normal(rng, (80, 40)) / 6, np.eye(80), np.eye(40)
+    assert_close(getattr(linalg, name)(*args), getattr(sl, name)(*args))

@@ -140,6 +140,11 @@ def zeros(aval: Aval) -> jax.Array:
     return ad.instantiate_zeros(ad.Zero(aval))
 
 
+@functools.lru_cache(1024)  # JAX takes microseconds, which a small eager rule would feel
+def cotangent_type(aval: Aval) -> Aval:
+    return aval.to_ct_aval()
+
+
 def has_tangent(aval: Aval) -> bool:
     """Whether values of this type can be differentiated. Some extended dtypes can."""
     return bool(primal_dtype_to_tangent_dtype(aval.dtype) != jax.dtypes.float0)

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like
+from thunks._kernels.matrices import identity_like, largest
 from thunks._kernels.primitive import Kernel, kernel
 from thunks._kernels.products import matmul
 
@@ -66,7 +66,7 @@ def _lowered(degree: Array | None, m: int, norm: Array) -> Array | None:
 
 
 def one_norm(a: Array) -> Array:
-    return abs(a).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
+    return largest(abs(a).sum(-2, keepdims=True))
 
 
 def _root_of_norm(p: int, first: Array, *rest: Array) -> Array:

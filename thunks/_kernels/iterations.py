@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like, orient
+from thunks._kernels.matrices import identity_like, largest, orient
 from thunks._kernels.products import matmul
 
 State = TypeVar("State")
@@ -20,10 +20,6 @@ State = TypeVar("State")
 
 def _squared_norm(a: Array) -> Array:
     return (a * a.conj()).real.sum((-2, -1), keepdims=True)
-
-
-def largest(a: Array) -> Array:
-    return abs(a).max((-2, -1), keepdims=True, initial=0)
 
 
 def _converge(

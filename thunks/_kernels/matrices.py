@@ -62,3 +62,9 @@ def with_shared_as_rows(f: Callable[[Array], Array], a: Array, b: Array) -> Arra
     kept = [n for i, n in enumerate(y.shape[:-2]) if i not in axes]
     y = y.reshape(*kept, *(b.shape[i] for i in axes), b.shape[-2], y.shape[-1])
     return jnp.moveaxis(y, last, axes)
+
+
+def largest(a: Array) -> Array:
+    """The largest magnitude in each matrix, or NaN. On a CPU, `max` skips NaN in a large array."""
+    has_nan = jnp.isnan(a).any((-2, -1), keepdims=True)
+    return jnp.where(has_nan, jnp.nan, abs(a).max((-2, -1), keepdims=True, initial=0))

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.exponential import power_of_two
-from thunks._kernels.iterations import largest
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.matrices import adjoint, identity_like, largest
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul, plus_adjoint
 from thunks._kernels.schur import Schur, eigenvalues, gebal, gges

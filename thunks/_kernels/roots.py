@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from thunks._kernels.exponential import one_norm, power_of_two
-from thunks._kernels.iterations import largest, square_root
+from thunks._kernels.iterations import square_root
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like
+from thunks._kernels.matrices import identity_like, largest
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, eigenvalues, trsqrt, trsyl

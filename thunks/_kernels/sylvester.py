@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels import native
-from thunks._kernels.iterations import Series, exceeds_rounding, largest, row_sums
+from thunks._kernels.iterations import Series, exceeds_rounding, row_sums
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import adjoint, identity_like, orient
+from thunks._kernels.matrices import adjoint, identity_like, largest, orient
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, trsyl

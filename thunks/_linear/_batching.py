@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from thunks._compat import Aval, Primitive, batching, trace, unmapped_aval
+from thunks._compat import Aval, Primitive, batching, cotangent_type, trace, unmapped_aval
 from thunks._flat import Arrays, Mask, present, scatter, select
 from thunks._linear._derivative import NOT_LINEAR, Derivative, Map
 from thunks._linear._program import Program, transpose
@@ -29,7 +29,7 @@ def batch(
         return [unmapped_aval(axis.size, 0, a, mesh_axis) if m else a for a, m in zip(avals, mask)]
 
     def transposed_pull(used: Mask) -> Map:
-        avals = [a.to_ct_aval() for a in select(base.out_avals, used)]
+        avals = [cotangent_type(a) for a in select(base.out_avals, used)]
 
         def push(residuals: Arrays, dxs: Arrays) -> Arrays:
             return transpose(lambda dys: base.pull(residuals, scatter(dys, used)), avals, dxs)
@@ -83,7 +83,10 @@ def batch(
         """Whether a row's pullback is evidently zero at zero, and calls no other rule."""
         if not origin or not origin.is_traced:
             return False
-        split, avals = base.residual_count, [a.to_ct_aval() for a in select(base.out_avals, used)]
+        split, avals = (
+            base.residual_count,
+            [cotangent_type(a) for a in select(base.out_avals, used)],
+        )
         program, consts = Program.trace(
             lambda xs: base.pull(xs[:split], scatter(xs[split:], used)),
             [*base.residual_avals, *avals],

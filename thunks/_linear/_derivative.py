@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from thunks._compat import Aval
+from thunks._compat import Aval, cotangent_type
 from thunks._flat import Arrays
 from thunks._linear._program import Program
 
@@ -82,5 +82,5 @@ def push_from(pull: Map, name: str, out_avals: Sequence[Aval], label: Callable[[
             culprits = [i for i in everything if not is_linear(i, residuals, dxs)]
             raise refusal(culprits or everything) from error
 
-    avals = [a.to_ct_aval() for a in out_avals]
+    avals = [cotangent_type(a) for a in out_avals]
     return push

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from thunks._compat import Aval, has_tangent, valid_jaxtype
+from thunks._compat import Aval, cotangent_type, has_tangent, valid_jaxtype
 from thunks._flat import Arrays, Template, select
 from thunks._functions import accepted
 from thunks._linear._derivative import Map
@@ -113,7 +113,7 @@ class Outputs(NamedTuple):
 
     @property
     def cotangent_avals(self) -> list[Aval]:
-        return [a.to_ct_aval() for a in select(self.avals, self.inexact)]
+        return [cotangent_type(a) for a in select(self.avals, self.inexact)]
 
 
 def pair(call: Call, result: Any, rule: str, second: str) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._compat import SymbolicZero, Tracer, flatten, valid_jaxtype, vary_as
+from thunks._compat import SymbolicZero, Tracer, cotangent_type, flatten, valid_jaxtype, vary_as
 from thunks._flat import Arrays, Mask
 from thunks._linear._record import Record, ThunkUse, is_collecting, note
 from thunks._rules._call import Call
@@ -141,7 +141,7 @@ def _check_shape(call: Call, i: int, dx: Any, may_sum: bool) -> None:
 
 def _project(call: Call, i: int, dx: Any) -> jax.Array:
     """Undoes what broadcasting and promotion did to operand `i`."""
-    target = call.avals[i].to_ct_aval()
+    target = cotangent_type(call.avals[i])
     if isinstance(dx, jax.Array) and jax.typeof(dx) == target:
         return dx
     if not valid_jaxtype(dx):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from thunks._compat import Aval, has_tangent, with_children, zeros
+from thunks._compat import Aval, cotangent_type, has_tangent, with_children, zeros
 from thunks._compat.traces import sharing_dispatch_entries
 from thunks._flat import Arrays, Mask, present, scatter, select
 from thunks._linear._derivative import Map
@@ -148,7 +148,7 @@ def _without_frames(error: Exception) -> Exception:
 def _with_zeros(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
     """An integer output gets integer zeros."""
     return tree.unflatten(
-        zeros(a.to_ct_aval() if has_tangent(a) else a) if dy is None else dy for dy, a in leaves
+        zeros(cotangent_type(a) if has_tangent(a) else a) if dy is None else dy for dy, a in leaves
     )
 
 

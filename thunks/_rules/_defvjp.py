@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.dtypes import float0
 
-from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, valid_jaxtype, zeros
+from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, cotangent_type, valid_jaxtype, zeros
 from thunks._flat import Arrays, Mask, Template, scatter, select
 from thunks._functions import accepted
 from thunks._rules._call import Call, ForwardPass, Outputs, pair
@@ -75,5 +75,5 @@ class VJPRule(NamedTuple):
 
         leaves = zip(scatter(dys, outputs.inexact), outputs.avals)
         return outputs.tree.unflatten(
-            zero(a.to_ct_aval()) if dy is None else dy for dy, a in leaves
+            zero(cotangent_type(a)) if dy is None else dy for dy, a in leaves
         )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from thunks._compat import Aval, Jaxpr, Literal, jaxprs, jaxprs_in_params, trace
+from thunks._compat import Aval, Jaxpr, Literal, cotangent_type, jaxprs, jaxprs_in_params, trace
 from thunks._compat.rewriting import afresh
 from thunks._flat import Mask, Template, scatter, select
 from thunks._functions import name_of
@@ -175,7 +175,7 @@ def explain(
 
 def _rehearse(derivative: Derivative, used: Mask) -> Record:
     """What the pullback does when these outputs are used. A memoized function has no record."""
-    split, avals = derivative.residual_count, [a.to_ct_aval() for a in derivative.out_avals]
+    split, avals = derivative.residual_count, [cotangent_type(a) for a in derivative.out_avals]
 
     def pull(*xs: jax.Array) -> list[jax.Array]:
         derivative.pull(xs[:split], scatter(xs[split:], used))

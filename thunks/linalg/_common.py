@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import identity_like
@@ -55,12 +55,6 @@ def add_to_diagonal(a: Array, d: Array) -> Array:
     return a + jnp.where(identity_like(a) != 0, d[..., None], 0)
 
 
-def peak(a: Array) -> Array:
-    """The largest magnitude in each matrix, or 1 in a zero one, as a constant that broadcasts."""
-    largest = abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True, initial=0)
-    return jnp.where(largest > 0, largest, 1)
-
-
 def unread(vectors: Array, a: Array) -> Array:
-    """A stand-in that costs nothing. `vmap` must find it batched wherever the vectors of `a` are."""
+    """A free stand-in. `vmap` must find it batched wherever the vectors of `a` are."""
     return jnp.zeros_like(vectors) + a[..., :1, :1]

@@ -8,20 +8,21 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean
-from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.matrices import adjoint, identity_like, largest
 from thunks._kernels.products import gram, matmul
 from thunks._kernels.pseudoinverse import Pseudoinverse
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg._common import hermitian_part, matrices, peak, solve_for
+from thunks.linalg._common import hermitian_part, matrices, solve_for
 
 Product = Callable[[Array], Array]
 
 
 def _range(factors: Pseudoinverse) -> tuple[Array, Array]:
     """The size of A⁺ and its reciprocal, with which applying A⁺ twice cannot overflow."""
-    size = peak(factors.left)
+    size = largest(lax.stop_gradient(factors.left))
+    size = jnp.where(size > 0, size, 1)
     return size.astype(factors.left.dtype), (1 / size).astype(factors.left.dtype)
 
 
@@ -90,13 +91,12 @@ def _solve_rule(
         @Thunk
         def da() -> Array:
             up, down = _range(factors)
-            r, dr = _outside(b - matmul(a, x), factors), _outside(dx - matmul(a.mT, db()), factors)
-            terms = (
-                matmul(-db(), x.mT, like=a)
-                + matmul(r.conj() * up, by_a(db().conj() * down).mT, like=a)
-                + matmul(by_transpose(x.conj() * down), adjoint(dr) * up, like=a)
-            )
-            return _with_cut(a, terms, factors, transposed)
+            r = _outside(b - matmul(a, x), factors)
+            dr = _outside(dx - matmul(db().mT, a).mT, factors)
+            left = -db(), r.conj() * up, by_transpose(x.conj() * down)
+            right = x, by_a(db().conj() * down), dr.conj() * up
+            u, v = (jnp.concatenate(jnp.broadcast_arrays(*side), -1) for side in (left, right))
+            return _with_cut(a, matmul(u, v.mT, like=a), factors, transposed)
 
         return da, db
 
