@@ -2,6 +2,7 @@ from collections import Counter
 
 import jax
 import numpy as np
+import pytest
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -52,3 +53,8 @@ def count_primitives(f, *args):
 
     jaxpr = jax.make_jaxpr(f)(*args).jaxpr
     return Counter(names(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
+
+
+def mostly_slow(values, *quick):
+    """Parameters, of which the quick suite runs only those named."""
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in values]

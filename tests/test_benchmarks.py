@@ -1,5 +1,6 @@
 """The benchmarks' own checks and references. Nothing here asserts a time."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import Case
-from benchmarks.suites import bures, co2, kalman, lqr, opaque
 from thunks.linalg import gaussian_logpdf
 
 
@@ -31,8 +31,8 @@ def test_the_main_job_from_the_command_line(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_iterations_agree_with_the_solvers(tmp_path):
-    done = benchmarks("equations", "small", "--quick", "--patience", "1", cwd=tmp_path)
+def test_the_baselines_agree_with_the_ops(tmp_path):
+    done = benchmarks("equations", "rules", "loss", "small", "--quick", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "solve_sylvester, n = 9" in done.stdout and "gaussian_logpdf, n = 1" in done.stdout
 
@@ -57,8 +57,11 @@ def test_sides_that_disagree_are_not_timed(wrong):
         Case("row", lambda x: x, {"plain": lambda x: wrong * x}, [1.0]).measure(quick=True)
 
 
+@pytest.mark.slow
 def test_co2_at_full_size():
     """The reference is scikit-learn 1.9.1."""
+    from benchmarks.suites import co2
+
     t, ppm = co2.load()
     value, gradient = jax.jit(co2.step(gaussian_logpdf))(co2.START.theta, t, ppm - ppm.mean())
     expected = [
@@ -68,16 +71,19 @@ def test_co2_at_full_size():
     np.testing.assert_allclose([value, *gradient], [-1809.48365909, *expected], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::statsmodels")
 @pytest.mark.parametrize(
     ("suite", "says"),
     [
-        (kalman, "-641.585578"),
-        (lqr, "Riccati"),
-        (bures, "gradient is nan"),
-        (opaque, "closed form"),
+        ("kalman", "-641.585578"),
+        ("lqr", "Riccati"),
+        ("bures", "gradient is nan"),
+        ("ising", "Onsager"),
+        ("elasticity", "closed form"),
+        ("opaque", "closed form"),
     ],
 )
 def test_workloads_match_their_references(suite, says):
     """Each raises before its first line if it disagrees with its outside reference."""
-    assert says in next(suite.run(quick=True))
+    assert says in next(importlib.import_module(f"benchmarks.suites.{suite}").run(quick=True))

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import thunks
+from tests.helpers import mostly_slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("notes/*.md"))]
@@ -28,7 +29,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", mostly_slow(PAGES, PAGES[0]), ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
     """Its examples run, print what the page shows, and its links lead somewhere."""
     monkeypatch.chdir(tmp_path)
@@ -46,7 +47,7 @@ def test_page(page, tmp_path, monkeypatch, capsys):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", mostly_slow(PUBLIC, "thunks.custom_vjp"))
 def test_docstring_example(name):
     names = {"dataclasses": dataclasses, "jax": jax, "jnp": jnp, "np": np, "thunks": thunks}
     names |= {"blas": thunks.blas, "linalg": thunks.linalg}

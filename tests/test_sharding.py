@@ -13,9 +13,8 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from tests.blas.helpers import mostly_slow
 from tests.catalog import BLAS, OPS, arguments, function
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, mostly_slow, normal
 from thunks import blas, linalg
 
 kinds = pytest.mark.parametrize(

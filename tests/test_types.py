@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import mypy.api
 import pytest
 
 PROGRAM = """
@@ -51,6 +50,8 @@ def use(x: Array) -> None:
 @pytest.mark.slow
 def test_decorated_functions_keep_their_signatures(tmp_path, monkeypatch):
     """Each `ignore` marks a wrong call, and fails the check if the call is accepted."""
+    import mypy.api
+
     monkeypatch.setenv("MYPYPATH", str(Path(__file__).parents[1]))
     monkeypatch.chdir(tmp_path)
     Path("program.py").write_text(PROGRAM)

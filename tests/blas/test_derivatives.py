@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.blas.helpers import mostly_slow
 from tests.blas.test_values import all_flags, oriented
 from tests.catalog import BLAS, arguments
-from tests.helpers import assert_close, count_primitives, normal
+from tests.helpers import assert_close, count_primitives, mostly_slow, normal
 from thunks import blas, explain
 from thunks._kernels import products
 from thunks.testing import check_rule

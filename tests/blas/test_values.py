@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from scipy.linalg.blas import dzasum, get_blas_funcs
 
-from tests.blas.helpers import mostly_slow
 from tests.catalog import BLAS, arguments
-from tests.helpers import adjoint, assert_close, normal
+from tests.helpers import adjoint, assert_close, mostly_slow, normal
 from thunks import blas, linalg
 
 CHOICES = {"side": "LR", "lower": [True, False], "unit_diagonal": [True, False]}

@@ -6,7 +6,7 @@ import pytest
 import scipy.linalg as sl
 import scipy.stats
 
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, mostly_slow, normal
 from thunks import linalg
 from thunks._kernels.exponential import SMALLEST_ADAPTIVE
 from thunks.testing import check_rule
@@ -30,7 +30,7 @@ def hard_matrices(rng):
     yield sl.block_diag([[-49, 24], [-64, 31]], [[101, -100], [100, -99]])
 
 
-@pytest.mark.parametrize("how", ["batched", "padded", "padded and batched"])
+@pytest.mark.parametrize("how", mostly_slow(["batched", "padded", "padded and batched"], "batched"))
 def test_expm_is_as_accurate_as_scipy(how, rng):
     """Padding makes a matrix large and dense, so that the degree is chosen by its norm."""
     matrices, e = np.stack(list(hard_matrices(rng))), normal(rng, (4, 4))

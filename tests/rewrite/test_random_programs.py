@@ -10,8 +10,7 @@ import pytest
 from jax import lax
 from jax.scipy.stats import multivariate_normal
 
-from tests.blas.helpers import mostly_slow
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, mostly_slow, normal
 from tests.rewrite.helpers import decisions, scalar
 from thunks import with_rules
 

@@ -14,6 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 import thunks
+from tests.helpers import mostly_slow
 from thunks import Thunk
 
 wraps = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -209,7 +210,7 @@ def test_forward_rule_alone_or_beside_a_missing_cotangent(wrap):
 
 
 @wraps
-@pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.parametrize("order", mostly_slow([1, 2, 3], 1, 2))
 def test_rules_called_by_a_pullback_are_kept(wrap, order):
     """An implicit solver: only its rule knows that the solution depends on `a`."""
     solve = thunks.custom_vjp(lambda a, b: b / lax.stop_gradient(a))

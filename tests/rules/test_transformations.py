@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import thunks
+from tests.helpers import mostly_slow
 from thunks import CachedThunk, Thunk
 
 X = np.array([0.1, -0.4, 0.7, 0.2])
@@ -97,7 +98,9 @@ FIRST = [(forward,), (reverse,), (linearized,)]
 SECOND = list(itertools.product([forward, reverse], repeat=2))
 
 
-@pytest.mark.parametrize("style", ["defrule", "defvjp", "optimize_remat", "defrule+defjvp"])
+@pytest.mark.parametrize(
+    "style", mostly_slow(["defrule", "defvjp", "optimize_remat", "defrule+defjvp"], "defrule")
+)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_every_mode(style, wrapper):
     check_modes(WRAPPERS[wrapper](make(style)), FIRST + SECOND)
@@ -117,8 +120,8 @@ def test_nested(outer, inner):
     check_modes(f, [(reverse, reverse), (reverse, forward)])
 
 
-@pytest.mark.parametrize("inner", ["scan", "shard_map"])
-@pytest.mark.parametrize("style", ["defrule", "defvjp"])
+@pytest.mark.parametrize("inner", mostly_slow(["scan", "shard_map"], "scan"))
+@pytest.mark.parametrize("style", mostly_slow(["defrule", "defvjp"], "defvjp"))
 def test_vmap_and_scan_of_whole_vectors(style, inner):
     f = WRAPPERS[inner](make(style))
     check_modes(lambda x, w: jax.vmap(f, (0, None))(x.reshape(2, 2), w).ravel(), SECOND)

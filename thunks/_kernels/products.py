@@ -36,6 +36,11 @@ def matmul(
     return _call(gemm, *_contract(x, y, like), precision)
 
 
+def lone_product(x: Array, y: Array, precision: Precision, *, like: Array | None = None) -> Array:
+    """`x @ y` with no factorization nearby. It stays with XLA, since BLAS is not always faster."""
+    return portable.matmul(x, y, precision, like=like)
+
+
 def triangular_product(
     a: Array,
     b: Array,

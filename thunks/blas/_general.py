@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from thunks._flags import axes, letter
 from thunks._kernels.matrices import orient
-from thunks._kernels.products import Precision, matmul
+from thunks._kernels.products import Precision, lone_product, matmul
 from thunks._op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._shared import Ruled, accumulate, named, optional
@@ -26,11 +26,11 @@ def _gemm(
     trans_b: str,
     precision: Precision,
 ) -> Ruled:
-    ab = matmul(orient(a, trans_a), orient(b, trans_b), precision)
+    ab = lone_product(orient(a, trans_a), orient(b, trans_b), precision)
 
     def oriented_product(x: Array, y: Array, trans: str, like: Array) -> Array:
         x, y = (x, y) if trans == "N" else (y.mT, x.mT)
-        product = matmul(x, y, precision, like=like)
+        product = lone_product(x, y, precision, like=like)
         return product.conj() if trans == "C" else product
 
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
