@@ -93,7 +93,7 @@ def rows(n: int) -> dict[str, Row]:
     q = normal(n, n, seed=2)
 
     def direct(f: Any) -> dict[str, Any]:
-        return {"kron": f} if n <= 48 else {}
+        return {"kron": f} if n <= 16 else {}
 
     return {
         "expm": exponential(n, 1),
@@ -163,10 +163,10 @@ def _beside_scipy(rows: dict[str, Row], detail: str, times: int) -> Iterator[Cas
 
 
 def run(quick: bool) -> Iterator[Case]:
-    for n in [9] if quick else [48, 1024]:
+    for n in [9] if quick else [48, 512]:
         yield from (row.case(f"{name}, n = {n}") for name, row in rows(n).items())
     if not quick:
-        yield exponential(1024, 10).case("expm, n = 1024, spectral radius 10")
+        yield exponential(512, 10).case("expm, n = 512, spectral radius 10")
     n = 9 if quick else 512
     yield from _beside_scipy(stiff(n), f"stiff, n = {n}", 2)
     for n in [4] if quick else [12, 100]:

@@ -45,13 +45,20 @@ def errors(results, truths):
     return np.max([[*map(error, ys, true)] for ys, true in zip(results, truths, strict=True)], 0)
 
 
-def in_own_precision(fn, args):
-    """SciPy solves some equations in double precision. Single would round the input once more."""
-    ys, eps = outputs(fn(*args)), np.finfo(args[-1].dtype).eps
-    if all(np.finfo(y.dtype).eps == eps for y in ys):
-        return ys
-    signs = (np.sign(np.sin(1e4 * abs(x))) for x in args)  # which keep a matrix Hermitian
-    return outputs(fn(*(x + np.float64(eps) * s * x for x, s in zip(args, signs))))
+def errors_in_own_precision(fn, samples, truths):
+    """SciPy solves some equations in double precision. Single would round the input once more.
+
+    One rounding may cancel by luck, so the errors of several are averaged.
+    """
+    results, eps = [outputs(fn(*args)) for args in samples], np.finfo(samples[0][-1].dtype).eps
+    if all(np.finfo(y.dtype).eps == eps for y in results[0]):
+        return errors(results, truths)
+
+    def rounded(x, k):
+        return x + np.float64(eps) * np.sign(np.sin(1e4 * k * abs(x))) * x  # still Hermitian
+
+    draws = ([outputs(fn(*(rounded(x, k) for x in args))) for args in samples] for k in range(1, 9))
+    return np.mean([errors(results, truths) for results in draws], 0)
 
 
 def rival_errors(fn, samples, truths):
@@ -63,7 +70,7 @@ def rival_errors(fn, samples, truths):
         jax.numpy_rank_promotion("allow"),
     ):
         warnings.simplefilter("ignore")
-        return errors([in_own_precision(fn, args) for args in samples], truths)
+        return errors_in_own_precision(fn, samples, truths)
     return np.full(len(truths[0]), np.inf)
 
 

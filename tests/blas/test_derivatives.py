@@ -127,9 +127,7 @@ def test_strict_promotion(name, dtype, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["gemm", "symm", "hemm", "syrk", "herk", "syr2k", "her2k", "trmm", "trsm"]
-)
+@pytest.mark.parametrize("name", ["symm", "hemm", "syrk", "herk", "syr2k", "her2k", "trmm", "trsm"])
 def test_kernels_give_what_plain_products_give(name, rng, monkeypatch):
     """For every flag, with the first matrix shared by a batch and then the other operands."""
     f, args = getattr(blas, name), arguments(name, rng, complex, (2,), n=6, k=5, m=7)

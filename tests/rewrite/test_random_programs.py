@@ -25,14 +25,14 @@ def near_identity(a):
 # Each maps a well-conditioned matrix to another matrix.
 STEPS = [
     la.cholesky,
-    jsl.cholesky,
+    lambda a: jsl.cholesky(a + a.T),  # elsewhere, the derivative of JAX 0.10 is wrong
     la.inv,
     la.pinv,
     jsl.expm,
     lambda a: a @ a.T,
     lambda a: la.solve(a, a.T),
-    lambda a: jsl.solve(a, a.T, assume_a="pos"),
-    lambda a: jsl.cho_solve(jsl.cho_factor(a), a),
+    lambda a: jsl.solve(a + a.T, a, assume_a="pos"),
+    lambda a: jsl.cho_solve(jsl.cho_factor(a + a.T), a),
     lambda a: jsl.lu_solve(jsl.lu_factor(a), a.T),
     lambda a: jsl.solve_triangular(a, a.T, 1, unit_diagonal=True),
     lambda a: a * la.slogdet(a)[1] / la.det(a),

@@ -182,12 +182,12 @@ def second_order(params: Any, w: Array, f: Partial, x: Array, y: Array) -> Array
     is_near = _would_cancel(lax.stop_gradient(Partial(f, params)), lax.stop_gradient(w))
     quotient = rise / jnp.where(is_near, 1, w[..., None] - w[..., None, :]).astype(x.dtype)
 
-    @jax.checkpoint  # or a derivative would keep every slice
     def term_by_term(offset: Array) -> Array:
         second = differences(params, w, f=f, offset=offset).astype(x.dtype)
         x_at_k, y_at_k = (jnp.roll(z.mT, -offset, -2) for z in (x, y))
         return (second * (x * y_at_k + y * x_at_k)).sum(-1)
 
+    @jax.checkpoint  # or a derivative would keep every slice
     def diagonal(item: tuple[Array, Array]) -> Array:
         offset, is_needed = item
         return repair(jnp.zeros_like(x[..., 0]), is_needed, lambda: term_by_term(offset))

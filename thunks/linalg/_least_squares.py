@@ -93,10 +93,11 @@ def _solve_rule(
             up, down = _range(factors)
             r = _outside(b - matmul(a, x), factors)
             dr = _outside(dx - matmul(db().mT, a).mT, factors)
-            left = -db(), r.conj() * up, by_transpose(x.conj() * down)
-            right = x, by_a(db().conj() * down), dr.conj() * up
+            left = r.conj() * up, by_transpose(x.conj() * down)
+            right = by_a(db().conj() * down), dr.conj() * up
             u, v = (jnp.concatenate(jnp.broadcast_arrays(*side), -1) for side in (left, right))
-            return _with_cut(a, matmul(u, v.mT, like=a), factors, transposed)
+            terms = matmul(u, v.mT, like=a) - matmul(db(), x.mT, like=a)
+            return _with_cut(a, terms, factors, transposed)
 
         return da, db
 
