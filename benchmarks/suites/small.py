@@ -1,4 +1,4 @@
-"""Every linear-algebra op at sizes up to 8, once for each of 100 steps of a scan."""
+"""Every linear-algebra op at sizes 2, 3 and 8, once for each of 100 steps of a scan."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from thunks.linalg import gaussian_logpdf
 
 
 def run(quick: bool) -> Iterator[Case]:
-    for n in [1] if quick else [1, 2, 3, 4, 8]:
+    for n in [1] if quick else [2, 3, 8]:
         args = [normal(n), normal(n, seed=1), positive_definite(n)]
         rows = {"gaussian_logpdf": Row(gaussian_logpdf, args, SPELLINGS)}
         if not quick:

@@ -49,11 +49,12 @@ def test_a_barely_stabilizable_mode_has_its_closed_form(name, b):
 @both
 def test_without_a_stabilizing_solution_it_is_nan(name, rng):
     marginal, turn = 0 if name == CONTINUOUS else 1, np.linalg.qr(normal(rng, (N, N)))[0]
-    for a, b, q, r in decoupled(2, 0), decoupled(marginal, 0), decoupled(marginal, 1, q=0):
-        assert np.isnan(getattr(linalg, name)(a, b, q, r)).all()
-        assert np.isnan(
-            getattr(linalg, name)(turn @ a @ turn.T, turn @ b, turn @ q @ turn.T, r)
-        ).all()
+    solve = getattr(linalg, name)
+    for a, b, q, r in decoupled(2, 0), decoupled(marginal, 0):
+        assert np.isnan(solve(a, b, q, r)).all()
+        assert np.isnan(solve(turn @ a @ turn.T, turn @ b, turn @ q @ turn.T, r)).all()
+    # Not turned, since rounding could give this mode a cost, and with it a solution.
+    assert np.isnan(solve(*decoupled(marginal, 1, q=0))).all()
 
 
 @pytest.mark.slow
