@@ -19,6 +19,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("caching", "clients", "compat", "rewrite", "rules"):
+            item.add_marker("internals")
+
+
 @pytest.fixture(autouse=True)
 def _small_heap():
     """Hides earlier tests' objects from the collector, and from JAX's leak checker."""

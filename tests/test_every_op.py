@@ -36,7 +36,8 @@ def staged(f, *args):
 
 @every_op
 def test_derivatives(name, rng):
-    check_rule(function(name), *arguments(name, rng, complex, n=5))
+    order = 1 if name.endswith("_are") else None  # test_riccati.py has the second, at far less cost
+    check_rule(function(name), *arguments(name, rng, complex, n=5), order=order)
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,9 @@ def run(quick: bool) -> Iterator[Case | str]:
         f"SciPy's Riccati solver to {errors[0]:.0e}, and its slope to {errors[1]:.0e}."
     )
 
-    # Seven doublings are enough for this system, and prove nothing for another.
+    # Eight doublings are enough for this system, and prove nothing for another.
     doubling = jax.value_and_grad(
-        functools.partial(cost, solve=functools.partial(discrete_are, steps=7))
+        functools.partial(cost, solve=functools.partial(discrete_are, steps=8))
     )
     name = f"LQR cost, {len(a)} states"
     yield Case(name, jax.value_and_grad(cost), {"doubling": doubling}, [start, a, b], 0.95)

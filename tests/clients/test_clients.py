@@ -9,7 +9,7 @@ import pytest
 
 MODELS = "odeint", "flax_fp8", "flax_lifted", "equinox", "diffrax", "optimistix"
 
-pytestmark = [pytest.mark.slow, pytest.mark.clients]
+pytestmark = pytest.mark.slow
 
 
 def test_results_are_unchanged(pytestconfig):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 
-from tests.helpers import adjoint, assert_close, normal, with_eigenvalues
+from tests.helpers import adjoint, assert_close, count_primitives, normal, with_eigenvalues
 from thunks import linalg
 from thunks._kernels.roots import principal_root
 from thunks._kernels.sylvester import SeriesOrSchur
@@ -149,3 +149,15 @@ def test_a_singular_equation_gives_nan_and_spares_the_rest_of_its_batch(n, rng):
         assert np.isnan(x[0]).all()
         assert_close(x[1], getattr(sl, name)(regular, q), 1e-10)
     assert np.isnan(linalg.solve_sylvester(regular, -reciprocal, q)).all()
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
+def test_the_pullback_reuses_the_schur_forms(name, rng):
+    def forward(a, q):
+        return jax.vjp(lambda a, q: EQUATIONS[name](linalg, a, q), a, q)
+
+    args = systems(rng, float)[2], normal(rng, (N, N))
+    y, pullback = jax.eval_shape(forward, *args)
+    assert count_primitives(forward, *args)["thunks_gees"]
+    counts = count_primitives(lambda pullback, y: pullback(y), pullback, y)
+    assert (counts["thunks_gees"], counts["thunks_getrf"], counts["thunks_trsyl"]) == (0, 0, 1)

@@ -9,7 +9,6 @@ from thunks import with_rules
 
 
 @pytest.mark.slow
-@pytest.mark.clients
 @pytest.mark.parametrize("name", ["in_tinygp", "in_numpyro", "in_flowjax"])
 def test_a_gaussian_process(name):
     from benchmarks.suites import rewrite

@@ -88,7 +88,6 @@ def test_named_tuples_dictionaries_and_nesting():
         tangent(Pair(1.0, 2.0), lefty=1.0)
 
 
-@pytest.mark.clients
 @pytest.mark.slow
 @pytest.mark.parametrize("style", ["defrule", "defvjp"])
 def test_a_flax_module(style, rng):

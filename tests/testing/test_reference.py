@@ -124,7 +124,6 @@ def test_a_number_that_a_module_branches_on_is_held_fixed():
         check_rule(apply, eqx.nn.Dropout(0.0), jnp.arange(2.0), order=1)
 
 
-@pytest.mark.clients
 @pytest.mark.slow
 def test_a_flax_module():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
