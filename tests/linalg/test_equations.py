@@ -160,4 +160,5 @@ def test_the_pullback_reuses_the_schur_forms(name, rng):
     y, pullback = jax.eval_shape(forward, *args)
     assert count_primitives(forward, *args)["thunks_gees"]
     counts = count_primitives(lambda pullback, y: pullback(y), pullback, y)
-    assert (counts["thunks_gees"], counts["thunks_getrf"], counts["thunks_trsyl"]) == (0, 0, 1)
+    assert counts["thunks_gees"] == counts["thunks_getrf"] == 0
+    assert counts["custom_linear_solve"] == 1  # for all the arguments

@@ -21,15 +21,18 @@ from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
 from thunks._rewrite._rule import Producers, Verdict
 
 SMALLEST = 32  # below it a call takes microseconds, and tracing a rule costs more than it saves
+SMALLEST_LATE = 128  # for ops with a higher fixed cost
 
 
 class Gain(NamedTuple):
     reason: str
     at_any_size: bool = False
     needs_native: bool = False
+    is_late: bool = False
 
 
 _RULE = Gain("its derivative takes less work")
+_LATE_RULE = _RULE._replace(is_late=True)
 _KERNEL = Gain("it runs on threaded BLAS and LAPACK", needs_native=True)
 _TIES = Gain("it is faster, and ties that the loss does not use give no NaN")
 _MISSING = Gain("JAX's has no reverse mode, or none at ties", at_any_size=True)
@@ -45,15 +48,15 @@ def _each(function: Function, replacement: Function, **choices: Sequence[Any]) -
 _FUNCTIONS: dict[str, tuple[Gain, list[Any]]] = {
     "solve": (_KERNEL, [(jnp.linalg.solve, ours.solve)]),
     "inv": (_RULE, [(jnp.linalg.inv, ours.inv)]),
-    "det": (_RULE, [(jnp.linalg.det, ours.det)]),
-    "slogdet": (_RULE, [(jnp.linalg.slogdet, ours.slogdet)]),
+    "det": (_LATE_RULE, [(jnp.linalg.det, ours.det)]),
+    "slogdet": (_LATE_RULE, [(jnp.linalg.slogdet, ours.slogdet)]),
     "eigvalsh": (
         _RULE,
         [(functools.partial(jnp.linalg.eigvalsh, UPLO=half), ours.eigvalsh) for half in "LU"],
     ),
     "_lstsq": (_TIES, [(jnp.linalg.lstsq, ours.lstsq)]),
     "_pinv": (_RULE, _each(jnp.linalg.pinv, ours.pinv, hermitian=[False, True])),
-    "expm": (_RULE, [(jsl.expm, ours.expm)]),
+    "expm": (_LATE_RULE, [(jsl.expm, ours.expm)]),
     "polar": (
         _MISSING,
         _each(jsl.polar, ours.polar_by_qdwh, side=["right", "left"])
@@ -106,8 +109,9 @@ def _judge(
         return Verdict(name, "its operands are not matrices of a known, positive size")
     if (dtype := avals[0].dtype).itemsize < 4 or jax.dtypes.canonicalize_dtype(dtype) != dtype:
         return Verdict(name, f"nothing is gained in {dtype}")
-    if min(sides) < SMALLEST and not gain.at_any_size:
-        return Verdict(name, f"nothing is gained under {SMALLEST} x {SMALLEST}")
+    least = SMALLEST_LATE if gain.is_late else SMALLEST
+    if min(sides) < least and not gain.at_any_size:
+        return Verdict(name, f"nothing is gained under {least} x {least}")
     if gain.needs_native and not is_native():
         return Verdict(name, "nothing is gained without the native back end, on a CPU")
     return Verdict(name, gain.reason, find, operands)
