@@ -154,7 +154,7 @@ def test_explain_lists_both_outcomes():
     for g in with_rules(f), jax.jit(with_rules(f)):
         for _ in range(2):
             text = str(thunks.explain(g, jax.ShapeDtypeStruct((64, 64), float)))
-            assert "derivative takes less work" in text and "under 32 x 32" in text
+            assert "derivative takes less work" in text and "under 256 x 256" in text
 
 
 class Pair(NamedTuple):

@@ -21,7 +21,7 @@ from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
 from thunks._rewrite._rule import Producers, Verdict
 
 SMALLEST = 32  # below it a call takes microseconds, and tracing a rule costs more than it saves
-SMALLEST_LATE = 128  # for ops with a higher fixed cost
+SMALLEST_LATE = 256  # for ops with a higher fixed cost
 
 
 class Gain(NamedTuple):
