@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from thunks._compat import CALLS, ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from thunks._compat.jaxprs import is_callback
 
 
 def only_reports(eqn: Any) -> bool:
     """Whether it prints or calls back, and cannot change a result."""
-    name = eqn.primitive.name
-    return not eqn.outvars and ("callback" in name or name == "debug_print")
+    return not eqn.outvars and (is_callback(eqn) or eqn.primitive.name == "debug_print")
 
 
 def only_weakens(eqn: Any) -> bool:

@@ -70,8 +70,10 @@ class Walker:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
         def read(v: Any) -> Any:
-            dtype = getattr(v.aval, "dtype", None)
-            return np.asarray(v.val, dtype) if isinstance(v, Literal) else values[v]
+            if not isinstance(v, Literal):
+                return values[v]
+            aval: Any = v.aval
+            return np.asarray(v.val, aval.dtype)
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self._step(eqn, [*map(read, eqn.invars)]), strict=True))
