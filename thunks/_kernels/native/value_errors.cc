@@ -1,0 +1,39 @@
+// The rounding errors of computed eigenvalues and singular values.
+#include "kernel.h"
+
+namespace thunks {
+namespace {
+
+// Operands: A, U, the values, V or with `transposed` its transpose, and whether to do anything.
+template <class T> void value_errors(Call& call) {
+  using R = Real<T>;
+  auto errors = call.result<R>(0);
+  std::fill_n(errors.data, errors.size(), R(0));
+  if (!call.operand<bool>(4)[0]) return;
+  auto a = call.operand<T>(0), u = call.operand<T>(1), v = call.operand<T>(3);
+  int m = a.rows, n = a.cols, k = u.cols;
+  char trans = call.flag("transposed") ? 'T' : 'N';
+  auto times = [&](auto* left, auto* right) {
+    using S = std::remove_pointer_t<decltype(left)>;
+    Matrix<S> y{call.scratch<S>(u.size()), m, k};
+    fortran<S>("gemm", trans, 'N', k, m, n, S(1), right, v.cols, left, n, S(0), y.data, k);
+    return y;
+  };
+  auto magnitudes = [&](Matrix<T> x, R factor) {
+    R* y = call.scratch<R>(x.size());
+    for (Index i = 0; i < x.size(); ++i) y[i] = factor * std::abs(x[i]);
+    return y;
+  };
+  auto image = times(a.data, v.data);
+  auto noise = times(magnitudes(a, std::numeric_limits<R>::epsilon()), magnitudes(v, 1));
+  auto values = call.operand<R>(2);
+  for (int i = 0; i < m; ++i)
+    for (int j = 0; j < k; ++j) errors[j] += std::real(conjugate(u(i, j)) * image(i, j));
+  for (int j = 0; j < k; ++j) errors[j] = std::abs(errors[j] - values[j]);
+  for (int i = 0; i < m; ++i)
+    for (int j = 0; j < k; ++j) errors[j] += std::abs(u(i, j)) * noise(i, j);
+}
+THUNKS_KERNEL(value_errors);
+
+}  // namespace
+}  // namespace thunks
