@@ -24,6 +24,7 @@ def implicit(
     residual: Callable[..., Any],
     *,
     linear_solve: Callable[..., Any] | None = None,
+    check: bool = True,
     name: str | None = None,
 ) -> custom_vjp[P, R]:
     """`solve`, with derivatives in both modes and to any order from the equation that it solves.
@@ -39,6 +40,7 @@ def implicit(
             like `x`. `matvec` is the residual's Jacobian in `x`, or its transpose. By default it
             is built as a dense matrix. This function too receives the options that it names, such
             as factors, and `transpose`, which says which of the two it has.
+        check: Pass `False` for a solver that is stopped early on purpose.
         name: What errors and `explain` call the function.
 
     >>> cube_root = thunks.implicit(jnp.cbrt, lambda x, a: x**3 - a)
