@@ -18,6 +18,9 @@ from thunks import linalg
 
 BETAS = 0.3, 0.6  # on either side of the transition, which is at 0.4407
 
+# The lattice's symmetry protects the ties: no change of the temperature mixes two tied triples.
+protected_svd = functools.partial(linalg.svd, ties="drop")
+
 
 def onsager(beta: float) -> tuple[float, float]:
     """The energy and the specific heat of a site."""
@@ -77,7 +80,7 @@ broadened_svd.defvjp(lambda a: (broadened_svd(a),) * 2, _broadened_pullback)
 
 def run(quick: bool) -> Iterator[Case | str]:
     bond = 8 if quick else 16
-    observables = jax.jit(functools.partial(energy_and_heat, svd=linalg.svd, bond=bond))
+    observables = jax.jit(functools.partial(energy_and_heat, svd=protected_svd, bond=bond))
     got, expected = np.array([*map(observables, BETAS)]), np.array([*map(onsager, BETAS)])
     energy, heat = (
         require_agreement(f"The {name} and Onsager's", expected[:, i], got[:, i], tolerance)
@@ -89,7 +92,7 @@ def run(quick: bool) -> Iterator[Case | str]:
     )
     ours, plain, broadened = (
         jax.value_and_grad(functools.partial(log_partition, svd=svd, bond=bond))
-        for svd in (linalg.svd, jnp.linalg.svd, broadened_svd)
+        for svd in (protected_svd, jnp.linalg.svd, broadened_svd)
     )
     yield f"Plain JAX's energy is {-jax.jit(plain)(BETAS[0])[1]}."
     name = f"Ising energy, bond dimension {bond}"

@@ -157,7 +157,7 @@ def eigh(
     symmetrize_input: bool = True,
     *,
     b: ArrayLike | None = None,
-    ties: str = "drop",
+    ties: str = "nan",
 ) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix.
 
@@ -189,7 +189,7 @@ def eigvalsh(
     *,
     symmetrize_input: bool = True,
     b: ArrayLike | None = None,
-    ties: str = "drop",
+    ties: str = "nan",
 ) -> Array:
     """The ascending eigenvalues of a Hermitian matrix.
 

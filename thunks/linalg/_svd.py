@@ -169,7 +169,7 @@ def svd(
     hermitian: bool = False,
     subset_by_index: tuple[int, int] | None = None,
     *,
-    ties: str = "drop",
+    ties: str = "nan",
 ) -> Any:
     """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
 
@@ -216,7 +216,7 @@ def _subset(indices: Any, count: int) -> slice:
 
 
 @op
-def svdvals(x: ArrayLike, /, *, ties: str = "drop") -> Array:
+def svdvals(x: ArrayLike, /, *, ties: str = "nan") -> Array:
     """The singular values, in descending order.
 
     At a tie, the gradient of a loss that treats the tied values alike is right. By default its
