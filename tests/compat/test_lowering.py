@@ -11,7 +11,7 @@ seen = []
 x = np.ones((4, 3, 3))
 
 
-@kernel(2, like=lambda a: a)
+@kernel("mn", like=lambda a: a)
 def probe(a):
     seen.append(target())
     return a

@@ -18,7 +18,7 @@ from thunks._config import __version__, show_config
 from thunks._kernels import native
 from thunks._kernels.native import build, loader
 from thunks._kernels.primitive import kernel
-from thunks._kernels.substitution import solve_triangular
+from thunks._kernels.substitution import solve_triangular, trsm
 
 solve = partial(solve_triangular, lower=True)
 
@@ -27,7 +27,7 @@ def shaped(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-@kernel(2, 1, linear_in=((1,),))
+@kernel("mn,n", linear_in=((1,),))
 def sine_times(a, x, *, power):
     return (jnp.sin(a) ** power * x[..., None, :]).sum(-1), 2 * x + 0 * a[..., 0, :1]
 
@@ -48,6 +48,14 @@ def test_a_linear_operand_keeps_the_kernel_in_its_derivative(rng):
     a, x = normal(rng, (3, 3)), normal(rng, 3)
     counts = count_primitives(lambda x: jax.jvp(partial(sine_times, a, power=1), [x], [x]), x)
     assert (counts["thunks_sine_times"], counts["sin"]) == (2, 0)
+
+
+@pytest.mark.parametrize("shapes", [[(6, 5), (6, 2)], [(6, 6), (9, 2)], [(6, 6), (6,)]], ids=str)
+def test_shapes_that_do_not_fit_the_signature(shapes):
+    flags = {"lower": True, "transpose": False, "unit_diagonal": False}
+    for f in trsm, trsm.primitive.bind:
+        with pytest.raises(ValueError, match=r"thunks_trsm: the shapes .* 'nn,nk'"):
+            f(*map(jnp.ones, shapes), **flags)
 
 
 def test_eager_calls_with_and_without_jit(rng):
@@ -109,7 +117,7 @@ def test_a_batch_of_small_matrices_is_shared_between_threads(rng):
 
 @needs_native
 def test_a_mistake_in_a_binding_raises():
-    @kernel(2)
+    @kernel("nn")
     def forgetful(a):
         return a
 

@@ -57,7 +57,7 @@ def inverse_pullback(z: Array, dz: Array) -> Array:
     return symmetric_product(half(z.conj(), dz), z.conj())
 
 
-@kernel(2, like=lambda a: (a, a.sum(-1)))
+@kernel("nn", like=lambda a: (a, a.sum(-1)))
 def potrf(a: Array) -> tuple[Array, Array]:
     return portable.factor(a)
 
@@ -68,7 +68,7 @@ def _(a: Array) -> Any:
     return native.call("potrf", [a], results, overwrite={0: 0})
 
 
-@kernel(2, 1, like=lambda l, after: l)
+@kernel("nn,k", like=lambda l, after: l)
 def potri(l: Array, after: Array) -> Array:
     return portable.inverse(l)
 
@@ -78,7 +78,7 @@ def _(l: Array, after: Array) -> Any:
     return native.call("potri", [l, after], [(l.shape[-2:], l.dtype)], overwrite={0: 0})
 
 
-@kernel(2, 2, linear_in=((1,),), like=lambda l, b: b)
+@kernel("nn,nk", linear_in=((1,),), like=lambda l, b: b)
 def potrs(l: Array, b: Array) -> Array:
     return portable.solve(l, b)
 
@@ -99,7 +99,7 @@ def _(l: Array, b: Array) -> Any:
 potrs.deftranspose(1)(lambda dx, l, _: potrs(l, dx.conj()).conj())
 
 
-@kernel(2, 2, linear_in=((1,),), like=lambda l, gradient: l)
+@kernel("nn,nn", linear_in=((1,),), like=lambda l, gradient: l)
 def potrf_pullback(l: Array, gradient: Array) -> Array:
     return portable.pullback(l, gradient)
 
@@ -110,7 +110,7 @@ def _(l: Array, gradient: Array) -> Any:
     return native.call("potrf_pullback", [l, gradient], results, overwrite={1: 0})
 
 
-@kernel(2, 2, linear_in=((0,), (1,)), like=lambda z, dz: dz)
+@kernel("nn,nn", linear_in=((0,), (1,)), like=lambda z, dz: dz)
 def potri_pullback(z: Array, dz: Array) -> Array:
     """-Z H. Natively it takes n² steps if H is diagonal, as when a loss reads only variances."""
     return matmul(z, plus_adjoint(dz) / -2)

@@ -185,7 +185,7 @@ def frechet(a: Array, e: Array, pade: Pade) -> Array:
 
 
 # A kernel, because JAX cannot transpose the loop that squares.
-@kernel(*[2] * 11, 1, 1, 1, linear_in=((1,),), like=lambda a, e, *_: e)
+@kernel("nn,nn,ij,ij,nn,nn,nn,nn,nn,nn,nn,n,n,n", linear_in=((1,),), like=lambda a, e, *_: e)
 def expm_frechet(a: Array, e: Array, *constants: Array) -> Array:
     degree, squarings, x, x2, x4, x6, w, r, *lu = constants
     adaptive = degree if _is_adaptive(a) else None
@@ -231,7 +231,7 @@ def _derivative_of_order(order: int) -> Kernel:
 
     derivative.__name__, places = f"expm_derivative_{order}", range(1, order + 1)
     linear_in = tuple((i,) for i in places)
-    f = kernel(*[2] * (order + 1), linear_in=linear_in, like=lambda a, *_: a)(derivative)
+    f = kernel("nn" + ",nn" * order, linear_in=linear_in, like=lambda a, *_: a)(derivative)
 
     def replacing(i: int, x: Array, operands: Any) -> Array:
         return f(*operands[:i], x, *operands[i + 1 :])

@@ -89,7 +89,7 @@ def _indices(a: Array) -> Array:
     return jnp.zeros(a.shape[:-1], "int32")
 
 
-@kernel(2, like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)))
+@kernel("nn", like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)))
 def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
     return portable.factor(a)
 
@@ -101,7 +101,7 @@ def _(a: Array) -> Any:
     return native.call("getrf", [a], results, overwrite={0: 0})
 
 
-@kernel(2, 1, 1, 2, linear_in=((3,),), like=lambda *operands, transpose: operands[3])
+@kernel("nn,n,n,nk", linear_in=((3,),), like=lambda *operands, transpose: operands[3])
 def getrs(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool) -> Array:
     return portable.solve(columns, permutation, b, transpose=transpose)
 
@@ -126,7 +126,7 @@ def _(dx: Array, *operands: Any, transpose: bool) -> Array:
     return getrs(*operands[:3], dx, transpose=not transpose)
 
 
-@kernel(2, 1, 1, like=lambda columns, *_, transpose: columns)
+@kernel("nn,n,n", like=lambda columns, *_, transpose: columns)
 def getri(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> Array:
     eye = identity_like(columns) + jnp.zeros_like(columns)
     z = portable.solve(columns, permutation, eye, transpose=False)
@@ -139,7 +139,7 @@ def _(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> 
     return native.call("getri", [columns, pivots], results, overwrite={0: 0}, transpose=transpose)
 
 
-@kernel(2, like=lambda a: (a, _indices(a), _indices(a), a.sum((-2, -1))))
+@kernel("nn", like=lambda a: (a, _indices(a), _indices(a), a.sum((-2, -1))))
 def getc2(a: Array) -> tuple[Array, Array, Array, Array]:
     """There is no native one: LAPACK's perturbs the small pivots, which matter most."""
     return portable.pivot_completely(a)  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ def _length(x: Array) -> Array:
     return jnp.sqrt((x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x**2).sum(-1))
 
 
-@kernel(1, like=_length)
+@kernel("n", like=_length)
 def norm(x: Array) -> Array:
     """Sums again at another scale if the squares were out of range (after Blue, 1978)."""
     y = _length(x)

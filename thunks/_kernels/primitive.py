@@ -26,7 +26,7 @@ _LAPACK_DTYPES = [*map(np.dtype, "fdFD")]
 
 
 def kernel(
-    *ranks: int, linear_in: Groups = (), like: Callable[..., Any] | None = None, tiny: int = 4
+    signature: str, *, linear_in: Groups = (), like: Callable[..., Any] | None = None, tiny: int = 4
 ) -> Callable[[Callable[..., Any]], "Kernel"]:
     """Makes a kernel of its portable implementation, `f(*operands, **parameters)`.
 
@@ -34,24 +34,26 @@ def kernel(
     returns an array or a tuple of arrays, each with the whole batch.
 
     Args:
-        ranks: For each operand, the number of its trailing axes that are not batch axes.
+        signature: A letter for each axis that is not a batch axis, as in "nn,nk" for a solve. Axes
+            with the same letter must have the same size. Native code relies on that check.
         linear_in: Groups of operands in which the kernel is linear: `((0,), (1,))` for a product.
         like: A cheaper function whose results have the same dtypes and trailing axes.
         tiny: Up to this size, the portable implementation is faster, because XLA fuses it.
     """
-    return lambda portable: Kernel(portable, ranks, linear_in, like or portable, tiny)
+    return lambda portable: Kernel(portable, signature, linear_in, like or portable, tiny)
 
 
 class Kernel:
     def __init__(
         self,
         portable: Callable[..., Any],
-        ranks: Sequence[int],
+        signature: str,
         linear_in: Groups,
         like: Callable[..., Any],
         tiny: int,
     ) -> None:
-        self.portable, self._ranks, self._like, self._tiny = portable, ranks, like, tiny
+        self.portable, self.signature, self._like, self._tiny = portable, signature, like, tiny
+        self._ranks = [len(axes) for axes in signature.split(",")]
         self.__doc__, self.__name__ = portable.__doc__, portable.__name__.lstrip("_")
         self._native: Callable[..., Any] | None = None
         self._jvp: Callable[..., Any] | None = None
@@ -73,7 +75,8 @@ class Kernel:
     def __call__(self, *operands: Array, **parameters: Any) -> Any:
         """Leading axes broadcast."""
         avals = [*map(jax.typeof, operands)]
-        rank = max(a.ndim - r for a, r in zip(avals, self._ranks, strict=True))
+        self._check(avals)
+        rank = max(a.ndim - r for a, r in zip(avals, self._ranks))
         aligned = [
             vary_as(lax.expand_dims(x, range(rank + r - a.ndim)), *avals)
             for x, a, r in zip(operands, avals, self._ranks)
@@ -111,6 +114,17 @@ class Kernel:
 
         return define
 
+    def _check(self, avals: Sequence[Aval]) -> None:
+        sizes: dict[str, int] = {}
+        for a, axes in zip(avals, self.signature.split(","), strict=True):
+            pairs = zip(reversed(axes), reversed(a.shape))
+            if a.ndim < len(axes) or any(sizes.setdefault(axis, n) != n for axis, n in pairs):
+                shapes = ", ".join(str(a.shape) for a in avals)
+                raise ValueError(
+                    f"{self.primitive.name}: the shapes {shapes} do not end in the axes "
+                    f"{self.signature!r}, where equal letters stand for equal sizes."
+                )
+
     def _trace_results(self, types: Any, parameters: Any) -> Any:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             operands = (jax.ShapeDtypeStruct(*t) for t in types)
@@ -131,6 +145,7 @@ class Kernel:
             return _compiled(self.primitive, tuple(parameters.items()), *operands)
 
     def _abstract_eval(self, *avals: Aval, **parameters: Any) -> list[Aval]:
+        self._check(avals)  # again, for an interpreter that binds the primitive itself
         rank = avals[0].ndim - self._ranks[0]
         batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in avals))
         spec = [next(filter(None, (a.sharding.spec[i] for a in avals)), None) for i in range(rank)]

@@ -8,6 +8,7 @@ libraries' threads would take turns spinning on the same cores.
 are summed inside the product.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -169,7 +170,7 @@ def _like_product(x: Array, y: Array, **_: Any) -> Array:
     return jnp.zeros((*x.shape[:-1], y.shape[-1]), x.dtype)
 
 
-_bilinear = kernel(2, 2, linear_in=((0,), (1,)), like=_like_product)
+_bilinear = functools.partial(kernel, linear_in=((0,), (1,)), like=_like_product)
 
 
 def _transposes(f: Kernel, unfold: Any) -> None:
@@ -184,43 +185,43 @@ def _transposes(f: Kernel, unfold: Any) -> None:
         return matmul(x.mT, unfold(dz, **flags), precision, like=y)
 
 
-@_bilinear
+@_bilinear("mk,kn")
 def gemm(x: Array, y: Array, *, precision: Precision) -> Array:
     return portable.matmul(x, y, precision)
 
 
-@_bilinear
+@_bilinear("mk,kn")
 def gemmt(x: Array, y: Array, *, lower: bool, strict: bool, precision: Precision) -> Array:
     return portable.triangle_of_product(x, y, lower, strict, precision)
 
 
-@_bilinear
+@_bilinear("nk,kn")
 def gemms(x: Array, y: Array, *, hermitian: bool, precision: Precision) -> Array:
     """The upper triangle of the product, mirrored."""
     return portable.symmetric_product(x, y, precision, hermitian)
 
 
-@_bilinear
+@_bilinear("nk,kn")
 def syr2k(x: Array, y: Array, *, hermitian: bool, precision: Precision) -> Array:
     return portable.plus_adjoint(portable.matmul(x, y, precision), hermitian)
 
 
-@_bilinear
+@_bilinear("nn,nk")
 def symm(a: Array, b: Array, *, lower: bool, hermitian: bool, precision: Precision) -> Array:
     return portable.matmul(mirror(a, lower, hermitian), b, precision)
 
 
-@kernel(2, 2, linear_in=((1,),), like=_like_product)
+@kernel("nn,nk", linear_in=((1,),), like=_like_product)
 def trmm(a: Array, b: Array, *, lower: bool, unit_diagonal: bool, precision: Precision) -> Array:
     return portable.triangular_product(a, b, lower, unit_diagonal, precision)
 
 
-@kernel(2, like=lambda a, **_: _like_product(a, a.mT))
+@kernel("nk", like=lambda a, **_: _like_product(a, a.mT))
 def syrk(a: Array, *, hermitian: bool, precision: Precision) -> Array:
     return portable.symmetric_product(a, adjoint(a, hermitian), precision, hermitian)
 
 
-@kernel(2, linear_in=((0,),), like=lambda a, **_: a)
+@kernel("nn", linear_in=((0,),), like=lambda a, **_: a)
 def symmetrize(a: Array, *, hermitian: bool) -> Array:
     return portable.plus_adjoint(a, hermitian)
 

@@ -37,7 +37,7 @@ class QRFactors(NamedTuple):
         return ormqr(*self, padded, adjoint=False)
 
 
-@kernel(2, like=lambda a: (a.mT, a.sum(-2)))
+@kernel("mn", like=lambda a: (a.mT, a.sum(-2)))
 def geqrf(a: Array) -> tuple[Array, Array]:
     columns, tau = jnp.linalg.qr(a, mode="raw")
     return columns, tau
@@ -49,7 +49,7 @@ def _(a: Array) -> Any:
     return native.call("geqrf", [a], [((n, m), a.dtype), ((n,), a.dtype)])
 
 
-@kernel(2, 1, 2, linear_in=((2,),), like=lambda columns, tau, b, adjoint: b)
+@kernel("nm,n,mk", linear_in=((2,),), like=lambda columns, tau, b, adjoint: b)
 def ormqr(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Array:
     """The product with the square Q, or with its adjoint."""
     return portable.multiply(columns, tau, b, adjoint=adjoint)

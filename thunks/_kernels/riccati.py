@@ -52,7 +52,7 @@ def _scales(
     return common * _nearest_power((logs[..., :n] - logs[..., n:]) / 2), inputs
 
 
-@kernel(*[2] * 7, like=lambda a, *_, **__: a)
+@kernel("nn,nm,nn,mm,nn,nm,ij", like=lambda a, *_, **__: a)
 def riccati_by_subspace(*system: Array, discrete: bool, balanced: bool) -> Array:
     """For A, B, Q, R, E and S: the X whose graph is the stable subspace of the extended pencil.
 

@@ -92,7 +92,7 @@ def _integrate(z: Array, f: Callable[[Array], Array], like: Array) -> Array:
     return lax.scan(add, jnp.zeros_like(like), points)[0]
 
 
-@kernel(2, like=lambda t: t)
+@kernel("nn", like=lambda t: t)
 def trlog(t: Array) -> Array:
     """The principal logarithm of a Schur form, or NaN if it has none in its own dtype."""
     z, count, _ = _take_roots(t, None)
@@ -100,7 +100,7 @@ def trlog(t: Array) -> Array:
     return jnp.where(jnp.isfinite(largest(log)), _with_diagonal(log, _logs(t)), jnp.nan)
 
 
-@kernel(2, 2, like=lambda t, e: e)
+@kernel("nn,nn", like=lambda t, e: e)
 def trlog_derivative(t: Array, e: Array) -> Array:
     """The change in `trlog(t)` along any E."""
     z, _, change = _take_roots(t, e)

@@ -78,7 +78,7 @@ def to_complex(a: Array) -> Array:
     return a if jnp.iscomplexobj(a) else lax.complex(a, jnp.zeros_like(a))
 
 
-@kernel(2, like=lambda a: a.real[..., 0], tiny=0)
+@kernel("nn", like=lambda a: a.real[..., 0], tiny=0)
 def gebal(a: Array) -> Array:
     """Powers of two d, for which each row of D⁻¹ A D is about as large as its column."""
     return _each(portable.balance, "(n,n)->(n)", a)
@@ -100,7 +100,7 @@ def _schur_of_one(a: Array) -> tuple[Array, Array, Array]:
     return t, u * d[:, None], adjoint(u) / d[None]
 
 
-@kernel(2, like=lambda a: (a, a, a), tiny=0)
+@kernel("nn", like=lambda a: (a, a, a), tiny=0)
 def gees(a: Array) -> tuple[Array, Array, Array]:
     """The fields of `Schur`."""
     return _each(_schur_of_one, "(n,n)->(n,n),(n,n),(n,n)", a)
@@ -111,7 +111,7 @@ def _(a: Array) -> list[Array]:
     return native.call("gees", [a], [_layout(a)] * 3, overwrite={0: 0})
 
 
-@kernel(2, 2, 2, like=lambda s, t, c, **_: c, tiny=0)
+@kernel("mm,nn,mn", like=lambda s, t, c, **_: c, tiny=0)
 def trsyl(s: Array, t: Array, c: Array, *, discrete: bool) -> Array:
     """For Schur forms S and T, solves S X + X T = C, or S X T - X = C if `discrete`."""
     solve = partial(schur_solvers.sylvester, discrete=discrete)
@@ -123,7 +123,7 @@ def _(s: Array, t: Array, c: Array, *, discrete: bool) -> Array:
     return native.call("trsyl", [s, t, c], [_layout(c)], overwrite={2: 0}, discrete=discrete)[0]
 
 
-@kernel(2, like=lambda t: t, tiny=0)
+@kernel("nn", like=lambda t: t, tiny=0)
 def trsqrt(t: Array) -> Array:
     """The principal root of a Schur form, or NaN if it has none in its own dtype."""
     return _each(schur_solvers.root, "(n,n)->(n,n)", t)
@@ -134,7 +134,7 @@ def _(t: Array) -> Array:
     return native.call("trsqrt", [t], [_layout(t)], overwrite={0: 0})[0]
 
 
-@kernel(2, 2, like=lambda h, j, **_: h[..., : h.shape[-1] // 2], tiny=0)
+@kernel("nn,nn", like=lambda h, j, **_: h[..., : h.shape[-1] // 2], tiny=0)
 def gges(h: Array, j: Array, *, discrete: bool) -> Array:
     """An orthonormal basis for the stable eigenvectors of H - λ J. NaN unless they are half.
 
@@ -164,7 +164,7 @@ def _eig_like(a: Array, *, vectors: bool) -> tuple[Array, ...]:
     return (to_complex(a)[..., 0], to_complex(a))[: 1 + vectors]
 
 
-@kernel(2, like=_eig_like)
+@kernel("nn", like=_eig_like)
 def geev(a: Array, *, vectors: bool) -> tuple[Array, ...]:
     """The eigenvalues and, if asked for, the right eigenvectors, in LAPACK's normalization."""
 

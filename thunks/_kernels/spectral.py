@@ -43,7 +43,7 @@ def _like_heevd(a: Array, *, vectors: bool) -> tuple[Array, ...]:
     return (jnp.zeros(a.shape[:-1], a.real.dtype), a)[: 1 + vectors]
 
 
-@kernel(2, like=_like_heevd, tiny=0)
+@kernel("nn", like=_like_heevd, tiny=0)
 def heevd(a: Array, *, vectors: bool) -> tuple[Array, ...]:
     a, is_finite = _finite(a)
     a = a / 2 + adjoint(a) / 2
@@ -69,7 +69,7 @@ def _by_xla(a: Array, *, job: str) -> tuple[Array, ...]:
     return s, u, vh
 
 
-@kernel(2, like=_by_xla, tiny=0)
+@kernel("mn", like=_by_xla, tiny=0)
 def gesdd(a: Array, *, job: str) -> tuple[Array, ...]:
     """`s`, and then `u` and `vh`: all of them if `job` is "A", some if "S", and none if "N"."""
     a, is_finite = _finite(a)
@@ -106,7 +106,7 @@ def _native_jacobi(a: Array, *, symmetric: bool, count: int) -> Any:
     return (values.reshape(a.shape[:-1]), *(x.reshape(a.shape) for x in vectors))[:count]
 
 
-@kernel(2, 2, 1, 2, 0, like=lambda a, u, values, v, is_needed: values, tiny=0)
+@kernel("mn,mk,k,nk,", like=lambda a, u, values, v, is_needed: values, tiny=0)
 def value_errors(a: Array, u: Array, values: Array, v: Array, is_needed: Array) -> Array:
     """How far each value uᴴ A v is off, and how far it moves if the entries of A are rounded.
 

@@ -24,7 +24,7 @@ def solve_triangular(
     return trsm(a, b, lower=lower, transpose=transpose, unit_diagonal=unit_diagonal)
 
 
-@kernel(2, 2, linear_in=((1,),), like=lambda a, b, **_: b)
+@kernel("nn,nk", linear_in=((1,),), like=lambda a, b, **_: b)
 def trsm(a: Array, b: Array, **flags: bool) -> Array:
     return portable.solve(a, b, **flags)
 

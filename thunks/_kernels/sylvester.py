@@ -182,7 +182,7 @@ def _is_singular(
     return ~(8 * jnp.finfo(x.dtype).eps * change <= (abs(x) ** 2).sum((-2, -1), keepdims=True))
 
 
-@kernel(2, 2, 2, 2, 1, 1, 1, like=lambda a, b, c, *_, discrete: c, tiny=1)
+@kernel("mm,nn,mn,kk,k,k,k", like=lambda a, b, c, *_, discrete: c, tiny=1)
 def kronecker_solve(a: Array, b: Array, c: Array, *factors: Array, discrete: bool) -> Array:
     """X from the factors of the Kronecker form, or NaN if the equation is singular."""
     direct = Kronecker(LUFactors(*factors))
