@@ -27,18 +27,21 @@ _sylvester = implicit(
     lambda a, b, q, *, value, solver: value,
     lambda x, a, b, q: matmul(a, x) + matmul(x, b) - q,
     linear_solve=solve_again,
+    check=False,
     name="solve_sylvester",
 )
 _continuous = implicit(
     lambda a, q, *, value, solver: value,
     lambda x, a, q: matmul(a, x) + matmul(x, adjoint(a)) - q,
     linear_solve=solve_again,
+    check=False,
     name="solve_continuous_lyapunov",
 )
 _discrete = implicit(
     lambda a, q, *, value, solver: value,
     lambda x, a, q: matmul(matmul(a, x), adjoint(a)) - x + q,
     linear_solve=solve_again,
+    check=False,
     name="solve_discrete_lyapunov",
 )
 

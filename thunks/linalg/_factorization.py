@@ -43,7 +43,7 @@ def solver(name: str) -> Callable[..., Array]:
     ) -> Array:
         return factors.solve(b, transpose=transpose != transposed)
 
-    return implicit(solve, residual, linear_solve=linear_solve, name=name)
+    return implicit(solve, residual, linear_solve=linear_solve, check=False, name=name)
 
 
 def method(f: Method) -> Method:

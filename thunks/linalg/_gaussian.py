@@ -22,6 +22,7 @@ _alpha = implicit(
     lambda a, b, *, factors, w: factors.divide(w, by_adjoint=True),
     residual,
     linear_solve=lambda _, b, *, factors, transpose: factors.solve(b, transpose=transpose),
+    check=False,
     name="solve_pd",
 )
 

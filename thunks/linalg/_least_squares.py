@@ -59,7 +59,9 @@ def _solve_cut(
     return factors.across_cut(g1, transposed)
 
 
-_across_cut = implicit(_solve_cut, _cut_residual, linear_solve=_solve_cut, name="least_squares")
+_across_cut = implicit(
+    _solve_cut, _cut_residual, linear_solve=_solve_cut, check=False, name="least_squares"
+)
 
 
 def _products(a: Array, factors: Pseudoinverse, transposed: bool) -> tuple[Product, Product]:

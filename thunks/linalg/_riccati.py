@@ -86,6 +86,7 @@ _EQUATIONS = {
         lambda a, b, q, r, e, s, *, value, solver, inverse: value,
         partial(_residual, discrete),
         linear_solve=_solve_lyapunov,
+        check=False,
         name=name,
     )
     for discrete, name in _NAMES.items()
