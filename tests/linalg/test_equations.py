@@ -151,6 +151,35 @@ def test_a_singular_equation_gives_nan_and_spares_the_rest_of_its_batch(n, rng):
     assert np.isnan(linalg.solve_sylvester(regular, -reciprocal, q)).all()
 
 
+@pytest.mark.parametrize("n", [1, 3, pytest.param(N, marks=pytest.mark.slow)])
+def test_diagonals_that_nearly_cancel_are_not_singular(n):
+    def triangular(corner, first, last):
+        a = np.diag(np.linspace(first, last, n)) + np.eye(n, k=1) / 8
+        a[0, 0] = corner
+        return a.astype(np.float32)
+
+    def check(name, *args, rtol=1e-5):
+        expected = getattr(sl, name)(*(x.astype(float) for x in args))
+        assert_close(getattr(linalg, name)(*args), expected, rtol)
+
+    q, a = np.ones((n, n), np.float32), triangular(1, 2, 3)
+    for near in -0.999999, -0.99999994, -1.0000001:
+        check("solve_sylvester", a, triangular(near, 4, 5), q)
+    check("solve_discrete_lyapunov", triangular(0.999999, 0.1, 0.5), q)
+    if n > 1:
+        a[1, 1] = -0.999999
+        check("solve_continuous_lyapunov", a, q)
+    assert np.isnan(linalg.solve_sylvester(a, triangular(-1, 4, 5), q)).all()
+
+
+@pytest.mark.parametrize("n", [2, pytest.param(N, marks=pytest.mark.slow)])
+def test_an_undamped_rotation_is_singular_however_it_is_rounded(n):
+    rest = np.eye(n - 2) / 2
+    angles = np.geomspace(1e-4, 3, 200)
+    a = np.stack([sl.block_diag(sl.expm([[0, -t], [t, 0]]), rest) for t in angles])
+    assert np.isnan(linalg.solve_discrete_lyapunov(a.astype("f"), np.eye(n, dtype="f"))).all()
+
+
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_the_pullback_reuses_the_schur_forms(name, rng):
     def forward(a, q):
