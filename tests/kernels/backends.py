@@ -24,8 +24,9 @@ def native_calls(lowered):
 
 def both(kernel, *operands, **parameters):
     """The native and the portable result. The operands must have equally many batch axes."""
-    lowered = jax.jit(
-        lambda *xs: [partial(f, **parameters)(*xs) for f in (kernel, kernel.portable)]
-    ).lower(*operands)
-    assert native_calls(lowered), f"{kernel.__name__} did not choose the native back end"
-    return lowered.compile()(*operands)
+    native, portable = (
+        jax.jit(partial(f, **parameters)).lower(*operands) for f in (kernel, kernel.portable)
+    )
+    assert native_calls(native), f"{kernel.__name__} did not choose the native back end"
+    assert not native_calls(portable), f"the portable {kernel.__name__} calls native code"
+    return [lowered.compile()(*operands) for lowered in (native, portable)]

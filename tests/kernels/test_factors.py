@@ -1,6 +1,7 @@
 """The Cholesky, LU and QR kernels: both back ends against each other, and against SciPy."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,16 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 
-from tests.helpers import adjoint, assert_close, normal, positive_definite, with_spectrum
+from tests.helpers import (
+    adjoint,
+    assert_close,
+    normal,
+    positive_definite,
+    with_eigenvalues,
+    with_spectrum,
+)
 from tests.kernels.backends import DTYPES, both, native_calls, needs_native
-from thunks._kernels import cholesky, lu, qr
+from thunks._kernels import cholesky, lu, qr, substitution, sylvester
 from thunks._kernels.portable import products
 
 N = 70  # more than one of each native kernel's panels
@@ -99,6 +107,44 @@ def test_solves_in_each_layout(matrices, k, dtype, rng):
         agree(lu.getrs, columns, *order, b, transpose=transpose, expected=x)
     y = adjoint(np.linalg.qr(a)[0]) @ b
     agree(qr.ormqr, *np.linalg.qr(a, "raw"), b, adjoint=True, expected=y)
+
+
+@needs_native
+@pytest.mark.parametrize("discrete", [False, True])
+def test_both_back_ends_find_the_same_equations_singular(discrete, rng):
+    gaps = np.array([0, 1e-17, 1e-11, 1])
+    a = np.stack([with_eigenvalues(rng, [2, 3, 4], complex) for _ in gaps])
+    b = np.stack([with_eigenvalues(rng, [(0.5 if discrete else -2) + gap, 5]) for gap in gaps]) + 0j
+    factors = sylvester.Kronecker.of(a, b, discrete).lu
+    c = normal(rng, (4, 3, 2), complex)
+    native, portable = both(sylvester.kronecker_solve, a, b, c, *factors, discrete=discrete)
+    assert np.isnan(native[:2]).all() and np.isnan(portable[:2]).all()
+    assert_close(native[2], portable[2], 1e-10)
+    assert_close(native[3], portable[3])
+
+
+@needs_native
+def test_a_broken_native_triangular_solve_does_not_agree(monkeypatch, rng):
+    """A native Cholesky solve made of two such solves would match a portable one that used them."""
+    l, b = np.linalg.cholesky(positive_definite(rng, (7, 7))), normal(rng, (7, 2))
+    solve, expected = substitution.trsm._native, sl.cho_solve((l, True), b)
+
+    def by_substitution(l, b):
+        factors = cholesky.CholeskyFactors(l, l.diagonal())
+        return factors.divide(factors.divide(b), by_adjoint=True)
+
+    monkeypatch.setattr(cholesky.potrs, "_native", by_substitution)
+    agree(cholesky.potrs, l, b, expected=expected)
+    monkeypatch.setattr(substitution.trsm, "_native", lambda *xs, **flags: 2 * solve(*xs, **flags))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        agree(cholesky.potrs, l, b)
+    assert_close(jax.jit(cholesky.potrs.portable)(l, b), expected)
+
+
+def test_the_portable_back_end_imports_no_kernel():
+    sources = [path.read_text("utf-8") for path in Path(products.__file__).parent.glob("*.py")]
+    used = set(re.findall(r"thunks\._kernels(?:\.| import )(\w+)", "".join(sources)))
+    assert "matrices" in used and used <= {"portable", "matrices", "branches", "target"}
 
 
 @needs_native

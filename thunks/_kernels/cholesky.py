@@ -12,6 +12,7 @@ from thunks._kernels.portable import cholesky as portable
 from thunks._kernels.portable.products import is_tiny
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import is_large, matmul, plus_adjoint, symmetric_product
+from thunks._kernels.substitution import solve_triangular
 from thunks._kernels.target import target
 
 
@@ -30,7 +31,9 @@ class CholeskyFactors(NamedTuple):
 
     def divide(self, b: Array, *, by_adjoint: bool = False) -> Array:
         """L⁻¹ b or L⁻ᴴ b."""
-        return portable.divide(self.l, b, by_adjoint=by_adjoint)
+        if by_adjoint:
+            return solve_triangular(self.l, b.conj(), lower=True, transpose=True).conj()
+        return solve_triangular(self.l, b, lower=True)
 
     def solve(self, b: Array, *, transpose: bool = False) -> Array:
         """A⁻¹ b or A⁻ᵀ b."""
@@ -113,7 +116,7 @@ def _(l: Array, gradient: Array) -> Any:
 @kernel("nn,nn", linear_in=((0,), (1,)), like=lambda z, dz: dz)
 def potri_pullback(z: Array, dz: Array) -> Array:
     """-Z H. Natively it takes n² steps if H is diagonal, as when a loss reads only variances."""
-    return matmul(z, plus_adjoint(dz) / -2)
+    return portable.half_inverse_pullback(z, dz)
 
 
 @potri_pullback.defnative

@@ -26,7 +26,7 @@ def solve_triangular(
 
 @kernel("nn,nk", linear_in=((1,),), like=lambda a, b, **_: b)
 def trsm(a: Array, b: Array, **flags: bool) -> Array:
-    return portable.solve(a, b, **flags)
+    return portable.solve_triangular(a, b, **flags)
 
 
 @trsm.defnative

@@ -1,1 +1,1 @@
-"""Kernels in plain JAX, for any platform."""
+"""The portable back end: plain JAX, for any platform. It calls no kernel, and so no native code."""

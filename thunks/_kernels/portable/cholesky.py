@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.matrices import adjoint, identity_like, mirror
-from thunks._kernels.portable.products import fill_symmetric, is_tiny, matmul, panels
-from thunks._kernels.substitution import quotient, solve_triangular
+from thunks._kernels.portable.products import fill_symmetric, is_tiny, matmul, panels, plus_adjoint
+from thunks._kernels.portable.substitution import quotient, solve_triangular
 
 
 def factor(a: Array) -> tuple[Array, Array]:
@@ -71,6 +71,10 @@ def inverse(l: Array) -> Array:
     return fill_symmetric(jnp.zeros_like(l), parts, row)
 
 
+def half_inverse_pullback(z: Array, dz: Array) -> Array:
+    return matmul(z, plus_adjoint(dz, True) / -2)
+
+
 # Run the split backward, with R = (Gᴸ₂₁ᴴ / 2 - L₂₁ᴴ G₂₂) the gradient that reaches L₂₁, halved:
 #   G₁₂ = L₁₁⁻ᴴ R    G₁₁ = L₁₁⁻ᴴ S L₁₁⁻¹,
 # where S mirrors the lower triangle of L₁₁ᴴ (Gᴸ₁₁ / 2 - G₁₂ L₂₁). This is the blocked form in
@@ -97,5 +101,5 @@ def _block_inverses(l: Array, parts: list[slice]) -> list[Array]:
     first = l[..., parts[0], parts[0]]
     eye = identity_like(first) + jnp.zeros_like(first)
     blocks = [lax.dynamic_update_slice(eye, l[..., p, p], (0,) * l.ndim) for p in parts]
-    inverses = divide(jnp.stack(blocks, -3), identity_like(first))
+    inverses = divide(jnp.stack(blocks, -3), identity_like(first)[None])
     return [inverses[..., i, :size, :size] for i, size in enumerate(sizes)]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.portable.products import is_tiny
-from thunks._kernels.substitution import quotient, solve_triangular
+from thunks._kernels.portable.substitution import quotient, solve_triangular
 
 
 def factor(a: Array) -> tuple[Array, Array, Array, Array]:

@@ -5,7 +5,7 @@ from jax import Array
 
 from thunks._kernels.matrices import identity_like, orient
 from thunks._kernels.portable.products import matmul, panels
-from thunks._kernels.substitution import solve_triangular
+from thunks._kernels.portable.substitution import solve_triangular
 
 
 def multiply(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.matrices import adjoint
-from thunks._kernels.products import matmul
+from thunks._kernels.portable.products import matmul
 
 
 def _or_one(x: Array) -> Array:

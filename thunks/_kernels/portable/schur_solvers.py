@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.matrices import adjoint
+from thunks._kernels.portable.products import matmul
 from thunks._kernels.portable.schur import split_blocks
-from thunks._kernels.products import matmul
 
 
 def complex_form(t: Array) -> tuple[Array, Array]:

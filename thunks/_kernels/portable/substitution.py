@@ -27,7 +27,9 @@ def _unrolled(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
     return jnp.concatenate([rows[i] for i in sorted(rows)], -2)
 
 
-def solve(a: Array, b: Array, *, lower: bool, transpose: bool, unit_diagonal: bool) -> Array:
+def solve_triangular(
+    a: Array, b: Array, lower: bool, *, transpose: bool = False, unit_diagonal: bool = False
+) -> Array:
     """`a⁻¹ b` or `a⁻ᵀ b`. A matrix shared by a batch is solved with all its columns at once."""
     if is_tiny(a):
         return _unrolled(a.mT if transpose else a, b, lower != transpose, unit_diagonal)
