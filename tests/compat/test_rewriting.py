@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from thunks._compat import rewriting
+from thunks._compat import Primitive, jaxprs, rewriting
 
 
 @partial(jax.jit, static_argnames=("n", "m"))
@@ -34,6 +34,19 @@ def test_the_names_of_control_flow():
 
     names = [eqn.primitive.name for eqn in jax.make_jaxpr(g)(1.0).eqns if rewriting.programs(eqn)]
     assert len(names) == 5 and set(names) <= set(rewriting.TRANSPARENT)
+
+
+def test_which_primitives_hide_their_code():
+    foreign = Primitive("foreign")
+    foreign.def_impl(lambda x: x), foreign.def_abstract_eval(lambda x: x)
+
+    def g(x):
+        return foreign.bind(x), jax.pure_callback(abs, x, x), lax.sin(x), jax.random.key(0)
+
+    eqns = jax.make_jaxpr(g)(1.0).eqns
+    hidden = [eqn for eqn in eqns if rewriting.hides_its_code(eqn)]
+    assert [eqn.primitive.name for eqn in hidden] == ["foreign", "pure_callback"]
+    assert jaxprs.called_back(hidden[1].params["callback"]) is abs
 
 
 def test_same_sees_literals_constants_parameters_and_wiring():

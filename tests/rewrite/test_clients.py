@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import assert_close
 from tests.rewrite.helpers import decisions
-from thunks import with_rules
+from thunks import explain, with_rules
 
 
 @pytest.mark.slow
@@ -17,3 +17,15 @@ def test_a_gaussian_process(name):
     assert "cholesky" in decisions(with_rules(f), *args)[0]
     results = [jax.jit(jax.value_and_grad(g))(*args) for g in (with_rules(f), f)]
     jax.tree.map(lambda x, y: assert_close(x, y, 1e-9), *results)
+
+
+@pytest.mark.slow
+def test_another_librarys_primitive_is_listed():
+    import lineax
+
+    def f(a):
+        operator = lineax.MatrixLinearOperator(a, lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(operator, a[0], lineax.Cholesky()).value.sum()
+
+    text = str(explain(with_rules(f), jax.numpy.eye(32)))
+    assert "does not look inside linear_solve" in text and "No thunks rule" not in text

@@ -149,7 +149,7 @@ def test_another_rule_is_kept():
 
 def test_explain_lists_both_outcomes():
     def f(a):
-        return jnp.linalg.cholesky(a).sum() + jnp.linalg.det(a[:3, :3])
+        return jnp.linalg.cholesky(a).sum() + jnp.linalg.slogdet(a[:3, :3])[1]
 
     for g in with_rules(f), jax.jit(with_rules(f)):
         for _ in range(2):

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from thunks._compat import ClosedJaxpr, Jaxpr, Literal, Primitive, eval_jaxpr, trace
+from thunks._compat import Aval, ClosedJaxpr, Jaxpr, Literal, Primitive, eval_jaxpr, trace
+from thunks._compat.jaxprs import is_foreign
+from thunks._functions import without_partial
 
 Equation = Any
 Program = Any  # a jaxpr, with or without its constants
@@ -20,6 +22,13 @@ TRANSPARENT |= {"scan", "while", "cond", "custom_linear_solve"}
 
 # This one traces its jaxpr afresh whenever it is bound, inside its mesh.
 RETRACES = "shard_map"
+
+# The names of JAX's factorizations and solves.
+LINEAR_ALGEBRA = {p.name for p in vars(jax.lax.linalg).values() if isinstance(p, Primitive)}
+LINEAR_ALGEBRA = (LINEAR_ALGEBRA | {"geqrf", "geqp3"}) - {"lu_pivots_to_permutation"}
+
+# Before, the derivative of `cholesky_p` may read both triangles, although its value reads one.
+CHOLESKY_MIRRORS_TANGENTS = jax.__version_info__ >= (0, 12)
 
 _serial = itertools.count()
 
@@ -69,6 +78,22 @@ def calling(eqn: Equation, run: Callable[..., Sequence[Any]], operands: Sequence
 
 def has_own_rule(eqn: Equation) -> bool:
     return bool(eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")))
+
+
+def hides_its_code(eqn: Equation) -> bool:
+    """Whether it is a callback, a foreign call or another library's primitive, with no jaxpr."""
+    module = getattr(without_partial(eqn.primitive.impl), "__module__", None) or ""
+    is_known = module.partition(".")[0] in ("jax", "thunks")
+    return (is_foreign(eqn) or not is_known) and not programs(eqn)
+
+
+def as_weak_as(x: jax.Array, aval: Aval) -> jax.Array:
+    """`x`, weakly typed if and only if `aval` is. That decides how it promotes later."""
+    if jax.typeof(x).weak_type == aval.weak_type:
+        return x
+    return jax.lax.convert_element_type_p.bind(  # type: ignore[no-any-return]
+        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+    )
 
 
 def retrace(program: Program, edited: Jaxpr) -> Program:

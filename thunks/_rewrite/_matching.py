@@ -15,7 +15,7 @@ from thunks._compat.rewriting import Equation
 
 Function = Callable[..., Any]
 
-_DEEPEST_VMAP = 2
+_DEEPEST_VMAP = 3
 _MOST_TRIES = 64  # each is a trace
 
 
@@ -28,6 +28,8 @@ def match(
     """
     avals = [v.aval for v in eqn.invars]
     nests = _batchings([a.shape for a in avals], _DEEPEST_VMAP)
+    if len(avals) == 1 and 0 < rank < avals[0].ndim:  # few enough to try each axis
+        nests = itertools.chain(nests, ([(axis,)] for axis in range(1, avals[0].ndim)))
     possible = (
         nest
         for nest in nests

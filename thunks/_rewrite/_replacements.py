@@ -1,4 +1,7 @@
-"""Our ops, with the arguments, results and conventions of what they replace."""
+"""Our ops, with the arguments, results and conventions of what they replace.
+
+One that has control flow of its own is jitted, or each eager call would compile it again.
+"""
 
 import functools
 from typing import Any
@@ -11,17 +14,27 @@ from jax import Array, lax
 from thunks import blas, linalg
 from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like
+from thunks._kernels.matrices import identity_like, mirror
 from thunks._kernels.products import HIGHEST, matmul
-from thunks._op import Pullback
+from thunks._op import Pullback, operands
 from thunks._rules import custom_vjp, implicit
+from thunks.linalg._eigh import eigenpairs
+from thunks.linalg._svd import _triples
 
-solve, inv, det, slogdet, pinv = linalg.solve, linalg.inv, linalg.det, linalg.slogdet, linalg.pinv
+solve, inv, det, slogdet = linalg.solve, linalg.inv, linalg.det, linalg.slogdet
 polar = linalg.polar
+
+# Up to this size, our kernels may give a large batch's vectors other signs than JAX does.
+_LARGEST_JACOBI = 3
 
 
 def cholesky(a: Array, *, symmetrize: bool) -> Array:
     return linalg.cholesky(a, symmetrize_input=symmetrize)
+
+
+def mirrored_cholesky(a: Array) -> Array:
+    """JAX's kernel, with a derivative that reads only the triangle that the value reads."""
+    return lax.linalg.cholesky(mirror(a, lower=True), symmetrize_input=False)
 
 
 @custom_vjp
@@ -64,29 +77,41 @@ def gram(a: Array, *, transpose: bool, conjugate: bool, hermitian: bool, precisi
     )
 
 
-def eigh(a: Array) -> tuple[Array, Array]:
-    w, v = linalg.eigh(a, ties="nan")
-    return v, w
+@jax.jit(static_argnames=["lower", "ties"])
+def eigh(a: Array, *, lower: bool, ties: str) -> tuple[Array, Array]:
+    if lower and a.shape[-1] > _LARGEST_JACOBI:
+        return linalg.eigh(a, ties=ties)[::-1]
+    v, w = lax.linalg.eigh(lax.stop_gradient(a), lower=lower)
+    return eigenpairs("eigh", a, None, (w, v), ties)[::-1]
 
 
-def eigvalsh(a: Array) -> Array:
-    return linalg.eigvalsh(a, ties="nan")
+eigvalsh = linalg.eigvalsh
 
 
-def svd(a: Array, *, full_matrices: bool, compute_uv: bool) -> tuple[Array, ...]:
+@jax.jit(static_argnames=["full_matrices", "compute_uv", "ties"])
+def svd(a: Array, *, full_matrices: bool, compute_uv: bool, ties: str) -> tuple[Array, ...]:
     if not compute_uv:
-        return (linalg.svdvals(a, ties="nan"),)
-    u, s, vh = linalg.svd(a, full_matrices, ties="nan")
+        return (linalg.svdvals(a, ties=ties),)
+    if max(a.shape[-2:]) > _LARGEST_JACOBI:
+        u, s, vh = linalg.svd(a, full_matrices, ties=ties)
+    else:
+        factors = tuple(lax.linalg.svd(lax.stop_gradient(a), full_matrices=full_matrices))
+        u, s, vh = _triples("svd", a, factors, factors, ties)
     return s, u, vh
 
 
-def lstsq(a: Array, b: Array, rcond: Array | None = None) -> tuple[Array, ...]:
-    x = linalg.least_squares(a, b, rcond=rcond)
-    a, b = a.astype(x.dtype), b.astype(x.dtype)
-    error = (b - jnp.matmul(a, x, precision=HIGHEST)).reshape(len(b), -1)
-    s = linalg.svdvals(a, ties="nan")
-    eps = jnp.finfo(s.dtype).eps
+# A cut-off is part of what the caller's function computes, so the defaults stay JAX's.
+def pinv(a: Array, rtol: Array | None = None, *, hermitian: bool) -> Array:
+    eps = jnp.finfo(jax.eval_shape(jnp.sqrt, a).dtype).eps
+    return linalg.pinv(a, 10 * max(a.shape[-2:]) * eps if rtol is None else rtol, hermitian)
+
+
+def lstsq(a: Array, b: Array, rcond: Array | None = None, *, ties: str) -> tuple[Array, ...]:
+    a, b = operands("lstsq", inexact=True, a=(a, "mn"), b=(b, "mk"[: b.ndim]))
+    eps = jnp.finfo(a.dtype).eps
     cutoff = eps * max(a.shape) if rcond is None else jnp.where(rcond < 0, eps, rcond)
+    x, s = linalg.least_squares(a, b, rcond=cutoff), linalg.svdvals(a, ties=ties)
+    error = (b - jnp.matmul(a, x, precision=HIGHEST)).reshape(len(b), -1)
     rank = ((s > 0) & (s >= jnp.asarray(cutoff, s.dtype) * s[0])).sum()
     return x, (error * error.conj()).real.sum(0), rank, s
 
@@ -124,6 +149,7 @@ _root = implicit(
 )
 
 
+@jax.jit
 def sqrtm(a: Array) -> Array:
     """Rounding picks the branch at a negative eigenvalue, so only a real root can be ours."""
     fixed = lax.stop_gradient(a)

@@ -68,10 +68,10 @@ class Rewriter:
                 left.append(Replacement(verdict.name, False, verdict.reason))
             elif verdict or (enters and any(plan.steps for plan in inner)):
                 steps[i] = verdict
-            elif any(plan.steps for plan in inner):
-                left.append(_sealed(eqn))
             elif enters:
                 left += [entry for plan in inner for entry in plan.left]
+            elif any(plan.steps or plan.left for plan in inner):
+                left.append(_sealed(eqn))
         self._plans[jaxpr] = plan = Plan(steps, left, has_given)
         return plan
 
@@ -137,4 +137,7 @@ def _replace(
             f"with_rules: the replacement for {name} returns ({ours}), but {name} returns "
             f"({theirs}). Return the same shapes and dtypes."
         )
-    return [vary_as(with_spec(y, *a.sharding.spec), a) for y, a in zip(results, wanted)]
+    return [
+        vary_as(with_spec(rewriting.as_weak_as(y, a), *a.sharding.spec), a)
+        for y, a in zip(results, wanted)
+    ]

@@ -1,4 +1,8 @@
-"""Which of JAX's linear algebra is replaced, and where that gains."""
+"""Which of JAX's linear algebra is replaced, and where.
+
+Size may choose a kernel, but never an answer. So only a replacement that gives JAX's own answers,
+faster, has a least size.
+"""
 
 import functools
 import weakref
@@ -11,14 +15,14 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax import lax
 
-from thunks._compat import Jaxpr, rewriting
+from thunks._compat import Jaxpr, apply_equation, eval_jaxpr, rewriting
 from thunks._compat.rewriting import Equation
 from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
 from thunks._rewrite._matching import Function, is_wrapper, match
 from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
-from thunks._rewrite._rule import Producers, Verdict
+from thunks._rewrite._rule import Producers, Rule, Verdict
 
 SMALLEST = 32  # below it a call takes microseconds, and tracing a rule costs more than it saves
 SMALLEST_LATE = 256  # for ops with a higher fixed cost
@@ -32,9 +36,11 @@ class Gain(NamedTuple):
 
 
 _RULE = Gain("its derivative takes less work")
-_LATE_RULE = _RULE._replace(is_late=True)
 _KERNEL = Gain("it runs on threaded BLAS and LAPACK", needs_native=True)
-_TIES = Gain("it is faster, and ties that the loss does not use give no NaN")
+_TIES = Gain("ties that the loss does not use give no NaN", at_any_size=True)
+_RANK = Gain("its derivatives are right at any rank", at_any_size=True)
+_DIGITS = Gain("JAX's loses digits or overflows", at_any_size=True)
+_TRIANGLE = Gain("JAX's derivative reads both triangles", at_any_size=True)
 _MISSING = Gain("JAX's has no reverse mode, or none at ties", at_any_size=True)
 
 
@@ -44,60 +50,116 @@ def _each(function: Function, replacement: Function, **choices: Sequence[Any]) -
     return [[functools.partial(f, **{key: x}) for f in (function, replacement)] for x in values]
 
 
-# By the name of the function that JAX traces, each spelling of a call with its replacement.
-_FUNCTIONS: dict[str, tuple[Gain, list[Any]]] = {
-    "solve": (_KERNEL, [(jnp.linalg.solve, ours.solve)]),
-    "inv": (_RULE, [(jnp.linalg.inv, ours.inv)]),
-    "det": (_LATE_RULE, [(jnp.linalg.det, ours.det)]),
-    "slogdet": (_LATE_RULE, [(jnp.linalg.slogdet, ours.slogdet)]),
-    "eigvalsh": (
-        _RULE,
-        [(functools.partial(jnp.linalg.eigvalsh, UPLO=half), ours.eigvalsh) for half in "LU"],
-    ),
-    "_lstsq": (_TIES, [(jnp.linalg.lstsq, ours.lstsq)]),
-    "_pinv": (_RULE, _each(jnp.linalg.pinv, ours.pinv, hermitian=[False, True])),
-    "expm": (_LATE_RULE, [(jsl.expm, ours.expm)]),
-    "polar": (
-        _MISSING,
-        _each(jsl.polar, ours.polar_by_qdwh, side=["right", "left"])
-        + _each(functools.partial(jsl.polar, method="svd"), ours.polar, side=["right", "left"]),
-    ),
-    "_sqrtm": (_MISSING, [(jsl.sqrtm, ours.sqrtm)]),
-    "solve_sylvester": (
-        _MISSING,
-        [
-            *_each(jsl.solve_sylvester, ours.solve_sylvester, method=["schur", "eigen"]),
-            (lambda a, b, c, tol: jsl.solve_sylvester(a, b, c, tol=tol), ours.solve_sylvester),
-        ],
-    ),
-}
+def _pinv_body(a: jax.Array, rtol: Any = None, *, hermitian: bool) -> Any:
+    """The jitted function under JAX's rule, which has `rtol` as an operand in every version."""
+    given = [a] if rtol is None else [a, rtol]
+    call = jax.make_jaxpr(functools.partial(jnp.linalg.pinv, hermitian=hermitian))(*given).eqns[-1]
+    return apply_equation(rewriting.callee(call).eqns[-1], given)  # type: ignore[union-attr]
+
+
+def _functions(ties: str) -> dict[str, tuple[Gain, list[Any]]]:
+    """By the name of the function that JAX traces, each spelling of a call with its replacement."""
+    eigvalsh, lstsq = (functools.partial(f, ties=ties) for f in (ours.eigvalsh, ours.lstsq))
+    return {
+        "solve": (_KERNEL, [(jnp.linalg.solve, ours.solve)]),
+        "inv": (_RULE, [(jnp.linalg.inv, ours.inv)]),
+        "det": (_RANK, [(jnp.linalg.det, ours.det)]),
+        "slogdet": (_RULE._replace(is_late=True), [(jnp.linalg.slogdet, ours.slogdet)]),
+        "eigvalsh": (
+            _TIES,
+            [(functools.partial(jnp.linalg.eigvalsh, UPLO=half), eigvalsh) for half in "LU"],
+        ),
+        "_lstsq": (_RANK, [(jnp.linalg.lstsq, lstsq)]),
+        "_pinv": (_RANK, _each(_pinv_body, ours.pinv, hermitian=[False, True])),
+        "expm": (_DIGITS, [(jsl.expm, ours.expm)]),
+        "polar": (
+            _MISSING,
+            _each(jsl.polar, ours.polar_by_qdwh, side=["right", "left"])
+            + _each(functools.partial(jsl.polar, method="svd"), ours.polar, side=["right", "left"]),
+        ),
+        "_sqrtm": (_MISSING, [(jsl.sqrtm, ours.sqrtm)]),
+        "solve_sylvester": (
+            _MISSING,
+            [
+                *_each(jsl.solve_sylvester, ours.solve_sylvester, method=["schur", "eigen"]),
+                (lambda a, b, c, tol: jsl.solve_sylvester(a, b, c, tol=tol), ours.solve_sylvester),
+            ],
+        ),
+    }
+
 
 _UNMATCHED = "it has options that no replacement has, or is transformed"
 _MOST_OPERANDS = 4  # of those functions. A derivative has more
 _JAX = str(Path(jax.__file__).parent)
-_matches: weakref.WeakKeyDictionary[Jaxpr, Function | None] = weakref.WeakKeyDictionary()
 
 
-def shipped_rule(eqn: Equation, producers: Producers) -> Verdict | None:
-    if rule := _PRIMITIVES.get(eqn.primitive):
-        return rule(eqn, producers)
-    if (body := rewriting.callee(eqn)) is None:
-        return None
-    traced_name, _, place = rewriting.source(body).partition(" at ")
-    if traced_name == "diagonal" and place.startswith(_JAX):
-        return _diagonal(eqn)
-    if traced_name not in _FUNCTIONS or not place.startswith(_JAX) or "linalg" not in place:
-        return None
-    gain, pairs = _FUNCTIONS[traced_name]
+class Shipped:
+    """The rule that holds all the shipped replacements, for one choice of `ties`."""
 
-    def find() -> Function | str:
-        if body not in _matches:
-            _matches[body] = (
-                match(eqn, pairs, rank=2) if len(eqn.invars) <= _MOST_OPERANDS else None
-            )
-        return _matches[body] or ("" if is_wrapper(eqn) else _UNMATCHED)
+    def __init__(self, ties: str) -> None:
+        self._ties, self._functions = ties, _functions(ties)
+        self._matches: weakref.WeakKeyDictionary[Jaxpr, Function | None]
+        self._matches = weakref.WeakKeyDictionary()
+        self._primitives: dict[Any, Rule] = {
+            lax.linalg.cholesky_p: _cholesky,
+            lax.linalg.triangular_solve_p: _triangular_solve,
+            lax.linalg.lu_p: _lu,
+            lax.linalg.eigh_p: functools.partial(_eigh, ties=ties),
+            lax.linalg.svd_p: functools.partial(_svd, ties=ties),
+            lax.dot_general_p: _dot,
+            lax.select_n_p: _mask,
+        }
 
-    return _judge(traced_name.lstrip("_"), gain, eqn, find)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shipped, (self._ties,)
+
+    def __call__(self, eqn: Equation, producers: Producers) -> Verdict | None:
+        if rule := self._primitives.get(eqn.primitive):
+            return rule(eqn, producers)
+        if (body := rewriting.callee(eqn)) is None:
+            return _unknown(eqn)
+        traced_name, _, place = rewriting.source(body).partition(" at ")
+        if traced_name == "diagonal" and place.startswith(_JAX):
+            return _diagonal(eqn)
+        if traced_name not in self._functions or not (place.startswith(_JAX) and "linalg" in place):
+            return None
+        gain, pairs = self._functions[traced_name]
+        if traced_name == "_pinv" and rewriting.has_own_rule(eqn):
+            return self._under_rule(eqn)
+        if traced_name == "slogdet" and eqn.invars and eqn.invars[0].aval.shape[-2:] == (2, 2):
+            gain = _DIGITS  # its derivative divides by the determinant itself
+
+        def find() -> Function | str:
+            if body not in self._matches:
+                self._matches[body] = (
+                    match(eqn, pairs, rank=2) if len(eqn.invars) <= _MOST_OPERANDS else None
+                )
+            return self._matches[body] or ("" if is_wrapper(eqn) else _UNMATCHED)
+
+        return _judge(traced_name.lstrip("_"), gain, eqn, find)
+
+    def _under_rule(self, eqn: Equation) -> Verdict | None:
+        """For a `custom_jvp` of JAX's around one call: that call replaced, and the rule dropped."""
+        body, consts = rewriting.opened(rewriting.programs(eqn)[0])
+        if not (verdict := self(call := body.eqns[-1], {})) or not (find_call := verdict.find):
+            return verdict
+
+        def find() -> Function | str:
+            if not callable(found := find_call()):
+                return found
+            last = rewriting.calling(call, lambda *xs: [found(*xs)], call.invars)
+            return functools.partial(eval_jaxpr, body.replace(eqns=[*body.eqns[:-1], last]), consts)
+
+        return verdict._replace(find=find)
+
+
+def _unknown(eqn: Equation) -> Verdict | None:
+    name = eqn.primitive.name
+    if name in rewriting.LINEAR_ALGEBRA:
+        return Verdict(name, "with_rules has no replacement for it")
+    if rewriting.hides_its_code(eqn):
+        return Verdict(name, f"with_rules does not look inside {name}")
+    return None
 
 
 def _judge(
@@ -125,8 +187,12 @@ def _direct(
 
 
 def _cholesky(eqn: Equation, producers: Producers) -> Verdict:
-    whole = unsymmetrized(eqn.invars[0], producers)
-    return _direct(_RULE, eqn, ours.cholesky, whole and [whole], symmetrize=whole is not None)
+    if (whole := unsymmetrized(eqn.invars[0], producers)) is not None:
+        return _direct(_RULE, eqn, ours.cholesky, [whole], symmetrize=True)
+    verdict = _direct(_RULE, eqn, ours.cholesky, symmetrize=False)
+    if verdict.find or rewriting.CHOLESKY_MIRRORS_TANGENTS:
+        return verdict
+    return _direct(_TRIANGLE, eqn, ours.mirrored_cholesky)
 
 
 def _mask(eqn: Equation, producers: Producers) -> Verdict | None:
@@ -163,19 +229,19 @@ def _is_plain(eqn: Equation) -> bool:
     return eqn.params["subset_by_index"] is None and eqn.params["algorithm"] is None
 
 
-def _eigh(eqn: Equation, producers: Producers) -> Verdict:
-    if not _is_plain(eqn) or not eqn.params["sort_eigenvalues"] or not eqn.params["lower"]:
-        return Verdict("eigh", "it names a subset, an algorithm, an order or the upper triangle")
+def _eigh(eqn: Equation, producers: Producers, *, ties: str) -> Verdict:
+    if not _is_plain(eqn) or not eqn.params["sort_eigenvalues"]:
+        return Verdict("eigh", "it names a subset, an algorithm or an order")
     if (whole := unsymmetrized(eqn.invars[0], producers)) is None:
         return Verdict("eigh", "JAX's derivative reads both triangles where its value reads one")
-    return _direct(_TIES, eqn, ours.eigh, [whole])
+    return _direct(_TIES, eqn, ours.eigh, [whole], lower=eqn.params["lower"], ties=ties)
 
 
-def _svd(eqn: Equation, _: Producers) -> Verdict:
+def _svd(eqn: Equation, _: Producers, *, ties: str) -> Verdict:
     if not _is_plain(eqn):
         return Verdict("svd", "it names a subset or an algorithm")
     options = {key: eqn.params[key] for key in ("full_matrices", "compute_uv")}
-    return _direct(_TIES, eqn, ours.svd, **options)
+    return _direct(_TIES, eqn, ours.svd, ties=ties, **options)
 
 
 def _dot(eqn: Equation, producers: Producers) -> Verdict | None:
@@ -188,14 +254,3 @@ def _dot(eqn: Equation, producers: Producers) -> Verdict | None:
     replacement = functools.partial(ours.gram, precision=eqn.params["precision"], **options)
     gain = Gain("half of it mirrors the rest, and one product gives its gradient", True)
     return _judge("a @ a.T", gain, eqn, lambda: replacement, [a])
-
-
-_PRIMITIVES: dict[Any, Callable[[Equation, Producers], Verdict | None]] = {
-    lax.linalg.cholesky_p: _cholesky,
-    lax.linalg.triangular_solve_p: _triangular_solve,
-    lax.linalg.lu_p: _lu,
-    lax.linalg.eigh_p: _eigh,
-    lax.linalg.svd_p: _svd,
-    lax.dot_general_p: _dot,
-    lax.select_n_p: _mask,
-}

@@ -11,16 +11,20 @@ from thunks._functions import name_of
 from thunks._linear._record import note
 from thunks._rewrite._given import given_rule
 from thunks._rewrite._rewriter import Rewriter
-from thunks._rewrite._shipped import shipped_rule
+from thunks._rewrite._shipped import Shipped
+from thunks.linalg._ties import policy
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SHIPPED = Rewriter([], shipped_rule)
+
+@functools.cache
+def _shipped(ties: str) -> Rewriter:
+    return Rewriter([], Shipped(ties))
 
 
 def with_rules(
-    f: Callable[P, R], rules: Mapping[Any, Callable[..., Any]] | None = None
+    f: Callable[P, R], rules: Mapping[Any, Callable[..., Any]] | None = None, *, ties: str = "nan"
 ) -> Callable[P, R]:
     """`f`, with this library's rules and kernels under the linear algebra that it calls.
 
@@ -32,6 +36,7 @@ def with_rules(
         rules: More replacements, which come before the shipped ones. A key is a primitive or a
             jitted function. Its replacement takes the same arguments, and returns arrays of the
             same shapes and dtypes. For a primitive, it also gets the parameters that it names.
+        ties: "nan", "drop" or "split", for every `eigh` and `svd` in `f`, as in `linalg.eigh`.
 
     >>> loss = thunks.with_rules(lambda a: jax.scipy.linalg.sqrtm(a)[0, 0].real)
     >>> print(jax.grad(loss)(4 * jnp.eye(2))[0, 0])  # JAX has no derivative for sqrtm
@@ -44,7 +49,8 @@ def with_rules(
             f"with_rules: rules is a {type(rules).__name__}. Pass {{function: replacement}}."
         )
     given = [given_rule(key, replacement) for key, replacement in (rules or {}).items()]
-    rewriter = Rewriter(given, shipped_rule) if given else _SHIPPED
+    ties = policy("with_rules", ties)
+    rewriter = Rewriter(given, Shipped(ties)) if given else _shipped(ties)
 
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:

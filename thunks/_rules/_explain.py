@@ -83,7 +83,8 @@ class Report:
     Attributes:
         rules: Each call of a rule, in the order of the forward pass.
         replacements: Each operation that `with_rules` considered, with its `name`, whether it was
-            `replaced`, and the `reason`.
+            `replaced`, and the `reason`. That includes the linear algebra that it has no
+            replacement for, and the calls that it does not look inside.
     """
 
     rules: tuple[RuleReport, ...]
@@ -98,7 +99,14 @@ class Report:
         for rule in self.rules:
             title = rule.name + (f" (x{rule.repeats})" if rule.repeats != 1 else "")
             rows += [("" if i else title, *row) for i, row in enumerate(rule._rows())]
-        parts = [_table(rows) if self.rules else "No thunks rule takes part in this gradient."]
+        if self.rules:
+            parts = [_table(rows)]
+        elif any(x.replaced for x in self.replacements):
+            parts = [
+                "The replacements only give values here: other rules give the gradient."
+            ]
+        else:
+            parts = ["No thunks rule takes part in this gradient."]
         if changes := [
             (x.name, "replaced" if x.replaced else "left alone", x.reason)
             for x in dict.fromkeys(self.replacements)
