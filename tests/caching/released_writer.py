@@ -81,6 +81,9 @@ class Config:
     k: float
 
 
+Config.__module__ = "released"
+
+
 class Stateless:
     def run(self, x):
         return -x
@@ -123,7 +126,6 @@ CALLS = {
     ),
     "host partial": (functools.partial(simulate, k=4.0), HOST, value, 2),
     "host integers": (functools.partial(simulate, k=np.arange(4)), HOST, value, 3),
-    "host closure": (closure(8), HOST, value, 4),
     "host method": (Stateless().run, HOST, value, -0.5),
 }
 
@@ -158,6 +160,7 @@ LOOKALIKES = {
         HOST,
         1,
     ),
+    "closure": (closure(8), closure(3), HOST, 1.5),
     "nested": (nesting(2), nesting(3), {"version": 1}, 1.5),
 }
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import thunks
+from tests.caching.helpers import assert_served
 from thunks import memoize
 
 SCALAR = jax.ShapeDtypeStruct((), np.float64)
@@ -223,11 +224,11 @@ def test_processes_share_a_folder_and_survive_a_kill(tmp_path):
     assert max(misses) <= 10 <= sum(misses) and len(entries(tmp_path)) == 20
 
 
-def released(folder, compute):
+def released(folder):
     """The function whose results are in `format_1`. Those files are never written again."""
 
     def simulate(x, options, *, mode):
-        return compute(x, options)
+        pytest.fail("a stored result was computed again")
 
     simulate.__module__ = "released"
     shapes = {"mean": SCALAR, "path": jax.ShapeDtypeStruct((2,), jnp.bfloat16)}
@@ -245,17 +246,11 @@ def traced(folder):
 
 def test_format_1_still_opens(tmp_path):
     shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
-    result = released(tmp_path, lambda *_: pytest.fail("a stored result was computed again"))
+    result = released(tmp_path)
     assert result["mean"] == 1.5 and result["path"].tolist() == [3, 6]
     f = traced(tmp_path)
     assert f(np.zeros(2)).tolist() == [0.5, 0.5]
-    # Another JAX may trace the function differently, which is a miss by design.
-    assert f.cache_info().hits == 1 or jax.__version__ not in (
-        "0.10.2",
-        "0.11.2",
-        "0.12.1",
-        "0.12.2",
-    )
     for file in entries(tmp_path):
         with np.load(file, allow_pickle=False) as entry:
             assert entry["format"] == 1
+    assert_served(f, is_traced=True, versions=("0.10.2", "0.11.2", "0.12.1", "0.12.2"))

@@ -1,7 +1,9 @@
+import contextlib
 import functools
 import gc
 import pickle
 import threading
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -369,6 +371,41 @@ def test_least_recently_used_goes_first(limit):
     for x, runs in [(1.0, 1), (2.0, 2), (1.0, 2), (3.0, 3), (1.0, 3), (2.0, 4)]:
         assert (cube.f(x), cube.runs) == (x**3, runs)
     assert cube.f.cache_info().currsize == 2
+
+
+def test_max_bytes_counts_all_that_is_held():
+    def held():
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] + sum(x.nbytes for x in jax.live_arrays())
+
+    limit = 4 * 2**20
+    f = memoize(lambda x: jnp.full(2**17, x), max_bytes=limit)
+    f(-1.0), f(-1.0), f.clear_cache()
+    tracemalloc.start()
+    try:
+        before = held()
+        for x in [0.0, 1.0, 2.0, 3.0, 4.0]:
+            assert np.asarray(f(x))[0] == np.asarray(f(x))[-1] == x
+        assert f.cache_info().currsize == 4 and held() - before < 1.2 * limit
+    finally:
+        tracemalloc.stop()
+
+
+@slow
+@pytest.mark.parametrize("store", ["host", "device"])
+def test_threads_share_a_compiled_function(store):
+    """As the manual says: with a lock for the device store, and without for the host's."""
+    lock = threading.Lock() if store == "device" else contextlib.nullcontext()
+    f = memoize(jnp.square, store=store, maxsize=8)
+    compiled = jax.jit(f)
+
+    def call(i):
+        with lock:
+            return float(compiled(float(i % 5)))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(call, range(200))] == [(i % 5) ** 2 for i in range(200)]
+    assert sum(f.cache_info()[:2]) == 200
 
 
 def test_an_oversized_result_evicts_nothing():

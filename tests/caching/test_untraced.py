@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -64,7 +67,72 @@ def decorated(fn):
     return functools.wraps(fn)(lambda x: fn(x))
 
 
+def holding(k):
+    return lambda x: last(k) * x
+
+
+def assigning(k):
+    def run(x):
+        nonlocal k
+        k = float(k)
+        return k * x
+
+    return run
+
+
+def of_a_local_class(k):
+    class Local:
+        factor = k
+
+        def __call__(self, x):
+            return self.factor * x
+
+    return Local()
+
+
+class Scaled:
+    def __init__(self, fn, k):
+        functools.update_wrapper(self, fn)
+        self.k = k
+
+    def __call__(self, x):
+        return self.k * self.__wrapped__(x)
+
+
+class Unpicklable(Slotted):
+    def __init__(self, k):
+        self.held = k
+
+    k = property(lambda self: self.held)
+
+    def __reduce__(self):
+        raise TypeError("no")
+
+    def __repr__(self):
+        return "Unpicklable()"
+
+
+def from_script(source, **variables):
+    exec(source, space := {"__name__": "script", **variables})
+    return space["f"]
+
+
 LIKES = {
+    "lambda": lambda k: (lambda x: 2.0 * x) if k == 2 else (lambda x: (2 + 1e-10) * x),
+    "def of the same name": lambda k: from_script(f"def f(x): return {k!r} * x"),
+    "global": lambda k: from_script("f = lambda x: k['k'] * x", k={"k": k}),
+    "helper's global": lambda k: from_script("def g(): return k\ndef f(x): return g() * x", k=k),
+    "closure over a dict": lambda k: holding({"k": k}),
+    "closure over a list": lambda k: holding([k]),
+    "closure over an object": lambda k: holding(Slotted(k)),
+    "closure over a function": lambda k: holding(lambda: k),
+    "closure over a jitted function": lambda k: holding(jax.jit(lambda: k)),
+    "closure over a memoized function": lambda k: holding(memoize(lambda: k)),
+    "closure over an unpicklable object": lambda k: holding(Unpicklable(k)),
+    "closure that it assigns": assigning,
+    "mutable default": lambda k: lambda x, k=[k]: k[0] * x,
+    "local class": of_a_local_class,
+    "wrapper with state": lambda k: Scaled(abs, k),
     "method": lambda k: Sim(k).run,
     "instance": Sim,
     "slots": lambda k: Slotted(k).run,
@@ -91,9 +159,70 @@ def test_each_has_its_own_entries(make, tmp_path):
             assert (f(1.0), f.cache_info().hits) == (k, hits)
 
 
+def test_lambdas_that_differ_in_one_name(tmp_path):
+    for fn in lambda x: np.sin(x), lambda x: np.cos(x), holding(np.e), np.sin, np.cos:
+        assert on_disk(fn, tmp_path)(1.0) == fn(1.0)
+
+
 def test_a_method_that_calls_back(tmp_path):
-    for k in 2.0, 3.0:
-        assert on_disk(Sim(k).traced, tmp_path, result_shape=None)(1.0) == k
+    for k, hits in (2.0, 0), (3.0, 0), (2.0, 1):
+        f = on_disk(Sim(k).traced, tmp_path, result_shape=None)
+        assert (f(1.0), f.cache_info().hits) == (k, hits)
+
+
+def test_a_callback_in_a_rule(tmp_path):
+    for k in [2.0], [3.0]:
+        f = jax.custom_vjp(lambda x: x)
+        f.defvjp(
+            lambda x: (x, None), lambda _, dy, k=k: (jax.pure_callback(holding(k), SCALAR, dy),)
+        )
+        assert jax.grad(on_disk(f, tmp_path, result_shape=None))(1.0) == k[0]
+
+
+def test_lambdas_that_it_calls_in_another_order(tmp_path):
+    f, g = (memoize(holding([k]), result_shape=SCALAR) for k in (2.0, 3.0))
+    for order, expected in ([f, g, f], 8), ([f, g, g], 9):
+        outer = lambda x, fs=order: fs[0](x) * fs[1](x) + fs[2](x)  # noqa: E731
+        assert on_disk(outer, tmp_path, result_shape=None)(1.0) == expected
+
+
+def test_a_tally_that_it_keeps_and_another_functions_log_do_not_make_it_miss(tmp_path):
+    tally, log = {"runs": 0}, []
+
+    def run(x):
+        tally["runs"] += 1
+        log.append(x)
+        return x
+
+    for _ in range(2):
+        assert on_disk(run, tmp_path)(1.0) == 1
+        log.append("another")
+    assert tally == {"runs": 1}
+
+
+SCRIPT = """
+import ctypes, logging, multiprocessing.pool, pathlib, sys, equinox, jax, numpy as np, thunks
+library, pool, logger = ctypes.CDLL(None), multiprocessing.pool.ThreadPool(1), logging.getLogger()
+options = {"store": pathlib.Path(sys.argv[1]), "version": 1}
+words, vectorized = {"a", "b", "c"}, np.vectorize(lambda x: x + (x in {"p", "q", "r"}))
+
+@thunks.memoize(result_shape=jax.ShapeDtypeStruct((), np.float32), **options)
+def f(x):
+    logger.debug("%s", library)
+    return pool.apply(vectorized, [x]) + len(words)
+
+g = thunks.memoize(lambda x: equinox.error_if(f(x), x < 0, "negative"), **options)
+print(f(1.0), f.cache_info().hits, g(2.0), g.cache_info().hits)
+pool.close()
+"""
+
+
+@pytest.mark.slow
+def test_another_process_finds_the_same_identity(tmp_path):
+    command, root = [sys.executable, "-c", SCRIPT, tmp_path], Path(__file__).parents[2]
+    for hits in 0, 1:
+        printed = subprocess.check_output(command, cwd=root, text=True, timeout=120)
+        assert printed.split() == ["4.0", str(hits), "5.0", str(hits)]
 
 
 def test_static_data_whose_repr_hides_it(tmp_path):
@@ -133,9 +262,12 @@ def test_a_closure_does_not_fall_back_on_a_new_entry(tmp_path):
 
 
 def test_an_object_without_a_value_is_refused(tmp_path):
-    fn = Sim(x for x in ()).run
-    with pytest.raises(ValueError, match=r"run calls code.*generator.*version of its own"):
-        on_disk(fn, tmp_path)(1.0)
+    for fn in Sim(x for x in ()).run, holding(x for x in ()):
+        with pytest.raises(ValueError, match=r"calls code.*generator.*version of its own"):
+            on_disk(fn, tmp_path)(1.0)
+    fixed = from_script("def f(x): return x if k else -x", k=(x for x in ()))
+    assert [(f := on_disk(fixed, tmp_path))(1.0) for _ in range(2)] == [1, 1]
+    assert f.cache_info().hits == 1
 
 
 @pytest.mark.parametrize("what", ["version", "static", "object"])

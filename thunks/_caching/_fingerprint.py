@@ -12,7 +12,17 @@ import numpy as np
 
 from thunks._caching._bytes import to_bytes
 from thunks._caching._origin import Origin
-from thunks._compat import Aval, ClosedJaxpr, Jaxpr, Literal, Tracer, equations, eval_jaxpr, trace
+from thunks._compat import (
+    Aval,
+    ClosedJaxpr,
+    Jaxpr,
+    Literal,
+    Tracer,
+    equations,
+    eval_jaxpr,
+    jaxprs,
+    trace,
+)
 from thunks._compat.settings import Numerical, numerical_settings
 from thunks._linear import Derivative
 
@@ -23,7 +33,9 @@ class Fingerprint:
         self._settings = numerical_settings()
         self._in_context: dict[Any, Numerical] = {}
         self.is_complete = True  # false once it leaves something out
-        self.is_opaque = False  # true once that may be the user's own code
+        # What may be the user's own code: the memoized function that runs it, unless that is this
+        # one, and the callback, if it is one.
+        self.unseen: list[tuple[Origin | None, object]] = []
         self.callees: list[Origin] = []  # the opaque memoized functions that it calls
         self._add(parts)
         if self._settings:
@@ -33,8 +45,13 @@ class Fingerprint:
     def digest(self) -> str:
         return self._hash.hexdigest()
 
-    def leave_out(self) -> None:
-        self.is_complete, self.is_opaque = False, True
+    @property
+    def is_opaque(self) -> bool:
+        return bool(self.unseen)
+
+    def leave_out(self, callback: object = None) -> None:
+        self.is_complete = False
+        self.unseen.append((None, callback))
 
     def _write(self, *words: object) -> None:
         self._hash.update(repr(words).encode())
@@ -64,14 +81,16 @@ class Fingerprint:
         elif isinstance(x, Fingerprint):
             self._write(x.digest)
             self.is_complete &= x.is_complete
-            self.is_opaque |= x.is_opaque
+            self.unseen += x.unseen
             self._call(*x.callees)
         elif isinstance(getattr(x, "fingerprint", None), Fingerprint):  # a memoized computation
+            count = len(self.unseen)
             self._add(x.fingerprint)
+            self.unseen[count:] = [(author or x.origin, f) for author, f in self.unseen[count:]]
             if x.fingerprint.is_opaque:
                 self._call(x.origin)
         elif " at 0x" in repr(x) or (callable(x) and not isinstance(x, type | jax.sharding.Mesh)):
-            self.leave_out()
+            self.leave_out(jaxprs.called_back(x))
         else:
             self._write(x)
 
@@ -107,10 +126,10 @@ class Fingerprint:
                 continue
             if equations.is_foreign(eqn):
                 self.leave_out()
-            was_opaque = self.is_opaque
+            count = len(self.unseen)
             self._add([eqn.primitive.name, equations.defining_params(eqn)])
             if equations.spells_out_its_functions(eqn):
-                self.is_opaque = was_opaque
+                del self.unseen[count:]
             self._add_context(eqn.ctx)
             use(eqn.invars)
             define(eqn.outvars)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from thunks._caching import _bytes
+from thunks._caching import _bytes, _keys
 from thunks._caching._computation import Computation
-from thunks._caching._origin import Origin, State
+from thunks._caching._earlier import Key
 from thunks._compat.settings import Numerical
 
 FORMAT = 1
@@ -35,28 +35,16 @@ class Folder:
                 f"memoize: {c.name} calls code that JAX cannot trace, so an edit to it would go "
                 "unnoticed on disk. Pass version=, and change it whenever the results change."
             )
-        for origin in _unseen(c):
-            origin.state()
+        if c.fingerprint.is_opaque:
+            _keys.look(c)
 
-    def _files(
-        self, c: Computation, settings: Numerical, states: list[State], arguments: bytes
-    ) -> list[Path]:
-        """Where the entry belongs, then where version 0.1.0 put it, if no other can be there."""
-        origin, digest, callees = c.origin, c.fingerprint.digest, c.fingerprint.callees
-        short = origin.version, digest if c.fingerprint.is_complete else (digest, origin.printed)
-        keys: list[object] = [short]
-        if settings or callees or any(state.words for state in states):
-            named = [(o.name, o.version, o.call) for o in _unseen(c)]
-            keys = [(origin.version, digest, settings, named, [state.words for state in states])]
-            is_printed = all(state.is_printed for state in states)
-            if is_printed and not settings and all(o.version is None for o in callees):
-                keys.append(short)
-        names = [hashlib.sha256(repr(key).encode() + arguments).hexdigest() for key in keys]
-        return [self._path / f"{name}.v{FORMAT}.npz" for name in names]
+    def _file(self, key: Key, arguments: bytes) -> Path:
+        name = hashlib.sha256(repr(key.parts).encode() + arguments).hexdigest()
+        return self._path / f"{name}.v{FORMAT}.npz"
 
     def read(self, c: Computation, settings: Numerical, arguments: bytes) -> bytes | None:
-        states = [origin.state() for origin in _unseen(c)]
-        for is_fallback, file in enumerate(self._files(c, settings, states, arguments)):
+        for key in _keys.keys(c, settings):
+            file = self._file(key, arguments)
             try:
                 entry = _load(file)
                 if entry["format"] != FORMAT or entry["name"] != file.name:
@@ -64,7 +52,7 @@ class Folder:
                 data = b"".join(entry[f"arr_{i}"].tobytes() for i in range(len(c.out_layouts)))
                 if len(data) != c.out_size:
                     raise ValueError("its arrays have the wrong size")
-                return None if is_fallback and "exact" in entry else data
+                return None if key.is_first and "exact" in entry else data
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except Exception as error:  # a damaged archive can raise nearly anything
@@ -72,8 +60,7 @@ class Folder:
         return None
 
     def write(self, c: Computation, settings: Numerical, arguments: bytes, data: bytes) -> None:
-        states = [origin.state_before_run() for origin in _unseen(c)]
-        file = self._files(c, settings, states, arguments)[0]
+        file = self._file(_keys.key_after_run(c, settings), arguments)
         unfinished = file.with_name(f"{file.name}.{uuid.uuid4().hex}.tmp")
         arrays = _bytes.split(np.frombuffer(data, np.uint8), c.out_layouts)
         arrays = [x if x.dtype.isbuiltin == 1 else x.view(f"u{x.itemsize}") for x in arrays]
@@ -113,11 +100,6 @@ class Folder:
             "and will still be served; the memory was cleared. Make the folder writable, or "
             "change version=.",
         )
-
-
-def _unseen(c: Computation) -> list[Origin]:
-    """The functions whose code the fingerprint does not show."""
-    return [c.origin, *c.fingerprint.callees] if c.fingerprint.is_opaque else []
 
 
 def _load(file: Path) -> dict[str, np.ndarray]:

@@ -45,8 +45,9 @@ def _copies(arrays: Arrays) -> Arrays:
 
 
 class HostStore:
-    def __init__(self, table: Table, folder: Folder | None) -> None:
-        self._table, self._folder = table, folder
+    def __init__(self, table: Table, folder: Folder | None, keeps_arrays: bool) -> None:
+        """With `keeps_arrays`, an eager hit is quicker, and its entry takes twice the memory."""
+        self._table, self._folder, self._keeps_arrays = table, folder, keeps_arrays
 
     def prepare(self, c: Computation) -> Sequence[Any]:
         if self._folder:
@@ -62,7 +63,9 @@ class HostStore:
         placed = entry.placed
         if placed is None or placed[1] is not c.out_avals or placed[2] != settings:
             arrays = _bytes.unpack(np.frombuffer(entry.data, np.uint8).copy(), c.out_avals)
-            placed = entry.placed = arrays, c.out_avals, settings
+            placed = arrays, c.out_avals, settings
+            if self._keeps_arrays:
+                entry.placed = placed
         return _copies(placed[0])
 
     def _compute_once(self, request: _Request, args: Arrays) -> _Entry:

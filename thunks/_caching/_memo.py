@@ -73,7 +73,7 @@ class Memo:
             self._store: Store = DeviceStore(maxsize or 1)
         else:
             folder = Folder(place, qualified_name(fn)) if isinstance(place, Path) else None
-            self._store = HostStore(Table(maxsize, max_bytes), folder)
+            self._store = HostStore(Table(maxsize, max_bytes), folder, max_bytes is None)
         # A trace holds executables. Dropping it loses no entry on the host.
         limit = None if max_bytes is None else 32
         self._traces = _Traces(limit if maxsize is None else min(max(maxsize, 8), 256))
@@ -81,6 +81,10 @@ class Memo:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, (self._fn, self._options)
+
+    def _thunks_identity(self) -> object:
+        """What it computes, wherever it keeps that."""
+        return self._fn, self._options.version, self._options.result_shape
 
     def _static_positions(self) -> set[int]:
         static, parameters = self._options.static, self._signature.parameters

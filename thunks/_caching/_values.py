@@ -1,8 +1,12 @@
-"""Digests of Python objects by value, the same in every process."""
+"""Digests of Python objects by value, the same in every process.
+
+Stored results are filed under them, so a change to what is written here makes users' folders miss.
+"""
 
 import copyreg
 import dataclasses
 import hashlib
+import inspect
 import threading
 from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
@@ -57,6 +61,7 @@ class Value:
     def __init__(self, x: object) -> None:
         self._leaves: list[Any] = []
         self._seen: dict[int, tuple[object, str]] = {}
+        self.is_exact = True  # false if two different objects may well have this digest
         self.digest = self._digest(x)
 
     def is_shown_in(self, text: str) -> bool:
@@ -86,6 +91,7 @@ class Value:
             self._leaves.append(x)
             return x.shape, str(x.dtype), hashlib.sha256(to_bytes([x], [x])).hexdigest()
         if isinstance(x, type | ModuleType):
+            self.is_exact &= not (isinstance(x, type) and _may_have_twins(x))
             return getattr(x, "__module__", None), getattr(x, "__qualname__", x.__name__)
         if type(x) in (tuple, list):
             return [*map(self._digest, x)]
@@ -105,10 +111,24 @@ class Value:
             reduce = copyreg.dispatch_table.get(type(x))  # type: ignore[attr-defined]
             recipe: Any = reduce(x) if reduce else x.__reduce_ex__(4)
         except Exception:  # whatever its class raises to refuse pickling
-            if " at 0x" in repr(x):
-                raise NoValue(repr(x)) from None
-            return self._digest(repr(x))
+            return self._unpicklable(x)
         if isinstance(recipe, str):
             return self._digest(recipe)
         args, state, items, pairs = (list(recipe) + [None] * 3)[1:5]
         return self._digest([type(x), args, state, [*(items or ())], [*(pairs or ())]])
+
+    def _unpicklable(self, x: Any) -> object:
+        if " at 0x" in repr(x):
+            raise NoValue(repr(x)) from None
+        self.is_exact &= not getattr(x, "__dict__", None)
+        return self._digest(repr(x))
+
+
+def _may_have_twins(cls: type) -> bool:
+    """Whether a function makes the class, and can give each that it makes other contents."""
+    fields = getattr(cls, "__dataclass_fields__", ())
+    own = [x for k, x in vars(cls).items() if k == "__call__" or not (k[0] == "_" or k in fields)]
+    return "<locals>" in cls.__qualname__ and any(
+        x.__closure__ if isinstance(x, FunctionType) else not inspect.isdatadescriptor(x)
+        for x in own
+    )

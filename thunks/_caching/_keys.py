@@ -1,0 +1,103 @@
+"""What a computation's entries on disk are filed under."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from types import FunctionType
+from typing import NamedTuple
+
+from thunks._caching._computation import Computation
+from thunks._caching._earlier import Key, earlier_keys
+from thunks._caching._identity import Identity, is_library
+from thunks._caching._origin import Origin
+from thunks._caching._values import NoValue
+from thunks._compat.settings import Numerical
+
+Identities = tuple[str, ...]  # of each piece of code that a computation's fingerprint does not show
+
+
+class _Seen(NamedTuple):
+    filed: Identities  # not counting the changes that the code made itself
+    now: Identities
+    earlier: dict[Numerical, list[Key]]  # made before the first run, which may change them
+
+
+_seen: weakref.WeakKeyDictionary[Computation, _Seen] = weakref.WeakKeyDictionary()
+_before_runs: dict[str, str] = {}  # for the identity that each function's last run left behind
+
+
+def keys(c: Computation, settings: Numerical) -> Iterator[Key]:
+    """Where an entry belongs, then where earlier releases put it, if no other can be there."""
+    yield _key(c, settings, look(c) if c.fingerprint.is_opaque else None)
+    if c.fingerprint.is_opaque:
+        seen = _seen[c]
+        if settings not in seen.earlier:
+            seen.earlier[settings] = earlier_keys(c, settings)
+        yield from seen.earlier[settings]
+
+
+def key_after_run(c: Computation, settings: Numerical) -> Key:
+    """A run may have counted itself, or filled a cache on its object. That is no other function."""
+    if not c.fingerprint.is_opaque:
+        return _key(c, settings, None)
+    before = _seen[c]
+    try:
+        now = _identities(c)
+    except NoValue:  # the next look refuses it
+        now = before.now
+    for filed, old, new in zip(before.filed, before.now, now):
+        if new != old:
+            _before_runs.pop(old, None)
+            _before_runs[new] = filed
+    _seen[c] = before._replace(now=now)
+    return _key(c, settings, before.filed)
+
+
+def look(c: Computation) -> Identities:
+    """The identities to file under. Raises if the code cannot be told from its likes."""
+    before = _seen.get(c)
+    try:
+        now = _identities(c)
+    except NoValue as error:
+        raise ValueError(
+            f"memoize: {c.name} calls code that JAX cannot trace, so on disk it is keyed on its "
+            f"static arguments and on all that it holds, but the repr {error} does not spell out "
+            "a value. Use numbers, strings, arrays or dataclasses, or keep that object in a "
+            "global and memoize a plain function with a version of its own."
+        ) from None
+    if before is None or now != before.now:
+        before = _seen[c] = _Seen(tuple(_before_runs.get(x, x) for x in now), now, {})
+    return before.filed
+
+
+def _identities(c: Computation) -> Identities:
+    for origin in c.origin, *c.fingerprint.callees:
+        if " at 0x" in repr(origin.call):
+            raise NoValue(repr(origin.call))
+    of_origin = functools.cache(lambda origin: _identity(origin.fn, origin))
+    pieces = [(author or c.origin, callback) for author, callback in c.fingerprint.unseen]
+    return tuple(
+        _identity(callback, origin) if _is_users(callback, origin) else of_origin(origin)
+        for origin, callback in pieces
+    )
+
+
+def _is_users(callback: object, origin: Origin) -> bool:
+    """A library's callback may hold anything, such as Equinox's random bytes. Its caller counts."""
+    if isinstance(callback, FunctionType):
+        return not is_library(callback, origin.module)
+    return callback is not None
+
+
+def _identity(code: object, origin: Origin) -> str:
+    return Identity(code, (origin.static, origin.version, origin.x64), origin.module).digest
+
+
+def _key(c: Computation, settings: Numerical, identities: Identities | None) -> Key:
+    origin, digest = c.origin, c.fingerprint.digest
+    if identities is not None:
+        named = [(o.name, o.version, o.call) for o in (origin, *c.fingerprint.callees)]
+        return Key((origin.version, digest, settings, named, identities))
+    if settings:
+        return Key((origin.version, digest, settings, [], []))
+    return Key((origin.version, digest if c.fingerprint.is_complete else (digest, origin.printed)))
