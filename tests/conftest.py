@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 
@@ -17,6 +18,27 @@ os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def refusing_nan(check):
+    """NumPy takes NaN for equal to NaN, so two computations that both fail would agree.
+
+    A test that expects NaN says so: it writes `np.nan` in the expected list, or `equal_nan=True`.
+    """
+
+    @functools.wraps(check)
+    def strict(actual, desired, *args, **options):
+        __tracebackhide__ = True
+        check(actual, desired, *args, **options)
+        leaves = jax.tree.leaves(desired)
+        if not options.get("equal_nan") and not any(x is np.nan for x in leaves):
+            assert not any(np.any(np.asarray(x) != np.asarray(x)) for x in leaves), "both have NaN"
+
+    return strict
+
+
+for name in "allclose", "array_equal", "equal", "almost_equal", "array_almost_equal":
+    setattr(np.testing, f"assert_{name}", refusing_nan(getattr(np.testing, f"assert_{name}")))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -35,10 +35,10 @@ def positive_definite(rng, shape, dtype=float):
 
 
 def assert_close(actual, expected, tolerance=1e-11):
-    """Relative to the largest expected entry. NaN is never close."""
+    """Relative to the largest finite expected entry. NaN is never close."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    atol = tolerance * abs(expected).max(initial=0)
+    atol = tolerance * abs(expected).max(initial=0, where=np.isfinite(expected))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, equal_nan=False)
 
 
