@@ -1,4 +1,6 @@
-"""What every op must do. A program that runs once is interpreted, which spares its compile."""
+"""What every op must do."""
+
+import os
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,9 @@ from tests.helpers import assert_close
 from thunks import blas, linalg
 from thunks.testing import check_rule
 from thunks.testing._pose import pose, read
-from thunks.testing._precision import widen
-from thunks.testing._program import Program
 
+SWEEP = int(os.environ.get("THUNKS_SWEEP", 1))
+UNROLLED = "trsm", "gaussian_logpdf", "logdet_pd", "inv_pd", "cholesky", "solve_pd", "solve"
 QUICK = "nrm2", "trsv", "logdet_pd", "eigvalsh"
 every_op = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in OPS]
@@ -30,19 +32,30 @@ def value_and_gradient(f):
     return lambda *args: jax.value_and_grad(loss, range(len(args)))(*args)
 
 
-def staged(f, *args):
-    return Program(f, args, x64=True, promoted=False)
+@every_op
+def test_derivatives(name, rng):
+    """Each nesting of the modes is a compile, so by default the next test stands for the others."""
+    order = 1 if name.endswith("_are") else None  # test_riccati.py has the second, at far less cost
+    modes = ("rev", "fwd") if SWEEP > 1 else "rev"
+    check_rule(function(name), *arguments(name, rng, complex, n=5), order=order, modes=modes)
 
 
 @every_op
-def test_derivatives(name, rng):
-    order = 1 if name.endswith("_are") else None  # test_riccati.py has the second, at far less cost
-    check_rule(function(name), *arguments(name, rng, complex, n=5), order=order)
+def test_forward_mode_of_the_value_and_the_gradient(name, rng):
+    f = function(name) if name.endswith("_are") else value_and_gradient(function(name))
+    args, directions = (arguments(name, rng, complex, n=5) for _ in range(2))
+
+    @jax.jit
+    def at(t):
+        moved = [x + t * v for x, v in zip(args, directions)]
+        return [*map(jax.tree.leaves, jax.jvp(f, moved, directions))]
+
+    h = 2.0**-17
+    for dy, *ys in zip(at(0.0)[1], *(at(k * h)[0] for k in (-2, -1, 1, 2)), strict=True):
+        assert_close(dy, np.tensordot([1, -8, 8, -1], ys, 1) / (12 * h), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "name", ["trsm", "gaussian_logpdf", "logdet_pd", "inv_pd", "cholesky", "solve_pd", "solve"]
-)
+@pytest.mark.parametrize("name", UNROLLED)
 @pytest.mark.slow
 def test_derivatives_of_unrolled_factorizations(name, rng):
     check_rule(function(name), *arguments(name, rng, complex, n=3), modes="rev")
@@ -55,12 +68,15 @@ def test_kernels_let_the_tester_use_double_precision(name, rng):
 
     args = tuple(arguments(name, rng, np.float32, n=5))
     for f in function(name), mixed:
-        problem, _ = pose(f, read(f, args, {}, None, None, None), None, 0)
-        assert widen(problem, "reverse").eps == np.finfo(float).eps
+        problem, _ = pose(f, read(f, args, {}, None, None, None), None, 0, None)
+        assert problem.in_double(["reverse"]).eps == np.finfo(float).eps
 
 
-@every_op
-@pytest.mark.parametrize("n", [2, 8])
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [(name, 8) for name in OPS]
+    + [(name, 2) for name in (OPS if SWEEP > 1 else [*UNROLLED, "det", "eigh", "svd", "sqrtmh"])],
+)
 @pytest.mark.slow
 def test_batches_broadcast(name, n, rng):
     """In float32, with the first matrix shared where there are other arguments to batch."""
@@ -73,10 +89,10 @@ def test_batches_broadcast(name, n, rng):
     axes = [None if i == shared else 0 for i in range(len(args))]
     args = [x if axis == 0 else x[0] for x, axis in zip(args, axes)]
     inputs = [[np.array(x[i] if a == 0 else x, float) for x, a in zip(args, axes)] for i in (0, 1)]
-    one = staged(value_and_gradient(f), *inputs[0])
+    one = jax.jit(value_and_gradient(f))
     rows = [one(*row) for row in inputs]
-    for batched in f, jax.vmap(f, axes):
-        value, gradients = staged(value_and_gradient(batched), *args)(*args)
+    ways = [value_and_gradient(batched) for batched in (f, jax.vmap(f, axes))]
+    for value, gradients in jax.jit(lambda *args: [way(*args) for way in ways])(*args):
         assert value.dtype == np.float32
         np.testing.assert_allclose(value, rows[0][0] + rows[1][0], atol=1e-3)
         for got, axis, *expected in zip(gradients, axes, rows[0][1], rows[1][1]):

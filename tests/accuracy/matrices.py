@@ -7,9 +7,14 @@ from tests.helpers import adjoint, normal, positive_definite
 KINDS = "plain", "graded", "nearly singular", "huge", "tiny"
 
 
-def arguments(words, rng, n, dtype, kind="plain", condition=None):
+def hardest(args):
+    """The position of the argument that is made hard."""
+    return max(range(len(args)), key=lambda i: args[i].ndim)
+
+
+def arguments(words, rng, n, dtype, kind="plain", condition=None, rows=None):
     """The words are the catalog's, and "K" is a positive definite k x k matrix."""
-    sizes, info = {"n": n, "k": 2, "m": n + 2}, np.finfo(dtype)
+    sizes, info = {"n": n, "k": 2, "m": rows or n + 2}, np.finfo(dtype)
     wide = complex if np.issubdtype(dtype, np.complexfloating) else float
     words = words.split()
 
@@ -21,7 +26,7 @@ def arguments(words, rng, n, dtype, kind="plain", condition=None):
         return normal(rng, [sizes[d] for d in word.strip("sr")], float if word == "r" else wide)
 
     args = [make(word) for word in words]
-    k = max(range(len(args)), key=lambda i: args[i].ndim)
+    k = hardest(args)
     a, smallest = args[k], 1 / (condition or float(info.eps) ** (-2 / 3))
     if kind == "graded":
         a = a * np.geomspace(1, smallest**0.5, n)
@@ -33,6 +38,13 @@ def arguments(words, rng, n, dtype, kind="plain", condition=None):
         if words[k] == "A":  # its eigenvalues stay in the right half plane
             t = np.triu(args[k], 1) + np.diag(np.linspace(3, 3 * smallest, n))
             a = u @ t @ adjoint(u)
+    elif kind in ("graded spectrum", "small gap"):
+        u, _, vh = np.linalg.svd(a, full_matrices=False)
+        s = np.geomspace(1, smallest, n) if kind == "graded spectrum" else np.linspace(2, 1, n)
+        if kind == "small gap":  # above the smallest, and where there is room below the second
+            s[-2] = s[-1] + smallest
+            s[2:-2][:1] = s[1] - smallest
+        a = (u * s) @ (adjoint(u) if words[k] == "P" else vh)
     elif kind in ("huge", "tiny"):  # its square overflows or underflows
         a = a * 2.0 ** (info.maxexp * 5 // 8 * (1 if kind == "huge" else -1))
     args[k] = a

@@ -3,9 +3,8 @@
 import jax
 import numpy as np
 
-from tests.accuracy.matrices import arguments
+from tests.accuracy.matrices import arguments, hardest
 from tests.accuracy.table import BLAS, ROWS, ours
-from thunks.testing._program import Program
 
 
 def main():
@@ -13,6 +12,7 @@ def main():
     rng, believable = np.random.default_rng(0), []
     for name, row in ROWS.items():
 
+        @jax.jit
         def value_and_pullback(*args, name=name):
             y, pullback = jax.vjp(ours(name), *args)
             return y, pullback(y)
@@ -20,13 +20,12 @@ def main():
         for n in 3, 5, *(n for n in row.sizes if n > 5 and name not in BLAS):
             print(name, n, flush=True)
             args = arguments(row.words, rng, n, float)
-            k = max(range(len(args)), key=lambda i: args[i].ndim)
-            program = Program(value_and_pullback, args, x64=True, promoted=False)
+            k = hardest(args)
             for entry in np.nan, np.inf, -np.inf:
                 for place in 0, -n % args[k].size, slice(None):
                     bad = args[k].copy()
                     bad.flat[place] = entry
-                    y, _ = program(*args[:k], bad, *args[k + 1 :])
+                    y, _ = value_and_pullback(*args[:k], bad, *args[k + 1 :])
                     if np.isnan(entry) and all(np.isfinite(x).all() for x in jax.tree.leaves(y)):
                         believable.append((name, n, place))
     assert not believable, f"a NaN gave a finite result: {believable}"

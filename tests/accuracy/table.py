@@ -113,6 +113,15 @@ def triplets(u, s, vh):
     return s, u * vh.T[:1]
 
 
+def recomposed(w, v):
+    """The matrix squared. It is smooth at a tie, so the vectors' large derivatives must cancel."""
+    return (v * (w * w)[None]) @ H(v)
+
+
+def recomposed_from_svd(u, s, vh):
+    return (u * (s * s * s)[None]) @ vh
+
+
 def power_sums(w):
     """Functions of the eigenvalues that do not depend on their order."""
     size = abs(w).sum()
@@ -241,11 +250,24 @@ LINALG = {
     "solve_discrete_are": Row("nn nk P K", same("solve_discrete_are"), **BOUNDED),
 }
 ROWS = BLAS | LINALG
+COMPOSED = {
+    "eigh_recomposed": Row(
+        "P", lambda la, a: recomposed(*la.eigh(a)), lambda a: recomposed(*linalg.eigh(a))
+    ),
+    "svd_recomposed": Row(
+        "nn",
+        lambda la, a: recomposed_from_svd(*la.svd(a)),
+        lambda a: recomposed_from_svd(*linalg.svd(a)),
+    ),
+}
+TABLE = ROWS | COMPOSED
+# These have no derivative at a tie.
+NEEDS_GAPS = "eigh", "eigvalsh", "svd", "svdvals", "projector", "low_rank", "Spectral"
 
 
 def ours(name):
-    return ROWS[name].ours or getattr(blas if name in BLAS else linalg, name)
+    return TABLE[name].ours or getattr(blas if name in BLAS else linalg, name)
 
 
 def theirs(name, library):
-    return functools.partial(ROWS[name].formula, library)
+    return functools.partial(TABLE[name].formula, library)

@@ -144,6 +144,8 @@ def test_triangular_structure(structure, part):
         ([1], {}, "no floating-point argument"),
         ([1.0], {"argnums": 1}, "argnums is 1"),
         ([1.0], {"modes": "backward"}, "modes is"),
+        ([1.0], {"max_step": 0}, "max_step is 0"),
+        ([1.0], {"max_step": 1e-20}, "lost in the rounding of `x`"),
         ([1.0], {"order": 0}, "order is 0"),
         ([1.0], {"only": "y"}, "only is 'y'. Choose from x"),
         ([1.0], {"reference": lambda x: jnp.ones(2) * x}, "outputs of reference have shapes"),
@@ -179,11 +181,63 @@ def on_host(fn, x, **options):
         ),
     ],
 )
-def test_a_check_that_cannot_run_is_said_but_is_no_error(f, message):
-    with warnings.catch_warnings(record=True) as said:
+def test_a_check_that_cannot_run_is_a_warning_like_any_other(f, message):
+    with warnings.catch_warnings(), pytest.raises(CheckWarning, match=message):
         warnings.simplefilter("error")
         check_rule(f, 1.0)
-    assert len(said) == 1 and message in str(said[0].message)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("where", ["traced", "pullback", "probe", "numpy"])
+def test_the_function_s_own_warnings_are_not_swallowed(where, dtype):
+    def say(condition):
+        if condition:
+            warnings.warn("from the rule", RuntimeWarning, stacklevel=1)
+
+    f = {
+        "traced": lambda x: say(isinstance(x, jax.core.Tracer)) or x * x,
+        "pullback": vjp(jnp.sin, lambda dy, x: (say(True) or dy * jnp.cos(x),)),
+        "probe": vjp(lambda x: say(1 < x < 1.0001) or x * x, lambda dy, x: (2 * x * dy,)),
+        "numpy": lambda x: x / np.exp(np.float64(1e3)),
+    }[where]
+    with pytest.raises(RuntimeWarning, match="overflow" if where == "numpy" else "from the rule"):
+        check_rule(f, dtype(1), modes="rev", order=1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_probes_of_a_loop_stay_where_it_converges(dtype):
+    def series(a):
+        """Sums 1 + a + a² + ..., and would never end at a = 1."""
+        return jax.lax.while_loop(lambda x: abs(1 + a * x - x) > 1e-12, lambda x: 1 + a * x, a)
+
+    def watched(a):
+        jax.debug.callback(seen.append, a)
+        return series(jnp.minimum(a, 0.995))  # so that a failure is not a hang
+
+    seen = []
+    check_rule(vjp(watched, lambda dy, a: (dy / (1 - a) ** 2,)), dtype(0.5), modes="rev")
+    assert len(seen) > 20 and abs(np.array(seen) - 0.5).max() < 5e-4
+    check_rule(vjp(series, lambda dy, a: (dy / (1 - a) ** 2,)), dtype(0.75), modes="rev", order=1)
+    with pytest.raises(RuleError, match=r"factor of 1\.00[12]"):
+        check_rule(vjp(series, lambda dy, a: (1.002 * dy / (1 - a) ** 2,)), dtype(0.75))
+
+
+@pytest.mark.parametrize("max_step", [1e-6, 0.5])
+def test_max_step_bounds_every_probe(max_step, rng):
+    def f(x):
+        jax.debug.callback(seen.append, x)
+        return jnp.sin(x)
+
+    x, seen = rng.normal(size=12), []
+    check_rule(f, x, max_step=max_step)
+    assert max_step / 10 < abs(np.array(seen) - x).max() <= max_step * (1 + 1e-8)
+
+
+@pytest.mark.parametrize("mode", ["rev", "fwd"])
+def test_constants_rounded_to_float32_are_not_held_against_a_rule(mode):
+    """At the minimum, the rounding of 1/3 is all that there is of the derivative."""
+    f = jvp(lambda x: x**3 * (1 / 3) - x, lambda dx, x: (x * x - 1) * dx)
+    check_rule(f, np.float32(1), modes=mode)
 
 
 @pytest.mark.parametrize("factor", [1, -1])
@@ -218,7 +272,7 @@ def test_a_fault_in_the_code_for_one_dtype():
     def pull(dy, x):
         return ((1.3 if x.dtype == jnp.bfloat16 else 1) * 2 * dy * x,)
 
-    with pytest.raises(RuleError, match="same rule in double precision"):
+    with pytest.raises(RuleError, match=r"constant factor of 1\.(3|29)"):
         check_rule(vjp(lambda x: (x * x).sum(), pull), jnp.linspace(1, 2, 512, dtype=jnp.bfloat16))
 
 
@@ -249,4 +303,4 @@ def test_few_programs_are_compiled():
         check_rule(jax.jit(lambda a, b, c, d: jnp.sin(a * b) / c + d), *np.arange(1.0, 5))
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert 0 < len(compiles) <= 9
+    assert 0 < len(compiles) <= 14

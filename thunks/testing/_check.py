@@ -1,18 +1,18 @@
 """`check_rule`: its options, and the order of its checks."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from thunks._compat.jaxprs import lacks_derivative, lacks_forward_mode
 from thunks.testing._consistency import Baseline
 from thunks.testing._pose import pose, read
-from thunks.testing._precision import promote, widen
 from thunks.testing._probes import check_against_differences
 from thunks.testing._problem import Arrays, Problem
+from thunks.testing._program import NoDoubleForm
 from thunks.testing._reference import Reference
 from thunks.testing._verdict import blame
 
@@ -33,6 +33,7 @@ def check_rule(
     rtol: float | None = None,
     seed: int = 0,
     reference: Callable[..., Any] | None = None,
+    max_step: float | None = None,
 ) -> None:
     """Checks the derivatives of any JAX function at `args`, and raises `RuleError` if one is wrong.
 
@@ -63,6 +64,10 @@ def check_rule(
         reference: The same function in plain JAX. Its value and autodiff, in double precision,
             take the place of finite differences. Use it at real sizes, and for kernels that run
             only in low precision.
+        max_step: The furthest that a probe moves any entry of an argument. By default, probes of
+            a function with a `while_loop`, a callback or code that cannot be traced stay within
+            0.1% of the argument's size, or more if it must be checked in lower precision. Other
+            probes go as far as the argument's size, or 1 if that is more.
 
     >>> thunks.testing.check_rule(lambda x, y: jnp.sin(x) * y, jnp.arange(3.0), 2.0)
     >>> naive = lambda x: jnp.log(1 + jnp.exp(x))
@@ -75,6 +80,10 @@ def check_rule(
         raise ValueError(f"check_rule: order is {order}. Choose 1 or more.")
     if rtol is not None and not rtol > 0:
         raise ValueError(f"check_rule: rtol is {rtol}. Choose a positive number, or None.")
+    if max_step is not None and not 0 < max_step < np.inf:
+        raise ValueError(
+            f"check_rule: max_step is {max_step}. Choose a positive, finite number, or None."
+        )
     if reference is not None and not callable(reference):
         raise TypeError(
             f"check_rule: reference is of type {type(reference).__name__}. Pass a function that "
@@ -82,14 +91,17 @@ def check_rule(
         )
     wanted = [mode for name, mode in _MODES.items() if name in names]
 
-    with np.errstate(all="ignore"):
-        problem, inputs = pose(f, read(f, args, kwargs or {}, argnums, only, structure), rtol, seed)
+    inputs = read(f, args, kwargs or {}, argnums, only, structure)
+    problem, inputs = pose(f, inputs, rtol, seed, max_step)
+    with np.errstate(all="ignore"):  # probes may leave the function's domain
         oracle = reference and Reference.of(problem, inputs.flatten(reference), wanted[0])
         if oracle and oracle.is_large:
             _check_large(problem, oracle, order or 1, wanted)
         else:
             _check_small(problem, oracle or None, order or 2, wanted)
     advice = "Try another point, or higher precision." if reference else "Pass reference=."
+    if not reference and (problem.may_hang or max_step):
+        advice = "Pass reference=, or a larger max_step=."
     problem.reservations.declare(
         problem.name, f"{advice} If an argument has no effect here, leave it out with argnums=."
     )
@@ -102,31 +114,32 @@ def _check_small(
     first = [b.mode for b in baselines]
     if reference:
         reference.check_value(problem, first[0])
-    if (widened := widen(problem, first[0])) is None:
-        _check(problem, baselines, reference, order, modes)
-        return
-
-    with jax.enable_x64(widened.x64):
-        exact = [_baseline(widened, mode, reference) for mode in first]
-        _check(widened, exact, reference, order, modes)
-    as_traced = None if widened.xs is problem.xs else promote(problem, first[0], problem.eps)
-    for baseline, double in zip(baselines, exact):
-        baseline.check_precision(double, as_traced)
-        if not widened.eager:
-            baseline.check_repetition()
-        if reference:
-            baseline.require("", baseline.raw)
+    for mode in first if problem.traceable else ():
+        with blame(problem.name, f"{mode} mode under jit"):
+            problem.survey(mode)
+    if promoted := problem.in_double(first):
+        with contextlib.suppress(NoDoubleForm):  # in a higher derivative, or under `vmap`
+            exact = [_baseline(promoted, mode, reference) for mode in first]
+            _check(promoted, exact, reference, order, modes)
+            for baseline, double in zip(baselines, exact):
+                baseline.check_precision(double)
+                baseline.check_repetition()
+                if reference:
+                    baseline.require("", baseline.raw)
+            return
+    _check(problem, baselines, reference, order, modes)
 
 
 def _check_large(problem: Problem, reference: Reference, order: int, modes: Sequence[str]) -> None:
     """Only what costs a few gradients."""
     staged = dataclasses.replace(problem, eager=not problem.traceable)
-    vars(staged).update(ys=problem.ys, output_types=problem.ys)
+    staged.ys = staged.output_types = problem.ys
     baselines = _baselines(staged.follow(problem), reference, modes)
     reference.check_value(staged, baselines[0].mode)
     for baseline in baselines:
         baseline.require("", baseline.raw)
-    baselines[0].check_subsets(singly=True)
+    for variant in baselines[0].subsets(singly=True):
+        baselines[0].check([variant])  # one at a time, to spare memory
     _check_higher_orders(staged, reference, [b.mode for b in baselines], order, modes)
     problem.reservations.skip(
         f"at this size, only derivatives to order {order} were checked, for all arguments and for "
@@ -171,10 +184,11 @@ def _check(
             baseline.check_linearity()
     _check_derivatives(problem, reference, {b.mode: b.raw for b in baselines})
     for baseline in baselines:
+        variants = baseline.subsets()
         if problem.traceable:
             baseline.check_jit()
-            baseline.check_vmap()
-        baseline.check_subsets()
+            variants = [baseline.jitted(), *baseline.vmapped(), *variants]
+        baseline.check(variants)
     if not problem.traceable:
         problem.reservations.skip("jit, vmap and leaks, since the function cannot be traced")
     _check_higher_orders(problem, reference, [b.mode for b in baselines], order, modes)
@@ -210,9 +224,9 @@ def _check_derivatives(
     everything = tuple(range(len(problem.ys)))
     cotangents = {everything: results["reverse"]} if "reverse" in results else {}
     if cotangents and len(everything) > 1 and not problem.inner_mode:
-        for j in sorted(problem.rng.permutation(everything)[:_MOST_OUTPUTS_ALONE].tolist()):
-            with blame(problem.name, f"reverse mode when output {j} is used alone", _ADVICE):
-                cotangents[j,] = problem.cotangents([j])
+        alone = problem.rng.permutation(everything)[:_MOST_OUTPUTS_ALONE]
+        uses = [(j,) for j in sorted(alone.tolist())]
+        cotangents.update(zip(uses, problem.cotangents(uses)))
     if reference is None:
         check_against_differences(problem, cotangents, "forward" in results)
         return

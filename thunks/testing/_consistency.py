@@ -3,17 +3,25 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks.testing._problem import DOUBLE_EPS, Arrays, Problem, largest, pick, take, wide
+from thunks.testing._problem import DOUBLE_EPS, Arrays, Problem, Run, largest, pick, take, wide
 from thunks.testing._reference import Reference
 from thunks.testing._verdict import RuleError, blame, require_close
 
 _ALL_SUBSETS = 6  # beyond this many arguments, subsets are sampled
+
+
+class Variant(NamedTuple):
+    """Another way to take the first derivative."""
+
+    when: str
+    run: Run
+    subset: Sequence[int] | None = None  # the leaves that it differentiates, if not all
 
 
 class Baseline:
@@ -30,7 +38,7 @@ class Baseline:
     @functools.cached_property
     def shakes(self) -> list[list[float]]:
         """What rounding the inputs does to each value, and to each result."""
-        shaken = self.problem.apply(self.mode, self.problem.nearby(2 * self.problem.eps))
+        shaken = self.problem.apply(self.mode, self.problem.shaken)
         return [
             [largest(np.nan_to_num(wide(x) - wide(s))) for x, s in zip(*pair)]
             for pair in zip((self.values, self.results), shaken)
@@ -65,11 +73,8 @@ class Baseline:
                     f"cannot tell whether {self.labels[k]} is right in {self.mode} mode {when}"
                 )
 
-    def check_precision(self, exact: "Baseline", as_traced: Problem | None) -> None:
-        """Against the same rule in double precision.
-
-        `as_traced` is the code that this precision runs, promoted, if the rule ran other code.
-        """
+    def check_precision(self, exact: "Baseline") -> None:
+        """Against the same rule in double precision."""
         problem, when = self.problem, "against the same rule in double precision"
         for k, (want, got) in enumerate(zip(exact.results, self.results)):
             if not self.compare(k, when, want, got):
@@ -77,15 +82,6 @@ class Baseline:
                     f"cannot tell {self.labels[k]} in {self.mode} mode from rounding: it is right "
                     "in double precision, but has no correct digit in its own"
                 )
-        if as_traced is not None:
-            for k, (want, got) in enumerate(zip(exact.results, as_traced.apply(self.mode)[1])):
-                tolerance = problem.rtol * abs(want) + min(problem.rtol, 0.02) * largest(want)
-                if not (abs(got - want) <= tolerance).all():  # its constants are rounded
-                    tolerance += 2 * self.shakes[1][k] + exact.problem.rounding * problem.resolution
-                    if problem.eps < 1e-5:
-                        tolerance += problem.rounding * problem.resolution + 14 * self.shakes[1][k]
-                    mode = f"{self.mode} mode {when}"
-                    require_close(problem.name, self.labels[k], mode, want, wide(got), tolerance)
 
     def check_value(self) -> None:
         """The value under differentiation is the plain call's."""
@@ -139,75 +135,74 @@ class Baseline:
             scaled = [x / k for x in apply([k * u for u in along])]
             self.require(f"for a multiple by {k:g}: it is not linear", scaled, self.results)
 
-    def check_subsets(self, singly: bool = False) -> None:
-        """With `singly`, only each argument alone."""
+    def check_jit(self) -> None:
         problem = self.problem
+        with blame(problem.name, f"{self.mode} mode under jit"):
+            results = problem.program(self.mode)(problem.xs, self.along)[1]
+        self.require("under jit", results)
 
-        def restricted(subset: Sequence[int], xs: Arrays, along: Arrays) -> Arrays:
-            def fn(*moving: Any) -> list[Any]:
-                given = dict(zip(subset, moving))
-                return problem.fn(*(given.get(i, x) for i, x in enumerate(xs)))
-
-            along = along if self.is_reverse else pick(along, subset)
-            return self.take(fn, pick(xs, subset), along)[1]
-
-        for subset in _subsets(problem, singly):
-            labels = ", ".join(problem.leaves[i].label for i in subset)
-            when = f"when only the subset ({labels}) is differentiated"
-            with blame(problem.name, f"{self.mode} mode {when}"):
-                run = functools.partial(restricted, subset)
-                results = problem.evaluate(run, problem.xs, self.along)
-            if self.is_reverse:
+    def check(self, variants: Sequence[Variant]) -> None:
+        runs = {f"{self.mode} mode {variant.when}": variant.run for variant in variants}
+        for (when, _, subset), results in zip(variants, self.problem.together(runs, self.along)):
+            if subset is None or self.is_reverse:
                 self.require(when, results, only=subset)
             else:
                 dxs = [dx if i in subset else np.zeros_like(dx) for i, dx in enumerate(self.along)]
                 self.require(when, results, self._linear(dxs))
 
-    def check_jit(self) -> None:
+    def subsets(self, singly: bool = False) -> list[Variant]:
+        """With `singly`, only each argument alone."""
         problem = self.problem
 
-        def of_jitted(xs: Arrays, along: Arrays) -> Arrays:
+        def restricted(subset: Sequence[int]) -> Variant:
+            def run(xs: Arrays, along: Arrays) -> Arrays:
+                def fn(*moving: jax.Array) -> list[jax.Array]:
+                    given = dict(zip(subset, moving))
+                    return problem.fn(*(given.get(i, x) for i, x in enumerate(xs)))
+
+                along = along if self.is_reverse else pick(along, subset)
+                return self.take(fn, pick(xs, subset), along)[1]
+
+            labels = ", ".join(problem.leaves[i].label for i in subset)
+            return Variant(f"when only the subset ({labels}) is differentiated", run, subset)
+
+        return [*map(restricted, _subsets(problem, singly))]
+
+    def jitted(self) -> Variant:
+        def run(xs: Arrays, along: Arrays) -> Arrays:
             with jax.checking_leaks():
-                return self.take(jax.jit(lambda *xs: problem.fn(*xs)), xs, along)[1]
+                return self.take(jax.jit(lambda *xs: self.problem.fn(*xs)), xs, along)[1]
 
-        with blame(problem.name, f"{self.mode} mode under jit"):
-            inside = problem.program(self.mode).compiled(problem.xs, self.along)[1]
-        self.require("under jit", inside)
-        with blame(problem.name, f"{self.mode} mode of the jitted function, checked for leaks,"):
-            outside = problem.evaluate(of_jitted, problem.xs, self.along)
-        self.require("of the jitted function, as in grad(jit(f))", outside)
+        return Variant("of the jitted function, as in grad(jit(f)), checked for leaks", run)
 
-    def check_vmap(self) -> None:
+    def vmapped(self) -> list[Variant]:
         """The point under test is the second row of four, which most mix-ups of rows move."""
         problem = self.problem
-        rows = problem.nearby(0.01), problem.xs, problem.nearby(0.02), problem.nearby(0.03)
-        xs = [np.stack([np.asarray(x).astype(row[1].dtype) for x in row]) for row in zip(*rows)]
-        along = [
-            np.stack([problem.random(u), u, problem.random(u), problem.random(u)])
-            for u in self.along
-        ]
-        ways = {
+        points = [problem.nearby(distance) for distance in (0.01, 0.02, 0.03)]
+        directions = [[*map(problem.random, self.along)] for _ in points]
+
+        def batch(second: Arrays, others: Sequence[Arrays]) -> list[jax.Array]:
+            return [
+                jnp.stack([first.astype(x.dtype), x, *(y.astype(x.dtype) for y in rest)])
+                for x, first, *rest in zip(second, *others)
+            ]
+
+        def second_row(way: Run) -> Run:
+            return lambda xs, us: [y[1] for y in way(batch(xs, points), batch(us, directions))]
+
+        try:
+            jax.eval_shape(lambda xs: jax.vmap(problem.fn)(*batch(xs, points)), problem.xs)
+        except Warning:
+            raise
+        except Exception as error:
+            reason = type(error).__name__
+            problem.reservations.skip(f"vmap, which the function itself refuses: {reason}")
+            return []
+        ways: dict[str, Run] = {
             "under vmap": jax.vmap(lambda xs, along: self.take(problem.fn, xs, along)[1]),
             "of the vmapped function": lambda *args: self.take(jax.vmap(problem.fn), *args)[1],
         }
-        for when, way in ways.items():
-            with blame(problem.name, f"{self.mode} mode {when}"):
-                try:
-                    results = problem.evaluate(way, xs, along)
-                except Exception:
-                    if (reason := _why_not_vmap(problem, xs)) is None:
-                        raise
-                    problem.reservations.skip(f"vmap, which the function itself refuses: {reason}")
-                    return
-            self.require(when, [x[1] for x in results])
-
-
-def _why_not_vmap(problem: Problem, xs: Arrays) -> str | None:
-    try:
-        jax.eval_shape(jax.vmap(problem.fn), *xs)
-    except Exception as error:
-        return type(error).__name__
-    return None
+        return [Variant(when, second_row(way)) for when, way in ways.items()]
 
 
 def _types(xs: Arrays) -> list[str]:

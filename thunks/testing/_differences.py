@@ -5,19 +5,28 @@ from collections.abc import Callable
 import numpy as np
 
 
+def shortest_reach(scale: float, eps: float) -> float:
+    """Below this, the smallest of the four steps that an estimate needs is lost in rounding."""
+    return 2 * scale * eps * _ratio(eps) ** 3
+
+
+def _ratio(eps: float) -> int:
+    return 4 if eps < 1e-10 else 2
+
+
 def differentiate(
-    along: Callable[[float], np.ndarray], scale: float, eps: float
+    along: Callable[[float], np.ndarray], scale: float, eps: float, reach: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The derivative of the vector `along(t)` at 0, a bound on each entry's error, and its kink.
 
     No one step suits every function: `log` at 1e-6 needs a tiny one, `exp` there a large one,
     and `sin` at 1e6 one far below its input's `scale`. So take central differences on a ladder
     of steps, extrapolate each three neighbours (Richardson), and climb from the smallest step
-    for as long as the estimates get sharper and stay consistent.
+    for as long as the estimates get sharper and stay consistent. No step exceeds `reach`.
     """
-    ratio = 4 if eps < 1e-10 else 2
-    smallest = 2.0 ** np.ceil(np.log2(scale * eps**0.8))
-    count = 3 + max(3, int(np.log(max(scale, 1) / smallest) / np.log(ratio)))
+    ratio = _ratio(eps)
+    smallest = 2.0 ** np.floor(np.log2(min(2 * scale * eps**0.8, reach / ratio**3)))
+    count = 1 + int(np.log2(reach / smallest) / np.log2(ratio))
     steps = smallest * float(ratio) ** np.arange(count)[:, None]
     above, below = (np.array([along(sign * h) for h in steps[:, 0]]) for sign in (1, -1))
     slopes = (above - below) / (2 * steps)

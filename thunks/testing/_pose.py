@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._compat.jaxprs import equations
+from thunks._compat import Aval
+from thunks._compat.jaxprs import Equation, equations
 from thunks._functions import name_of, signature_of
 from thunks.testing._problem import Arrays, Function, Leaf, Problem, coarsest_eps, wide
 from thunks.testing._structure import by_position, projection
@@ -110,15 +111,15 @@ def _chosen(labels: list[str], only: str | Sequence[str] | None) -> list[str]:
 
 
 def pose(
-    f: Callable[..., Any], inputs: Inputs, rtol: float | None, seed: int
+    f: Callable[..., Any], inputs: Inputs, rtol: float | None, seed: int, max_step: float | None
 ) -> tuple[Problem, Inputs]:
     """The problem, and the inputs as it reads them."""
     name, reservations = name_of(f), Reservations()
-    types = intermediates(inputs.flatten(f), inputs.xs)
+    eqns = traced(inputs.flatten(f), inputs.xs)
     arrays = {place: m for place, m in inputs.moving.items() if place not in inputs.settings}
-    if types is None and inputs.settings and arrays:  # such as a dropout rate, read by an `if`
+    if eqns is None and inputs.settings and arrays:  # such as a dropout rate, read by an `if`
         fixed = dataclasses.replace(inputs, moving=arrays)
-        if (types := intermediates(fixed.flatten(f), fixed.xs)) is not None:
+        if (eqns := traced(fixed.flatten(f), fixed.xs)) is not None:
             labels = ", ".join(inputs.moving[place][0].label for place in sorted(inputs.settings))
             reservations.skip(f"Python numbers were held fixed, so that it can be traced: {labels}")
             inputs = fixed
@@ -133,7 +134,7 @@ def pose(
         raise RuleError(
             f"{name}: the value is NaN or infinite. Choose a point inside the function's domain."
         )
-    eps = coarsest_eps([*xs, *ys, *(types or ())])
+    eps = coarsest_eps([*xs, *ys, *intermediates(eqns)])
     if rtol is None:
         rtol = 1e-6 if eps < 1e-10 else 5e-4 if eps < 1e-5 else 3e-2 if eps < 5e-3 else 1e-1
     problem = Problem(
@@ -145,21 +146,27 @@ def pose(
         reservations=reservations,
         eps=eps,
         rtol=rtol,
-        traceable=types is not None,
+        traceable=eqns is not None,
         eager=True,
-        x64=jax.dtypes.canonicalize_dtype(float) == np.float64,
+        max_step=max_step,
+        may_hang=eqns is None,
     )
-    vars(problem).update(ys=ys)
+    problem.ys = ys
     return problem, inputs
 
 
-def intermediates(fn: Function, xs: Arrays) -> list[Any] | None:
-    """The types of all that `fn` computes, or None if it has Python control flow or NumPy."""
+def traced(fn: Function, xs: Arrays) -> list[Equation] | None:
+    """All that `fn` computes, or None if it has Python control flow or NumPy."""
     try:
-        jaxpr = jax.make_jaxpr(fn)(*xs).jaxpr
+        return list(equations(jax.make_jaxpr(fn)(*xs).jaxpr))
+    except Warning:
+        raise
     except Exception:  # an error that has another cause comes again in the eager call
         return None
-    return [v.aval for eqn in equations(jaxpr) for v in eqn.outvars]
+
+
+def intermediates(eqns: list[Equation] | None) -> list[Aval]:
+    return [v.aval for eqn in eqns or () for v in eqn.outvars]
 
 
 def _is_inexact(x: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from thunks.testing._differences import differentiate
+from thunks.testing._differences import differentiate, shortest_reach
 from thunks.testing._problem import DOUBLE_EPS, Arrays, Problem, largest, norm, wide
 from thunks.testing._verdict import RuleError, excess, likely_cause, mismatch, require_close
 
@@ -58,13 +58,30 @@ def check_against_differences(
     problem: Problem, cotangents: Mapping[tuple[int, ...], Arrays], forward: bool
 ) -> None:
     """`cotangents` holds the rule's, for each set of used outputs, and first for all of them."""
+    blurs = {used: _blurs(problem, used, dxs) for used, dxs in cotangents.items()}
     for i in range(len(problem.xs)):
         claims = [(used, wide(dxs[i])) for used, dxs in cotangents.items()]
         found = _probes(problem, i, claims[0][1] if claims else None)
         for used, dx in claims:
-            _check_reverse(problem, i, found, dx, used)
+            _check_reverse(problem, i, found, dx, used, blurs[used][i])
         if forward:
             _check_forward(problem, i, found)
+
+
+def _blurs(problem: Problem, used: Sequence[int], dxs: Arrays) -> list[float]:
+    """How far rounded constants may move a typical entry of each cotangent.
+
+    A promoted function and its rule each keep constants, such as 1/3, of the lower precision.
+    That acts like rounding the inputs and the result.
+    """
+    if not problem.promoted_from:
+        return [0] * len(dxs)
+    shaken = problem.apply("reverse", problem.shaken, problem.dys_of(used))[1]
+    return [
+        (problem.promoted_from * norm(dx) + norm(np.nan_to_num(dx - other, posinf=0, neginf=0)))
+        / np.sqrt(dx.size)
+        for dx, other in zip(dxs, shaken)
+    ]
 
 
 def _probe(problem: Problem, i: int, direction: np.ndarray, is_aligned: bool = False) -> Probe:
@@ -75,11 +92,19 @@ def _probe(problem: Problem, i: int, direction: np.ndarray, is_aligned: bool = F
         try:
             ys = problem.compiled(*problem.xs[:i], moved, *problem.xs[i + 1 :])
             return np.concatenate([wide(y).ravel() for y in ys])
+        except Warning:
+            raise
         except Exception:  # the step left the function's domain
             return np.full(sum(y.size for y in problem.ys), np.nan)
 
-    scale = largest(x[direction != 0]) or largest(x) or 1.0
-    results = differentiate(along, max(scale, 1e-3 * largest(x)), problem.eps)
+    scale = max(largest(x[direction != 0]) or largest(x) or 1.0, 1e-3 * largest(x))
+    reach, shortest = problem.reach(scale), shortest_reach(scale, problem.eps)
+    if reach < shortest:
+        raise ValueError(
+            f"check_rule: max_step is {problem.max_step}, which is lost in the rounding of "
+            f"`{problem.leaves[i].label}`. Choose more than {shortest:.2g}, or pass reference=."
+        )
+    results = differentiate(along, scale, problem.eps, reach / largest(direction))
     if not all(np.isfinite(r).all() for r in results):
         raise RuleError(
             f"{problem.name}: the finite differences for `{problem.leaves[i].label}` are NaN or "
@@ -158,10 +183,13 @@ def _check_forward(problem: Problem, i: int, found: Sequence[Probe]) -> None:
     ends = np.cumsum([y.size for y in problem.ys])[:-1]
     tangents: dict[bytes, np.ndarray] = {}
 
+    def tangent(p: Probe, xs: Arrays | None = None) -> np.ndarray:
+        dxs = [*still[:i], p.direction.astype(still[i].dtype), *still[i + 1 :]]
+        return _joined(map(wide, problem.apply("forward", xs, dxs)[1]))
+
     def compare(p: Probe) -> Comparison:
         if (key := p.direction.tobytes()) not in tangents:
-            dxs = [*still[:i], p.direction.astype(still[i].dtype), *still[i + 1 :]]
-            tangents[key] = _joined(map(wide, problem.apply("forward", along=dxs)[1]))
+            tangents[key] = tangent(p)
         slopes, errors = _joined(p.slopes), _joined(p.errors)
         return Comparison(slopes, tangents[key], abs(slopes), 2 * errors, floor, _joined(p.kinks))
 
@@ -173,8 +201,10 @@ def _check_forward(problem: Problem, i: int, found: Sequence[Probe]) -> None:
 
     def require(p: Probe) -> None:
         c = compare(p)
-        constants = problem.promoted_from * min(size * norm(p.direction), largest(c.expected))
-        tolerance = c.tolerance(problem.rtol) + c.kink + constants
+        tolerance = c.tolerance(problem.rtol) + c.kink
+        if problem.promoted_from:  # as in `_blurs`
+            tolerance += problem.promoted_from * min(size * norm(p.direction), largest(c.expected))
+            tolerance += np.nan_to_num(abs(tangent(p, problem.shaken) - c.actual), posinf=0)
         for j, parts in enumerate(zip(*(np.split(x, ends) for x in (c.actual, tolerance)))):
             what = f"the tangent of output {j} for `{problem.leaves[i].label}`"
             actual, allowed = (x.reshape(problem.ys[j].shape) for x in parts)
@@ -214,7 +244,12 @@ def _compare_reverse(problem: Problem, used: Sequence[int], dx: np.ndarray, p: P
 
 
 def _check_reverse(
-    problem: Problem, i: int, found: Sequence[Probe], dx: np.ndarray, used: Sequence[int]
+    problem: Problem,
+    i: int,
+    found: Sequence[Probe],
+    dx: np.ndarray,
+    used: Sequence[int],
+    blur: float,
 ) -> None:
     compare = functools.partial(_compare_reverse, problem, used, dx)
     what, mode = problem.labels("reverse")[i], problem.mode("reverse")
@@ -223,8 +258,7 @@ def _check_reverse(
 
     def wrongness(p: Probe, dx: np.ndarray = dx) -> float:
         c = _compare_reverse(problem, used, dx, p)
-        constants = problem.promoted_from * norm(dx) / np.sqrt(dx.size) * norm(p.direction)
-        return c.wrongness(problem.rtol, c.kink + constants)
+        return c.wrongness(problem.rtol, c.kink + blur * norm(p.direction))
 
     def fault(entry: int, singles: Sequence[Probe]) -> RuleError:
         index = np.unravel_index(entry, dx.shape)

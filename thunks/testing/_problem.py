@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from thunks.testing._program import Program
+from thunks._compat.jaxprs import is_callback, is_foreign
+from thunks.testing._program import NoDoubleForm, Program
 from thunks.testing._structure import Projection
-from thunks.testing._verdict import Reservations
+from thunks.testing._verdict import Reservations, blame
 
 Arrays = Sequence[Any]
 Function = Callable[..., list[Any]]
+Run = Callable[[Arrays, Arrays], Arrays]  # from the inputs and a direction to a derivative
 
 DOUBLE_EPS = float(np.finfo(float).eps)
 
@@ -27,7 +29,7 @@ class Leaf:
     project: Projection
 
 
-@dataclass(frozen=True)
+@dataclass
 class Problem:
     name: str
     fn: Function
@@ -39,7 +41,8 @@ class Problem:
     rtol: float
     traceable: bool
     eager: bool  # whether plain derivatives are taken op by op
-    x64: bool  # whether `fn` needs 64-bit mode
+    max_step: float | None  # the caller's limit on how far a probe moves an entry
+    may_hang: bool  # whether it might never return from a distant point
     promoted_from: float = 0  # if its traces are run in double precision, their own eps
     inner_mode: str = ""  # how `fn` itself differentiates the user's function
 
@@ -56,11 +59,42 @@ class Problem:
         return [f"the tangent of output {j}" for j in range(len(self.ys))]
 
     def stage(self, fn: Callable[..., Any], *example: Any) -> Program:
-        return Program(fn, example, x64=self.x64, promoted=bool(self.promoted_from))
+        return Program(fn, example, promoted=bool(self.promoted_from))
 
-    def evaluate(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """`fn(*args)`, as under `jit` where the function allows."""
-        return self.stage(fn, *args)(*args) if self.traceable else fn(*args)
+    def survey(self, mode: str) -> None:
+        """Notes whether this mode's program has a `while` loop, or code that could hide one."""
+        self.may_hang = self.may_hang or any(
+            eqn.primitive.name == "while" or is_foreign(eqn) or is_callback(eqn)
+            for eqn in self.program(mode).equations
+        )
+
+    def in_double(self, modes: Sequence[str]) -> "Problem | None":
+        """The same problem where rounding hides no fault. None if it is there, or cannot be."""
+        if self.eps <= DOUBLE_EPS or not self.traceable:
+            return None
+        promoted = dataclasses.replace(self, eps=DOUBLE_EPS, eager=False, promoted_from=self.eps)
+        promoted.follow(self)
+        try:
+            for mode in modes:
+                promoted.program(mode)
+        except NoDoubleForm:
+            return None
+        return promoted
+
+    def together(self, runs: Mapping[str, Run], along: Arrays) -> list[Arrays]:
+        """Each named run's results, from one program, in which XLA compiles shared work once."""
+
+        def run_all(xs: Arrays, along: Arrays) -> list[Arrays]:
+            results = []
+            for mode, run in runs.items():
+                with blame(self.name, mode):
+                    results.append(run(xs, along))
+            return results
+
+        if not (runs and self.traceable):
+            return run_all(self.xs, along)
+        with blame(self.name, f"compiling or running {', or '.join(runs)}"):
+            return self.stage(run_all, self.xs, along)(self.xs, along)
 
     def program(self, mode: str) -> Program:
         """The value and the derivative, from the inputs and a cotangent or a tangent."""
@@ -76,13 +110,21 @@ class Problem:
         run = functools.partial(take, mode, self.fn) if self.eager else self.program(mode)
         return run(xs or self.xs, along or self.along(mode))
 
-    def cotangents(self, used: Sequence[int]) -> Arrays:
-        """The cotangents of all inputs, when only the given outputs are used."""
+    def cotangents(self, uses: Sequence[tuple[int, ...]]) -> list[Arrays]:
+        """For each set of outputs, the cotangents of all inputs when only that set is used."""
 
-        def pull(xs: Arrays, dys: Arrays) -> Arrays:
-            return take("reverse", lambda *xs: pick(self.fn(*xs), used), xs, dys)[1]
+        def pull(used: Sequence[int], xs: Arrays, dys: Arrays) -> Arrays:
+            return take("reverse", lambda *xs: pick(self.fn(*xs), used), xs, pick(dys, used))[1]
 
-        return self.evaluate(pull, self.xs, pick(self.dys, used))
+        runs = {
+            f"reverse mode when output {used[0]} is used alone": functools.partial(pull, used)
+            for used in uses
+        }
+        return self.together(runs, self.dys)
+
+    def dys_of(self, used: Sequence[int]) -> list[np.ndarray]:
+        """The outputs' cotangents, with zeros for those that are not used."""
+        return [dy if j in used else np.zeros_like(dy) for j, dy in enumerate(self.dys)]
 
     @functools.cached_property
     def _programs(self) -> dict[str, Program]:
@@ -91,11 +133,11 @@ class Problem:
     @functools.cached_property
     def compiled(self) -> Function:
         """The function, for the thousands of calls that finite differences make."""
-        return self.stage(self.fn, *self.xs).compiled if self.traceable else self.fn
+        return self.stage(self.fn, *self.xs) if self.traceable else self.fn
 
     @functools.cached_property
     def ys(self) -> Arrays:
-        return self.fn(*self.xs) if self.eager else self.evaluate(self.fn, *self.xs)
+        return self.fn(*self.xs) if self.eager else self.compiled(*self.xs)
 
     @functools.cached_property
     def dys(self) -> list[np.ndarray]:
@@ -111,20 +153,15 @@ class Problem:
     @functools.cached_property
     def output_types(self) -> Arrays:
         """As `fn` returns them, before any promotion."""
-        if self.eager:
-            return self.ys
-        with jax.enable_x64(self.x64):
-            return jax.eval_shape(self.fn, *self.xs)
+        return self.ys if self.eager else jax.eval_shape(self.fn, *self.xs)
 
     def along(self, mode: str) -> list[np.ndarray]:
         return self.dys if mode == "reverse" else self.dxs
 
     def follow(self, other: "Problem") -> "Problem":
         """Takes the random directions of the same problem in another form, and returns itself."""
-        vars(self).update(
-            dys=[dy.astype(y.dtype) for dy, y in zip(other.dys, self.output_types)],
-            dxs=[dx.astype(x.dtype) for dx, x in zip(other.dxs, self.xs)],
-        )
+        self.dys = [dy.astype(y.dtype) for dy, y in zip(other.dys, self.output_types)]
+        self.dxs = [dx.astype(x.dtype) for dx, x in zip(other.dxs, self.xs)]
         return self
 
     def random(self, like: Any) -> np.ndarray:
@@ -141,12 +178,29 @@ class Problem:
         """`x`, in the precision in which leaf `i` is computed."""
         return np.asarray(x) if self.promoted_from else np.asarray(x).astype(self.xs[i].dtype)
 
+    def reach(self, scale: float) -> float:
+        """The furthest that a probe may move entries of this size.
+
+        A solver may converge only near the point. Differences of fourth order are sharpest at
+        eps^(1/5) of the scale, so little is lost by staying within that.
+        """
+        if self.max_step is not None:
+            return self.max_step
+        return scale * self.eps**0.2 if self.may_hang else max(scale, 1)
+
     def nearby(self, distance: float) -> list[np.ndarray]:
-        """The inputs, with each entry moved by about this fraction of itself."""
-        return [
-            self.as_input(i, wide(x) + distance * leaf.project(abs(wide(x)) * wide(self.random(x))))
-            for i, (leaf, x) in enumerate(zip(self.leaves, self.xs))
-        ]
+        """The inputs, with each entry moved by about this fraction of itself, within reach."""
+
+        def moved(x: np.ndarray, leaf: Leaf) -> np.ndarray:
+            step = distance * leaf.project(abs(x) * wide(self.random(x)))
+            return x + step * min(1, self.reach(largest(x)) / (largest(step) or 1))
+
+        return [self.as_input(i, moved(wide(x), self.leaves[i])) for i, x in enumerate(self.xs)]
+
+    @functools.cached_property
+    def shaken(self) -> list[np.ndarray]:
+        """The inputs, moved by the rounding of the function's own precision."""
+        return self.nearby(2 * max(self.eps, self.promoted_from))
 
     def derivative(self, mode: str) -> "Problem":
         """The problem whose function is this one's derivative."""
@@ -159,11 +213,9 @@ class Problem:
         )
         if self.traceable:  # spare it the traces and the program that this problem has already
             program = self.program(mode)
-            vars(derivative).update(
-                ys=program(self.xs, along)[1],
-                output_types=self.xs if mode == "reverse" else self.output_types,
-                compiled=lambda *xs: program.compiled(xs, along)[1],
-            )
+            derivative.ys = program(self.xs, along)[1]
+            derivative.output_types = self.xs if mode == "reverse" else self.output_types
+            derivative.compiled = lambda *xs: program(xs, along)[1]
         return derivative
 
     @property

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from thunks.testing._pose import intermediates
-from thunks.testing._precision import widen
+from thunks.testing._pose import intermediates, traced
 from thunks.testing._problem import Arrays, Function, Problem, coarsest_eps, largest, norm, wide
 from thunks.testing._verdict import InconclusiveError, RuleError, require_close
 
@@ -26,18 +25,18 @@ class Reference:
 
     @staticmethod
     def of(problem: Problem, fn: Function, mode: str) -> "Reference":
-        types = intermediates(fn, problem.xs)
-        traceable = types is not None
+        eqns = traced(fn, problem.xs)
+        types, traceable = intermediates(eqns), eqns is not None
         naive = dataclasses.replace(problem, fn=fn, traceable=traceable, eager=not traceable)
         if (got := _shapes(naive.output_types)) != (want := _shapes(problem.ys)):
             raise ValueError(
                 f"check_rule: the outputs of reference have shapes {got}, but those of "
                 f"{problem.name} have {want}. Return the same values from both."
             )
-        eps = coarsest_eps([*problem.xs, *naive.output_types, *(types or ())])
+        eps = coarsest_eps([*problem.xs, *naive.output_types, *types])
         naive = dataclasses.replace(naive, eps=eps).follow(problem)
-        is_large = sum(getattr(t, "size", 0) for t in types or ()) > _LARGE
-        return Reference(naive, widen(naive, mode) or naive, is_large)
+        is_large = sum(getattr(t, "size", 0) for t in types) > _LARGE
+        return Reference(naive, naive.in_double([mode]) or naive, is_large)
 
     def derivative(self, mode: str, like: Problem) -> "Reference":
         """The reference for `like`, which is the derivative of this one's problem."""
@@ -63,11 +62,7 @@ class Reference:
         self._require(problem, problem.labels(mode)[k], where, actual, mode, used, 1, k)
 
     def _run(self, problem: Problem, mode: str, used: Sequence[int], xs: Any = None) -> Any:
-        along = problem.along(mode)
-        if used:
-            along = [dy if j in used else np.zeros_like(dy) for j, dy in enumerate(along)]
-        with jax.enable_x64(problem.x64):
-            return problem.apply(mode, xs, along)
+        return problem.apply(mode, xs, problem.dys_of(used) if used else None)
 
     def _require(
         self,
@@ -104,7 +99,8 @@ class Reference:
 
         if not (abs(got - want) <= tolerance).all():
             # Allow what rounding the inputs does, and what the naive function loses itself.
-            others = [self._run(self.truth, mode, used, self.truth.nearby(eps / 2)) for _ in "12"]
+            points = (self.truth.nearby(max(eps, constants) / 2) for _ in range(2))
+            others = [self._run(self.truth, mode, used, xs) for xs in points]
             others += [self._run(self.naive, mode, used)] if self.naive.eps <= eps else []
             errors = [np.nan_to_num(restrict(wide(x[part][k])) - want, posinf=0) for x in others]
             noise = functools.reduce(np.maximum, map(abs, errors))

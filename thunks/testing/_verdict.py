@@ -1,12 +1,13 @@
 """Saying what went wrong."""
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+from thunks.testing._program import NoDoubleForm
 
 
 class RuleError(AssertionError):
@@ -37,6 +38,7 @@ class CheckWarning(UserWarning):
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True) as said:
+    ...     warnings.simplefilter("always")
     ...     thunks.testing.check_rule(lambda x: x**2 if x > 0 else -x, 1.0)  # which jit refuses
     >>> said[0].category.__name__
     'CheckWarning'
@@ -74,21 +76,15 @@ class Reservations:
             warnings.warn(message(heading, self._doubts, advice), CheckWarning, stacklevel=3)
         if self._skipped:
             text = message("no fault was found, but not every check could run.", self._skipped)
-            try:
-                warnings.warn(text, CheckWarning, stacklevel=3)
-            except CheckWarning as warning:  # every `jax.custom_vjp` has such checks: no failure
-                caller = sys._getframe(2)
-                warnings.showwarning(
-                    warning, CheckWarning, caller.f_code.co_filename, caller.f_lineno
-                )
+            warnings.warn(text, CheckWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
 def blame(name: str, mode: str, advice: str = "") -> Iterator[None]:
-    """Reports an exception in the rule as a failed check."""
+    """Reports an exception in the rule as a failed check. A warning made an error stays itself."""
     try:
         yield
-    except RuleError:
+    except (RuleError, NoDoubleForm, Warning):
         raise
     except Exception as error:
         raise RuleError(
