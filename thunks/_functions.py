@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 
@@ -28,13 +27,6 @@ def without_partial(fn: Any) -> Any:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return fn
-
-
-@functools.lru_cache(1024)
-def global_names(code: CodeType) -> frozenset[str]:
-    """The names that the code may read as globals, in its inner functions too."""
-    inner = (global_names(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 def name_of(fn: Any) -> str:

@@ -261,6 +261,17 @@ def test_an_eager_pullback_sees_variables_as_they_were_in_the_forward_pass():
     assert jax.grad(model)(1.0) == 2 * 3 * 5 * 7
 
 
+@pytest.mark.parametrize("size", [1, 16_385])
+def test_an_eager_pullback_sees_attributes_as_they_were_at_every_size(size):
+    class Settings:
+        k = 2.0
+
+    f, x = define("defrule", lambda x: x, lambda dy, x: (Settings.k * dy * x,)), np.ones(size, "f")
+    _, pullback = jax.vjp(f, x)
+    Settings.k = 3.0
+    assert (pullback(x)[0] == 2).all()
+
+
 def test_a_typo_surfaces_where_it_matters_and_costs_no_memory():
     f = thunks.custom_vjp(lambda a, b: (2 * a, a * b))
 

@@ -61,15 +61,14 @@ def test_a_missing_cotangent_names_its_leaf(d):
         d(f)({"a": 1.0, "b": 2.0})
 
 
-@pytest.mark.parametrize("size", [1, 10_000], ids=["closure", "traced"])
 @pytest.mark.parametrize("style", ["defrule", "defvjp"])
-def test_eager_gradients_leave_nothing_behind(style, size):
+def test_eager_gradients_leave_nothing_behind(style):
     f = thunks.custom_vjp(jnp.square)
     if style == "defrule":
         f.defrule(lambda x: (f(x), lambda dy: (Thunk(lambda: 2 * x * dy),)))
     else:
         f.defvjp(lambda x: (f(x), x), lambda x, dy: (Thunk(lambda: 2 * x * dy),))
-    gradient, x = jax.grad(lambda x: f(x).sum()), jnp.ones(size)
+    gradient, x = jax.grad(lambda x: f(x).sum()), jnp.ones(3)
 
     def objects_after(calls):
         for _ in range(calls):

@@ -4,7 +4,7 @@ import copy
 import functools
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
@@ -17,17 +17,6 @@ T = TypeVar("T")
 
 class HoldsFunctions:
     """An object whose attributes `tracers_in` searches, although it is no pytree."""
-
-
-def variables(fn: FunctionType) -> Iterator[tuple[str, CellType, Any]]:
-    """The name, cell and value of each variable that `fn` closes over and that has a value."""
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
-        for value in gc.get_referents(cell):
-            yield name, cell, value
-
-
-def defaults(fn: FunctionType) -> list[Any]:
-    return [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
 
 
 def tracers_in(*roots: object) -> list[tuple[str, Any]]:
@@ -45,8 +34,9 @@ def tracers_in(*roots: object) -> list[tuple[str, Any]]:
         if isinstance(x, Tracer):
             found.append((name, x))
         elif isinstance(x, FunctionType):
-            pending += [(key, value) for key, _, value in variables(x)]
-            pending += [(name, value) for value in defaults(x)]
+            cells = zip(x.__code__.co_freevars, x.__closure__ or ())
+            pending += [(key, value) for key, cell in cells for value in gc.get_referents(cell)]
+            pending += [(name, x.__defaults__), (name, x.__kwdefaults__)]
         elif isinstance(x, functools.partial):
             pending += [(name, part) for part in (x.func, x.args, x.keywords)]
         elif isinstance(x, MethodType):

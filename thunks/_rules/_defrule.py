@@ -20,7 +20,6 @@ from thunks._linear._program import Program
 from thunks._linear._record import collect_notes, note
 from thunks._rules._call import Call, ForwardPass, Outputs, pair
 from thunks._rules._cotangents import Pullback, run_pullback
-from thunks._rules._snapshot import Snapshot
 from thunks._slot import holds_tracers
 
 # With symbolic zeros, a pullback with up to this many outputs is traced for each subset of them.
@@ -34,7 +33,7 @@ class PullbackRule(NamedTuple):
     symbolic_zeros: bool
     takes_wanted: bool
 
-    def __call__(self, call: Call, operands: Arrays, wanted: Mask, is_direct: bool) -> ForwardPass:
+    def __call__(self, call: Call, operands: Arrays, wanted: Mask) -> ForwardPass:
         value, pullback = self._invoke(call, operands, wanted)
         outputs, ys = Outputs.of(call, value)
         avals = outputs.cotangent_avals
@@ -43,18 +42,6 @@ class PullbackRule(NamedTuple):
             leaves = [*zip(scatter(dys, outputs.inexact), outputs.avals)]
             dy = (_with_nones if self.symbolic_zeros else _with_zeros)(outputs.tree, leaves)
             return run_pullback(call, wanted, pullback, dy)
-
-        if is_direct and (snapshot := Snapshot.of(pullback, self.rule)):
-
-            def pull_closure(residuals: Arrays, dys: Arrays) -> Arrays:
-                of_dys = functools.partial(run, snapshot.restored(residuals))
-                if all(present(dys)) or self.symbolic_zeros:
-                    return of_dys(dys)
-                if not (traced := _trace(of_dys, avals, [True] * len(dys))):
-                    return of_dys(dys)
-                return traced[1](traced[0], dys)  # which leaves out the products with zeros
-
-            return ForwardPass(outputs, ys, snapshot.tracers, self._guard(pull_closure, wanted))
 
         # Each pattern of used outputs has its own trace. They share one list of residuals.
         everything = (True,) * len(avals)

@@ -21,7 +21,7 @@ class VJPRule(NamedTuple):
     symbolic_zeros: bool
     optimize_remat: bool
 
-    def __call__(self, call: Call, operands: Arrays, wanted: Mask, is_direct: bool) -> ForwardPass:
+    def __call__(self, call: Call, operands: Arrays, wanted: Mask) -> ForwardPass:
         layouts: list[tuple[Outputs, Template]] = []
 
         def forward(*operands: Any) -> Arrays:

@@ -152,7 +152,7 @@ class _Application:
         assert reverse is not None
 
         def run(operands: Arrays) -> ForwardPass:
-            return reverse(call, operands, wanted, is_direct)
+            return reverse(call, operands, wanted)
 
         result = _with_whole_loops(run, operands) if self.has_loop else run(operands)
         result = summed_over_devices(call, wanted, result)

@@ -38,7 +38,7 @@ def hand_over(call: Call, operands: Arrays, rule: VJPRule) -> Any:
         return arrays, tangents
 
     def fwd(*operands: Any) -> tuple[Any, Arrays]:
-        result = summed_over_devices(call, wanted, rule(call, operands, wanted, False))
+        result = summed_over_devices(call, wanted, rule(call, operands, wanted))
         passes.append(result._replace(ys=(), residuals=()))
         return result.outputs.tree.unflatten(result.ys), result.residuals
 
