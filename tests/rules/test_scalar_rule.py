@@ -78,3 +78,23 @@ def test_bad_partials():
         scalar_rule(jnp.sin, 1.0)
     with pytest.raises(TypeError, match=r"takes 2 positional arguments, but has 1 partials"):
         jax.grad(scalar_rule(lambda x, y: x * y, None))(1.0, 2.0)
+
+
+@pytest.mark.parametrize("d", [jax.jacrev, jax.jacfwd])
+def test_a_partial_has_the_values_shape(d):
+    x = jnp.zeros(3)
+    for wrong in lambda y, x: jnp.cos(x)[:, None], lambda y, x: jnp.ones(2), lambda y, x: y[None]:
+        with pytest.raises(ValueError, match=r"sin: the partial for `x` has shape.*\(3,\)"):
+            d(scalar_rule(jnp.sin, wrong))(x)
+    with pytest.raises(TypeError, match="sin: the partial for `x` has structure"):
+        d(scalar_rule(jnp.sin, lambda y, x: (y, y)))(x)
+    with pytest.raises(ValueError, match=r"`a` has shape \(3,\).*not elementwise"):
+        d(scalar_rule(lambda a: a.sum(), lambda y, a: 1.0))(x)
+    assert_close(d(scalar_rule(lambda x: 2 * x, lambda y, x: 2))(x), 2 * np.eye(3))
+
+
+@modes
+def test_outputs_of_different_shapes(d):
+    f = scalar_rule(lambda x, s: (x * s, s**2), lambda y, x, s: (s, 0), lambda y, x, s: (x, 2 * s))
+    dx, ds = d(lambda x, s: f(x, s)[0].sum() + f(x, s)[1], (0, 1))(jnp.ones(3), 5.0)
+    assert (dx == 5).all() and ds == 13

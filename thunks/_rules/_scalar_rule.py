@@ -26,8 +26,8 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
     Args:
         f: The function. Its keyword-only options also go to each partial that names them.
         *partials: Each is a function `(y, *args)` of the value and the arguments that returns the
-            derivative, shaped like `y`. It may also be, or return, `None` for zero or
-            `not_implemented(...)`.
+            derivative, in a shape that broadcasts to `y`'s. It may also be, or return, `None` for
+            zero or `not_implemented(...)`.
 
     >>> power = thunks.scalar_rule(
     ...     jnp.power, lambda y, x, p: p * x ** (p - 1), lambda y, x, p: y * jnp.log(x)
@@ -54,9 +54,14 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
 
     def slope(i: int, y: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         partial = partials[i]
-        if partial is None or isinstance(partial, Thunk):
-            return force(partial)
-        return force(partial(y, *args, **accepted(partial, options)))
+        if partial is not None and not isinstance(partial, Thunk):
+            partial = partial(y, *args, **accepted(partial, options))
+        if (slopes := force(partial)) is not None:
+            _check_shapes(name, label(i), slopes, y, args[i])
+        return slopes
+
+    def label(i: int) -> str:
+        return [*signature_of(f).parameters, *[f"args[{i}]"] * (i + 1)][i]
 
     @function.defrule
     def reverse(*args: Any, **options: Any) -> tuple[R, Pullback]:
@@ -65,7 +70,8 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
         def cotangent(i: int, dy: Any) -> Any:
             if (slopes := slope(i, y, args, options)) is None:
                 return None
-            return _total(jax.tree.leaves(jax.tree.map(operator.mul, dy, slopes)))
+            terms = jax.tree.leaves(jax.tree.map(_times, dy, slopes))
+            return _total([_summed_to(jnp.shape(args[i]), t) for t in terms]) if terms else None
 
         return y, lambda dy: [Thunk(functools.partial(cotangent, i, dy)) for i in checked(args)]
 
@@ -78,21 +84,60 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
                 try:
                     slopes = slope(i, y, args, options)
                 except NotImplementedError as error:
-                    label = [*signature_of(f).parameters, *[f"args[{i}]"] * len(args)][i]
-                    raise missing_derivative(name, label, error) from error
+                    raise missing_derivative(name, label(i), error) from error
                 if slopes is not None:
-                    terms.append(jax.tree.map(functools.partial(operator.mul, dxs[i]), slopes))
+                    terms.append(jax.tree.map(functools.partial(_times, dxs[i]), slopes))
         return y, jax.tree.map(_tangent_of, y, *terms)
 
     return function
+
+
+def _check_shapes(name: str, label: str, slopes: Any, y: Any, x: Any) -> None:
+    """Anything larger than the value would be broadcast with its cotangent, and then summed."""
+    if jax.tree.structure(slopes) != jax.tree.structure(y):
+        raise TypeError(
+            f"{name}: the partial for `{label}` has structure {jax.tree.structure(slopes)}. Give "
+            f"it the value's, {jax.tree.structure(y)}, with 0 for a part that is zero."
+        )
+    for slope, shape in zip(jax.tree.leaves(slopes), map(jnp.shape, jax.tree.leaves(y))):
+        if not _broadcasts(jnp.shape(slope), shape):
+            raise ValueError(
+                f"{name}: the partial for `{label}` has shape {jnp.shape(slope)}, but must have "
+                f"the value's shape {shape} or one that broadcasts to it. Return one derivative "
+                "for each element of the value."
+            )
+        if not _is_zero(slope) and not _broadcasts(jnp.shape(x), shape):
+            raise ValueError(
+                f"{name}: `{label}` has shape {jnp.shape(x)} and the value has shape {shape}, so "
+                "the function is not elementwise. Use custom_vjp in place of scalar_rule."
+            )
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(m in (1, n) for m, n in zip(shape[::-1], to[::-1]))
+
+
+def _is_zero(slope: Any) -> bool:
+    return isinstance(slope, int | float) and slope == 0
+
+
+def _times(d: jax.Array, slope: Any) -> jax.Array | None:
+    return None if _is_zero(slope) else d * slope
+
+
+def _summed_to(shape: tuple[int, ...], term: jax.Array) -> jax.Array:
+    """Outputs may differ in shape, and adding their terms first would repeat the smaller ones."""
+    extra = term.ndim - len(shape)
+    axes = [i for i, n in enumerate(term.shape) if i < extra or shape[i - extra] != n]
+    return term.sum(tuple(axes)).reshape(shape) if axes else term
 
 
 def _total(terms: Any) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
-def _tangent_of(y: jax.Array, *terms: jax.Array) -> Any:
-    if not terms:
+def _tangent_of(y: jax.Array, *parts: jax.Array | None) -> Any:
+    if not (terms := [part for part in parts if part is not None]):
         return SymbolicZero(jax.typeof(y).to_tangent_aval())
     dy = _total(terms)
     return jnp.broadcast_to(dy if jnp.iscomplexobj(y) else jnp.real(dy), jnp.shape(y))
