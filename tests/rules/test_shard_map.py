@@ -42,6 +42,33 @@ def test_a_replicated_output_counts_once(style):
         run(lambda part: part)
 
 
+INSIDE = {
+    "cond": lambda f, w, x: lax.cond(w > 0, f, lambda: 0 * f()),
+    "cond by device": lambda f, w, x: lax.cond(x[0] >= 0, f, lambda: 0 * f()),
+    "scan": lambda f, w, x: lax.scan(lambda c, _: (c, f()), None, length=1)[1][0],
+    "second step": lambda f, w, x: lax.fori_loop(0, 2, lambda _, c: (c[1], f()), (0 * x[0],) * 2)[
+        0
+    ],
+    "while": lambda f, w, x: lax.fori_loop(0, w.astype(int), lambda _, c: f(), 0 * x[0]),
+}
+
+
+@pytest.mark.parametrize("inside", INSIDE)
+def test_a_replicated_output_counts_once_in_branches_and_loops(inside):
+    def run(inner, outer):
+        def pullback(w, x, dys):
+            part, whole = (dys[0] * x).sum(), 2 * w * dys[1]
+            dw = INSIDE[inside](lambda: part + whole if inner else part, w, x)
+            return lax.psum(dw, "i") + whole if outer else dw, w * dys[0]
+
+        return gradient("defrule", lambda w, x: (w * x, w**2), pullback, (P("i"), P()))[0]
+
+    assert run(False, False) == X.sum()
+    assert run(False, True) == X.sum() + 2 * W
+    with pytest.raises(TypeError, match=r"replicated `w`.*psum"):
+        run(True, False)
+
+
 @styles
 def test_a_term_that_jax_has_summed_counts_once(style):
     def run(total):

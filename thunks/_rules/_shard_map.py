@@ -4,21 +4,15 @@ The types say which cotangents are such parts, and those are summed. Two things 
 mislead, so the traced code is searched for them: a term that is already whole, and a callback.
 """
 
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
-from thunks._compat import (
-    CALLS,
-    Jaxpr,
-    Literal,
-    communicates,
-    jaxprs_in_params,
-    trace,
-    varying_axes,
-)
+from thunks._compat import Jaxpr, communicates, trace, varying_axes
+from thunks._compat.flows import Flow
 from thunks._compat.jaxprs import is_callback
 from thunks._compat.linearity import SUMS
 from thunks._flat import Arrays, Mask, present, scatter, select
@@ -37,7 +31,7 @@ def summed_over_devices(call: Call, wanted: Mask, forward: ForwardPass) -> Forwa
         return forward
     for axis in axes - frozenset.intersection(axes, *map(varying_axes, forward.outputs.avals)):
         jaxpr, _ = trace(call.evaluate, call.avals)
-        if any(y.differs and not y.varies for y in _flows(jaxpr, {}, axis)):
+        if any(y.differs and not y.varies for y in _facts(jaxpr, len(jaxpr.invars), axis)):
             raise TypeError(_CALLBACK.format(call.name, "the value", axis))
     pull_parts = forward.pull  # but not the value, which holds tracers
 
@@ -48,10 +42,11 @@ def summed_over_devices(call: Call, wanted: Mask, forward: ForwardPass) -> Forwa
         )
         jaxpr, positions = program.jaxpr, select(range(len(wanted)), wanted)
         for axis in axes:
-            seeds = {v: _seed(v, axis, linear=True) for v in jaxpr.invars[len(consts) :]}
-            for i, flow in zip(select(positions, program.nonzero), _flows(jaxpr, seeds, axis)):
+            for i, fact in zip(
+                select(positions, program.nonzero), _facts(jaxpr, len(consts), axis)
+            ):
                 if axis not in varying_axes(call.avals[i]):
-                    _check(flow, call.name, call.labels[i], axis)
+                    _check(fact, call.name, call.labels[i], axis)
         dxs = zip(program(consts, given), positions)
         return [None if dx is None else _sum(dx, call.avals[i]) for dx, i in dxs]
 
@@ -63,7 +58,7 @@ def _sum(dx: jax.Array, aval: Any) -> jax.Array:
     return lax.psum(dx, tuple(sorted(axes))) if axes else dx
 
 
-class _Flow(NamedTuple):
+class _Fact(NamedTuple):
     """What is known of a value, along one mesh axis."""
 
     linear: bool  # it depends on the output's cotangent
@@ -71,11 +66,14 @@ class _Flow(NamedTuple):
     differs: bool  # it may really differ
     whole: bool  # it has a linear term that is the same on all devices
 
+    def __or__(self, other: "_Fact") -> "_Fact":
+        return _Fact(*map(operator.or_, self, other))
 
-def _check(flow: _Flow, name: str, label: str, axis: Hashable) -> None:
-    if flow.differs and not flow.varies:
+
+def _check(fact: _Fact, name: str, label: str, axis: Hashable) -> None:
+    if fact.differs and not fact.varies:
         raise TypeError(_CALLBACK.format(name, f"the cotangent of `{label}`", axis))
-    if flow.varies and flow.whole:
+    if fact.varies and fact.whole:
         raise TypeError(
             f"{name}: inside shard_map, the cotangent of the replicated `{label}` has a term that "
             "is the same on all devices, and summing would count it once for each. Sum the other "
@@ -83,30 +81,33 @@ def _check(flow: _Flow, name: str, label: str, axis: Hashable) -> None:
         )
 
 
-def _seed(atom: Any, axis: Hashable, linear: bool = False) -> _Flow:
+def _seed(atom: Any, axis: Hashable, linear: bool = False) -> _Fact:
     varies = axis in varying_axes(atom.aval)
-    return _Flow(linear, varies, varies, linear and not varies)
+    return _Fact(linear, varies, varies, linear and not varies)
 
 
-def _flows(jaxpr: Jaxpr, known: dict[Any, _Flow], axis: Hashable) -> list[_Flow]:
-    def read(atom: Any) -> _Flow:
-        return _seed(atom, axis) if isinstance(atom, Literal) or atom not in known else known[atom]
+def _facts(jaxpr: Jaxpr, fixed: int, axis: Hashable) -> list[_Fact]:
+    """Of the results, when the inputs after the first `fixed` are the outputs' cotangents."""
 
-    for eqn in jaxpr.eqns:
-        name, xs = eqn.primitive.name, [*map(read, eqn.invars)]
-        if name.startswith(CALLS):
-            body = next(iter(jaxprs_in_params(eqn.params)))
-            known.update(zip(eqn.outvars, _flows(body, dict(zip(body.invars, xs)), axis)))
-            continue
+    def step(eqn: Any, xs: list[_Fact]) -> list[_Fact]:
         linear = any(x.linear for x in xs)
         is_collective = communicates(eqn, axis)
-        scaled = not name.startswith(SUMS) and any(x.differs and not x.linear for x in xs)
-        for v in eqn.outvars:
+        is_sum = eqn.primitive.name.startswith(SUMS)
+        scaled = not is_sum and any(x.differs and not x.linear for x in xs)
+
+        def of_result(v: Any) -> _Fact:
             differs = varies = _seed(v, axis).varies
             if not is_collective:
                 differs = any(
                     x.differs and (varies or not x.varies or is_callback(eqn)) for x in xs
                 )
             whole = not differs or (any(x.whole for x in xs) and not scaled and not is_collective)
-            known[v] = _Flow(linear, varies, differs, linear and whole)
-    return [*map(read, jaxpr.outvars)]
+            return _Fact(linear, varies, differs, linear and whole)
+
+        return [*map(of_result, eqn.outvars)]
+
+    def choose(predicate: _Fact, x: _Fact) -> _Fact:
+        return x._replace(differs=x.differs or predicate.differs)
+
+    inputs = [_seed(v, axis, linear=i >= fixed) for i, v in enumerate(jaxpr.invars)]
+    return Flow(lambda v: _seed(v, axis), step, choose)(jaxpr, inputs)
