@@ -59,6 +59,18 @@ def test_loops_and_effects_are_recognized():
     assert not _compat.communicates(jaxpr(printing))
 
 
+def test_references_are_recognized():
+    ref = jax.new_ref(X)
+    for f, writes, uses in [
+        (lambda x: jax.ref.set(ref, ..., x), True, True),
+        (lambda x: jax.ref.addupdate(ref, ..., x), True, True),
+        (lambda x: ref[...], False, True),
+        (lambda x: jax.new_ref(x)[...], False, True),
+        (lambda x: jax.debug.print("{}", x), False, False),
+    ]:
+        assert (_compat.writes_refs(jaxpr(f)), _compat.uses_refs(jaxpr(f))) == (writes, uses)
+
+
 def test_the_linear_primitives_have_these_names():
     exported = {p.name for p in [*vars(primitives).values(), *vars(lax).values()] if _is_one(p)}
     used = jaxpr(lambda x: (jnp.unstack(jnp.stack([x, x])), jnp.tile(x, 2)))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,37 @@ def test_a_ref_as_a_residual(grad):
     f.defvjp(lambda ref, x: (2 * x, ref), bwd)
     assert grad(lambda x: 3 * f(ref, x))(1.0) == 6
     assert ref[...] == 4
+    with pytest.raises(TypeError, match=r"assign to a reference.*defjvp"):
+        jax.jvp(lambda x: f(ref, x), [1.0], [1.0])
+    f.defjvp(lambda xs, dxs: (2 * xs[1], 5 * dxs[1]))
+    assert jax.jvp(jax.jit(lambda x: f(ref, x)), [1.0], [1.0]) == (2, 5)
+    assert grad(lambda x: 3 * f(ref, x))(1.0) == 6
+    assert ref[...] == 7
+
+
+@styles
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize(
+    "around",
+    [
+        jax.jit,
+        lambda f: lambda x: lax.map(f, x[None])[0],
+        lambda f: lambda x: lax.cond(x > 0, f, jnp.sin, x),
+    ],
+    ids=["jit", "scan", "cond"],
+)
+def test_a_function_that_assigns_to_a_ref(style, own, around):
+    calls = jax.new_ref(0.0)
+
+    def fun(x):
+        (jax.new_ref(x) if own else calls)[...] += 1
+        return 2 * x
+
+    f, x = around(define(style, fun, lambda dy, x: (3 * dy,))), jnp.array(1.0)
+    assert f(x) == 2 and calls[...] == (not own)
+    if own or around is jax.jit:  # JAX cannot give a loop's or branch's rule a ref that is global
+        assert jax.grad(f)(x) == jax.jvp(f, [x], [x])[1] == 3
+        assert calls[...] == 3 * (not own)
 
 
 @styles
@@ -166,6 +198,16 @@ def test_newer_kinds_of_rule(grad, kind):
     else:
         f.defvjp(fwd, bwd, generic_batching=True)
     assert grad(lambda x: f(x))(1.0) == 2
+    f.defjvp(lambda xs, dxs: (xs[0], dxs[0]))
+    with pytest.raises(TypeError, match="no place for defjvp"):
+        f(1.0)
+
+
+def test_the_class_shows_its_parameters():
+    names = ["fun", "nondiff_argnums", "nondiff_argnames", "name", "strict"]
+    assert list(inspect.signature(thunks.custom_vjp).parameters) == names
+    with pytest.raises(TypeError, match="strikt"):
+        thunks.custom_vjp(strikt=True)
 
 
 @styles

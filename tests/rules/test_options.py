@@ -52,6 +52,53 @@ def test_a_pullback_that_cannot_be_transposed(twice, wrap):
         wrap(lambda x: jax.jvp(f, (x, x), (x, x)))(x)
 
 
+def tangent(pull, wrap, x=(1.0, 2.0)):
+    """From the pullback `pull(dy, x)`."""
+    f = thunks.custom_vjp(lambda x: x, name="layer")
+    f.defrule(lambda x: (x, lambda dy: (pull(dy, x),)))
+    return wrap(lambda x: jax.jvp(f, [x], [jnp.ones(2)])[1])(jnp.array(x))
+
+
+wraps = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+@wraps
+@pytest.mark.parametrize(
+    "pull",
+    [
+        lambda dy, x: dy + 1,
+        lambda dy, x: (1 - dy) * jnp.cos(x),
+        lambda dy, x: jnp.ones(2),
+        lambda dy, x: jnp.where(x > 1, dy, 1),
+        lambda dy, x: dy.at[0].set(1),
+        lambda dy, x: jnp.pad(dy[:1], (0, 1), constant_values=1),
+        lambda dy, x: lax.cond(x[0] > 0, lambda: dy + 1, lambda: dy),
+        lambda dy, x: lax.fori_loop(0, 2, lambda _, c: (c[1], c[1] + 1), (dy, dy))[0],
+        lambda dy, x: jax.checkpoint(lambda dy: dy + 1)(dy),
+    ],
+)
+def test_a_pullback_that_adds_a_number_has_no_forward_mode(pull, wrap):
+    with pytest.raises(TypeError, match=r"layer: .*cotangent of `x` is not linear.*layer.defjvp"):
+        tangent(pull, wrap)
+
+
+@pytest.mark.parametrize("pull", [lambda dy, x: dy + x / 2, lambda dy, x: x.at[0].add(dy[0])])
+def test_nor_has_one_that_adds_an_array_unless_that_is_zero(pull):
+    with pytest.raises(TypeError, match="cotangent of `x` is not linear"):
+        tangent(pull, lambda f: f)
+    assert np.isnan(tangent(pull, jax.jit)).all()
+    assert tangent(pull, jax.jit, (0.0, 0.0))[0] == 1
+
+
+@wraps
+def test_a_linear_pullback_may_add_zeros_and_scale_by_sums(wrap):
+    def pull(dy, x):
+        total = lax.fori_loop(0, 2, lambda i, c: c + dy * (1 + x + i), jnp.zeros(2))
+        return jnp.where(x > 0, total, jnp.nan) + np.zeros(2)
+
+    assert tangent(pull, wrap).tolist() == [5, 7]
+
+
 @pytest.mark.parametrize("d", [jax.grad, jax.jacfwd])
 def test_a_missing_cotangent_names_its_leaf(d):
     f = thunks.custom_vjp(lambda p: p["a"] * p["b"], name="product")

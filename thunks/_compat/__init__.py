@@ -177,6 +177,17 @@ def has_io(jaxpr: Jaxpr) -> bool:
     return any("IOEffect" in type(effect).__name__ for effect in jaxpr.effects)
 
 
+def writes_refs(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr assigns to a reference that it is given."""
+    return any(type(effect).__name__.startswith(("Write", "Accum")) for effect in jaxpr.effects)
+
+
+def uses_refs(jaxpr: Jaxpr) -> bool:
+    """Whether it assigns to one, reads one or makes one of its own."""
+    names = (type(effect).__name__ for effect in jaxpr.effects)
+    return writes_refs(jaxpr) or any(n.startswith(("Read", "InternalMutable")) for n in names)
+
+
 def vary_as(x: jax.Array, *avals: Aval) -> jax.Array:
     """`x`, marked as differing between devices along every axis that one of `avals` does."""
     missing = frozenset().union(*map(varying_axes, avals)) - varying_axes(jax.typeof(x))

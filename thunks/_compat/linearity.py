@@ -1,13 +1,19 @@
 """Which of JAX's primitives are linear, and what follows for a jaxpr."""
 
-from collections.abc import Sequence
-from typing import Any
+import enum
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._compat import CALLS, Jaxpr, Literal, apply_equation, interpret, jaxprs_in_params, zeros
+from thunks._compat import Jaxpr, Literal, apply_equation, interpret, jaxprs_in_params, zeros
+from thunks._compat.flows import Flow
 from thunks._flat import Arrays, Mask, select
+
+T = TypeVar("T")
 
 _ALL, _FIRST, _SECOND = slice(None), slice(0, 1), slice(1, 2)
 
@@ -22,7 +28,7 @@ LINEAR_IN: dict[str, tuple[slice, ...]] = {
     **dict.fromkeys(["conv_general_dilated", "dot_general", "mul"], (_FIRST, _SECOND)),
     **dict.fromkeys(["div", "dynamic_slice", "gather"], (_FIRST,)),
     "dynamic_update_slice": (slice(0, 2),),
-    "scatter-add": (slice(0, 3, 2),),
+    **dict.fromkeys(["scatter", "scatter-add", "scatter-sub"], (slice(0, 3, 2),)),
     "select_n": (slice(1, None),),
     "triangular_solve": (_SECOND,),
 }
@@ -35,13 +41,16 @@ def _rounds(eqn: Any) -> bool:
     return not jnp.issubdtype(eqn.params.get("new_dtype", float), jnp.inexact)
 
 
-def _gives_zero(eqn: Any, is_zero: Mask) -> bool:
-    """A primitive of ours lists its groups of linear operands in `linear_in`."""
+def _groups(eqn: Any, xs: Sequence[T]) -> list[Sequence[T]]:
+    """Each group of operands in which it is linear. A primitive of ours has them in `linear_in`."""
     if eqn.primitive.name == "custom_linear_solve":
-        return all(is_zero[sum(eqn.params["const_lengths"]) :]) and not eqn.effects
-    groups = [[is_zero[i] for i in group] for group in getattr(eqn.primitive, "linear_in", ())]
-    groups += [is_zero[part] for part in LINEAR_IN.get(eqn.primitive.name, ())]  # type: ignore[misc]
-    return any(map(all, groups)) and not _rounds(eqn)
+        return [] if eqn.effects else [xs[sum(eqn.params["const_lengths"]) :]]
+    ours = [[xs[i] for i in group] for group in getattr(eqn.primitive, "linear_in", ())]
+    return [*ours, *(xs[part] for part in LINEAR_IN.get(eqn.primitive.name, ()))]
+
+
+def _gives_zero(eqn: Any, is_zero: Mask) -> bool:
+    return any(map(all, _groups(eqn, is_zero))) and not _rounds(eqn)
 
 
 def _is_zero_literal(atom: Any) -> bool:
@@ -91,19 +100,41 @@ def eval_with_zeros(jaxpr: Jaxpr, args: Arrays) -> Arrays:
     return [None if _is_zero_literal(atom) else y for y, atom in zip(ys, jaxpr.outvars)]
 
 
-def passes_through_integers(jaxpr: Jaxpr, inputs: Sequence[Any]) -> bool:
-    """Whether these inputs are rounded on their way. JAX would silently transpose that to zero."""
-    reached = {*map(id, inputs)}
-    for eqn in jaxpr.eqns:
-        if not any(mask := [id(atom) in reached for atom in eqn.invars]):
-            continue
+class Terms(enum.Flag):
+    """The kinds of term that a value is a sum of. With none, it is zero."""
+
+    LINEAR = enum.auto()  # or else JAX will refuse to transpose it
+    DATA = enum.auto()  # one without the linear inputs, which may be zero
+    NUMBER = enum.auto()  # one without them that the code spells out, or a rounded linear one
+
+
+def terms_of(jaxpr: Jaxpr, fixed: int) -> Terms:
+    """Those of all the results, as a function of the inputs after the first `fixed`.
+
+    JAX's transpose silently drops every term but the linear ones.
+    """
+
+    def start(atom: Any) -> Terms:
+        if not isinstance(atom, Literal) or np.isnan(atom.val).any():  # NaN marks a failed case
+            return Terms.DATA
+        return Terms.NUMBER if np.any(atom.val) else Terms(0)
+
+    def step(eqn: Any, xs: list[Terms]) -> list[Terms]:
+        linear = _union(x for x in xs if Terms.LINEAR in x)
+        factors = [*map(_union, _groups(eqn, xs))]
         if _rounds(eqn):
-            return True
-        if eqn.primitive.name.startswith((*CALLS, "scan", "cond")) and any(
-            passes_through_integers(body, select(body.invars[::-1], mask[::-1]))
-            for body in jaxprs_in_params(eqn.params)
-        ):
-            return True
-        dtypes = {id(v): getattr(v.aval, "dtype", bool) for v in eqn.outvars}
-        reached.update(v for v, dtype in dtypes.items() if jnp.issubdtype(dtype, jnp.inexact))
-    return False
+            y = Terms.LINEAR | Terms.NUMBER if linear else Terms.DATA
+        elif not all(factors):
+            y = Terms(0)
+        elif len(factors) == 1:
+            y = factors[0] | linear
+        else:
+            y = linear or (Terms.NUMBER if {*factors} == {Terms.NUMBER} else Terms.DATA)
+        return [y] * len(eqn.outvars)
+
+    inputs = [Terms.DATA] * fixed + [Terms.LINEAR] * (len(jaxpr.invars) - fixed)
+    return _union(Flow(start, step)(jaxpr, inputs))
+
+
+def _union(terms: Iterable[Terms]) -> Terms:
+    return functools.reduce(operator.or_, terms, Terms(0))

@@ -18,7 +18,9 @@ from thunks._compat import (
     has_io,
     interpret,
     jaxprs_in_params,
+    pe,
     trace,
+    uses_refs,
     wrapped,
 )
 from thunks._compat.traces import current_trace, is_staging, named_batch_axes
@@ -95,6 +97,16 @@ def _shielded(fn: Function, operands: Arrays) -> Arrays:
     return shield(*consts, *operands)
 
 
+def allow_refs(jaxpr: Jaxpr) -> None:
+    """To be called from a `custom_jvp` function that runs this jaxpr.
+
+    JAX cannot turn the references inside such a call into arrays. This mark has it inline the call
+    first, once all transformations are done.
+    """
+    if uses_refs(jaxpr):
+        _mark_p.bind()
+
+
 def has_loop(jaxpr: Jaxpr) -> bool:
     return any(map(_loops, jaxpr.eqns))
 
@@ -164,3 +176,11 @@ class _LinearizePrimitive(Primitive):
 
 
 _linearize_p = _LinearizePrimitive("thunks_linearize")
+
+_mark_p = Primitive("thunks_uses_refs")
+_mark_p.multiple_results = True
+_mark_p.is_high = lambda: True
+_mark_p.to_lojax = list
+_mark_p.def_impl(list)
+_mark_p.def_abstract_eval(list)
+pe.dce_rules[_mark_p] = lambda used, *context: ([], context[-1])

@@ -58,14 +58,15 @@ def push_from(pull: Map, name: str, out_avals: Sequence[Aval], label: Callable[[
         return TypeError(
             f"{name}: forward mode is derived by transposing the pullback, but the cotangent of "
             f"{' or '.join(f'`{label(i)}`' for i in culprits)} is not linear JAX code. It may "
-            "clip, round, use NumPy, call back to the host, or run a Pallas kernel, a foreign call "
+            "add a term that does not depend on the output's cotangent, clip, round, use NumPy, "
+            "assign to a reference, call back to the host, or run a Pallas kernel, a foreign call "
             f"or a while_loop. Add a forward rule with {name}.defjvp, or use reverse mode."
         )
 
     def is_linear(i: int, residuals: Arrays, dxs: Arrays) -> bool:
         try:
             alone, consts = Program.trace(lambda dys: [pull(residuals, dys)[i]], avals)
-            jax.eval_shape(lambda: alone.transposed(consts, [dxs[i]]))
+            alone.transposed(consts, [dxs[i]])
         except Exception:
             return False
         return True

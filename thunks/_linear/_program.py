@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 
-from thunks._compat import CALLS, Aval, Jaxpr, eval_jaxpr, trace
-from thunks._compat.linearity import eval_with_zeros, passes_through_integers, zero_results
+from thunks._compat import CALLS, Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
+from thunks._compat.linearity import Terms, eval_with_zeros, terms_of, zero_results
 from thunks._flat import Arrays, present, scatter, select
 
 
@@ -47,12 +48,22 @@ class Program:
 
     def transposed(self, consts: Arrays, dys: Arrays) -> Arrays:
         inputs = self.jaxpr.invars[len(consts) :]
-        if passes_through_integers(self.jaxpr, inputs):
-            raise TypeError("It casts its argument to integers.")
+        terms = terms_of(self.jaxpr, len(consts))
+        if Terms.NUMBER in terms or writes_refs(self.jaxpr):
+            raise TypeError("It adds a constant, casts to integers or assigns to a reference.")
         of_dys = jax.linear_transpose(
             lambda *xs: eval_jaxpr(self.jaxpr, (), *consts, *xs), *(v.aval for v in inputs)
         )
-        return list(of_dys(select(dys, self.nonzero)))
+        dxs = list(of_dys(select(dys, self.nonzero)))
+        if Terms.DATA not in terms:
+            return dxs
+
+        # What it adds may be zero, like an array that it scatters into. Only the values tell.
+        at_zero = eval_with_zeros(self.jaxpr, [*consts, *[None] * len(inputs)])
+        is_affine = jnp.array([(y != 0).any() for y in at_zero if y is not None]).any()
+        if not isinstance(is_affine, Tracer) and is_affine:
+            raise TypeError("It adds a constant.")
+        return [dx * jnp.where(is_affine, jnp.nan, 1).astype(dx.dtype) for dx in dxs]
 
 
 def transpose(linear: Callable[[Arrays], Arrays], avals: Sequence[Aval], dys: Arrays) -> Arrays:

@@ -1,6 +1,7 @@
 """The decorator that rule authors use."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -16,7 +17,7 @@ from thunks._rules._defjvp import JVPRule
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
 from thunks._rules._engine import Rules, apply
-from thunks._rules._hand_over import forcing_thunks
+from thunks._thunk import unthunk
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -52,11 +53,24 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     3.0 2.0
     """
 
-    def __new__(cls, *args: Any, **options: Any) -> Any:
+    def __new__(
+        cls,
+        fun: Any = None,
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+        *,
+        name: str | None = None,
+        strict: bool = False,
+    ) -> Any:
         """With options alone, as in `@custom_vjp(strict=True)`, this is a decorator."""
-        if options and not args and "fun" not in options:
-            return functools.partial(cls, **options)
+        options = {"nondiff_argnums": nondiff_argnums, "nondiff_argnames": nondiff_argnames}
+        if fun is None:
+            return functools.partial(cls, **options, name=name, strict=strict)
         return super().__new__(cls)
+
+    def __getnewargs__(self) -> tuple[Callable[P, R]]:
+        """A copy is made with `__new__`, which must not take it for a decorator."""
+        return (self.fun,)
 
     @overload
     def __init__(
@@ -157,7 +171,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
                 "Choose one."
             )
         if self._in_jax or any([*newer, *newer_options.values()]):
-            define = forcing_thunks(self._jax_function().defvjp)
+            define = _forcing_thunks(self._jax_function().defvjp)
             define(fwd, bwd, symbolic_zeros, optimize_remat, *newer, **newer_options)
         self.fwd, self.bwd, self._pullback_rule = fwd, bwd, None
         self.symbolic_zeros, self.optimize_remat = symbolic_zeros, optimize_remat
@@ -190,6 +204,12 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
                 jitted.clear_cache()  # type: ignore[attr-defined]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._in_jax and self._jvp_rule:
+            raise TypeError(
+                f"{self.__name__}: its reverse rule is of a kind that only jax.custom_vjp can run, "
+                "and that has no place for defjvp. Remove defjvp, or set the reverse rule with "
+                "defrule or a plain defvjp."
+            )
         if self._in_jax:
             return self._in_jax(*args, **kwargs)
         name, rules = self.__name__, Rules(self._pullback_rule, self._jvp_rule)
@@ -209,7 +229,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         if key.startswith("__") or "fun" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {key!r}")
         if key.startswith("def") and hasattr(JAXCustomVJP, key):
-            define = forcing_thunks(getattr(JAXCustomVJP, key))
+            define = _forcing_thunks(getattr(JAXCustomVJP, key))
             return lambda *args, **kwargs: define(self._jax_function(), *args, **kwargs)
         if key.startswith("def") or key in getattr(self.fun, "__dict__", ()):
             return getattr(self.fun, key)
@@ -241,3 +261,16 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<thunks.custom_vjp {self.__name__}>"
+
+
+def _forcing_thunks(define: Callable[..., Any]) -> Callable[..., Any]:
+    """A `def...` method of a `jax.custom_vjp`, whose `bwd` may now return thunks."""
+
+    @functools.wraps(define)
+    def forcing(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(define).bind(*args, **kwargs)
+        if bwd := bound.arguments.get("bwd"):
+            bound.arguments["bwd"] = functools.wraps(bwd)(lambda *args: unthunk(bwd(*args)))
+        return define(*bound.args, **bound.kwargs)
+
+    return forcing

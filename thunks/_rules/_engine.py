@@ -14,6 +14,7 @@ import jax
 
 from thunks._compat import Tracer, communicates, eval_jaxpr, is_ref, trace, valid_jaxtype, zeros
 from thunks._compat.rules import (
+    allow_refs,
     has_loop,
     tangents_under_vjp,
     with_jvp,
@@ -36,7 +37,6 @@ from thunks._rules._closures import tracers_in
 from thunks._rules._defjvp import JVPRule
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
-from thunks._rules._hand_over import hand_over
 from thunks._rules._shard_map import summed_over_devices
 
 
@@ -70,8 +70,6 @@ class _Application:
         call, reverse = self.call, self.rules.reverse
         moving, refs = tangents_under_vjp(operands), [*map(is_ref, call.avals)]
         is_direct = reverse is not None and any(moving) and not any(select(refs, moving))
-        if isinstance(reverse, VJPRule) and any(refs) and not is_direct:
-            return hand_over(call, operands, reverse)
 
         primal: Callable[..., Arrays] = self._evaluate
         fate = Fate.DIFFERENTIATED if is_direct else fate_of(operands)
@@ -107,6 +105,7 @@ class _Application:
                 raise self._closure_error(stray[0])
 
             def primal(*xs: Any) -> Arrays:
+                allow_refs(jaxpr)
                 read = scatter([xs[i] for i in self.read], is_traced)
                 merged = [c if x is None else x for c, x in zip(concrete, read)]
                 return eval_jaxpr(jaxpr, (), *merged, *xs[:count])
