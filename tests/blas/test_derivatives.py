@@ -167,3 +167,25 @@ def test_both_modes_at_a_size_for_kernels(name, plain, rng):
 
     results = jax.jit(lambda args: [run(f, args) for f in (getattr(blas, name), plain)])(args)
     jax.tree.map(assert_close, *results)
+
+
+@pytest.mark.parametrize("norm", [blas.nrm2, blas.asum])
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        (jax.jacfwd, jax.jacrev),
+        pytest.param(jax.jacrev, jax.jacrev, marks=pytest.mark.slow),
+        pytest.param(jax.jacfwd, jax.jacfwd, marks=pytest.mark.slow),
+        pytest.param(jax.jacrev, jax.jacfwd, marks=pytest.mark.slow),
+    ],
+)
+def test_a_squared_norm_has_no_false_hessian_at_zero(norm, outer, inner):
+    hessian = jax.jit(outer(inner(lambda x: norm(x) ** 2)))
+    assert np.isnan(hessian(np.zeros(2)).diagonal()).all()
+    expected = 2 * np.eye(2) if norm is blas.nrm2 else [[2, -2], [-2, 2]]
+    assert_close(hessian(np.array([3.0, -4])), expected)
+
+
+def test_the_distance_from_a_point_to_itself_spoils_no_hessian():
+    hessian = jax.jit(jax.hessian(lambda x: (blas.nrm2(x[:, None] - x[None]) ** 2).sum()))
+    assert_close(hessian(np.array([[1.0], [3]])).squeeze(), [[4, -4], [-4, 4]])

@@ -1,5 +1,8 @@
 """Level 1: vectors, along the last axis."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -30,6 +33,26 @@ def _axpy(alpha: Array, x: Array, y: Array) -> Ruled:
     return scaled + y, lambda dz: (*pullback(dz), Thunk(lambda: dz))
 
 
+# The zero that a norm has for its gradient at x = 0 is right for the gradient of its square, but
+# would make the Hessian of the square zero too. No rule for the norm can give the true one.
+@custom_vjp
+def _kink(x: Array, *, at: Array) -> Array:
+    """Zeros. For the vectors `at` the mask, their derivative is NaN."""
+    return jnp.zeros_like(x)
+
+
+@_kink.defrule
+def _kink_rule(x: Array, *, at: Array) -> Ruled:
+    return _kink(x, at=at), lambda dy: (dy * jnp.where(at[..., None], jnp.nan, 0).astype(dy.dtype),)
+
+
+@_kink.defjvp
+def _kink_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, at: Array) -> Any:
+    """A vector that stays zero, such as the distance from a point to itself, spoils nothing."""
+    (x,), (dx,) = primals, tangents
+    return _kink(x, at=at), jnp.where(at[..., None] & (dx != 0), jnp.nan, jnp.zeros_like(dx))
+
+
 @custom_vjp(name="nrm2")
 def _nrm2(x: Array) -> Array:
     return norm(x)
@@ -43,7 +66,7 @@ def _nrm2_rule(x: Array) -> Ruled:
     def pullback(dy: Array) -> tuple[Array]:
         scale = into_range(length := jnp.where(y == 0, jnp.inf, y))
         dy, scale, length = (t[..., None].astype(x.dtype) for t in (dy, scale, length * scale))
-        return (dy * (x.conj() * scale / length),)
+        return (dy * (x.conj() * scale / length + _kink(x, at=y == 0)),)
 
     return y, pullback
 
@@ -56,13 +79,14 @@ def _asum(x: Array) -> Array:
 # y = Σ |Re x| + |Im x|, so dx = dy (sign Re x - i sign Im x), with sign 0 = 0.
 @_asum.defrule
 def _asum_rule(x: Array) -> Ruled:
-    def pullback(dy: Array) -> tuple[Array]:
-        real = dy[..., None] * jnp.sign(x.real)
-        if not jnp.iscomplexobj(x):
-            return (real,)
-        return (lax.complex(real, -dy[..., None] * jnp.sign(x.imag)),)
+    y = _asum(x)
 
-    return _asum(x), pullback
+    def pullback(dy: Array) -> tuple[Array]:
+        signs = jnp.sign(x.real)
+        signs = lax.complex(signs, -jnp.sign(x.imag)) if jnp.iscomplexobj(x) else signs
+        return (dy[..., None].astype(x.dtype) * (signs + _kink(x, at=y == 0)),)
+
+    return y, pullback
 
 
 @op
@@ -99,7 +123,9 @@ def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
 
 @op
 def nrm2(x: ArrayLike) -> Array:
-    """The Euclidean norm, without overflow or underflow. Its gradient at zero is zero.
+    """The Euclidean norm, without overflow or underflow.
+
+    At the zero vector its gradient is zero, and second derivatives are NaN.
 
     Args:
         x: Shape (..., n).
@@ -113,7 +139,9 @@ def nrm2(x: ArrayLike) -> Array:
 
 @op
 def asum(x: ArrayLike) -> Array:
-    """`sum(|Re x| + |Im x|)`. Its gradient at a zero entry is zero.
+    """`sum(|Re x| + |Im x|)`.
+
+    Its gradient at a zero entry is zero. At the zero vector, second derivatives are NaN.
 
     Args:
         x: Shape (..., n).
