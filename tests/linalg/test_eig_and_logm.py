@@ -63,3 +63,67 @@ def test_logm_keeps_its_digits_near_the_identity_and_on_the_cut():
 @pytest.mark.parametrize("w", [[2, 2, 2], [0.5, 1, 30]])
 def test_two_derivatives_of_logm(w, rng):
     assert_derivatives(linalg.logm, sl.logm, with_eigenvalues(rng, w), rng)
+
+
+def test_a_tie_whose_cotangents_cancel_is_not_taken_for_unused():
+    def corner(a):
+        w, v = linalg.eig(a)
+        return ((v * jnp.exp(w)[None]) @ jnp.linalg.inv(v))[0, 1].real
+
+    gradient = jax.jit(jax.grad(corner))
+    assert np.isnan(gradient(np.diag([1.0, 1, 2]))[0, 1])
+    assert_close(gradient(np.diag([1.0, 3, 2]))[0, 1], (np.e**3 - np.e) / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("eigvals", jax.grad),
+        pytest.param("eigvals", jax.jacfwd, marks=pytest.mark.slow),
+        pytest.param("eig", jax.grad, marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_at_defective_matrices_are_right_or_nan(name, mode, rng):
+    """Those of Σ w² and Σ exp w are 2 Aᵀ and exp Aᵀ."""
+    values = linalg.eigvals if name == "eigvals" else lambda a: linalg.eig(a).eigenvalues
+
+    @jax.jit
+    def gradients(a):
+        return [mode(lambda a, f=f: f(values(a)).sum().real)(a) for f in (jnp.square, jnp.exp)]
+
+    blocks = [[[2, 1], [-1, 0]], [[0, 1], [0, 0]]]
+    for gap in np.logspace(-20, 0, 21):
+        blocks += [[[1, 1], [0, 1 + gap]], [[0, 1], [0, gap]], [[1, gap], [0, 1]]]
+    for a in [*(sl.block_diag(b, 3.0) for b in blocks), np.eye(3, k=1)]:
+        for got, expected in zip(gradients(a), [2 * a.T, sl.expm(a.T)]):
+            if not np.isnan(got).any():
+                assert_close(got, expected, 1e-5)
+
+    scales = np.array([1, 1e6, 1e12])
+    graded = normal(rng, (3, 3)) * scales / scales[:, None]
+    for a in [graded] if name == "eig" else [graded, np.eye(3), with_eigenvalues(rng, [1, 1, 2])]:
+        assert_close(gradients(a)[0], 2 * a.T)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
+def test_a_defective_block_spoils_no_other_eigenvalue(mode):
+    radius = jax.jit(mode(lambda a: abs(w := linalg.eigvals(a))[abs(w).argmax()]))
+    assert_close(radius(sl.block_diag([[1.0, 1], [0, 1]], 3)), np.diag([0, 0, 1]))
+
+
+def test_logm_of_a_matrix_that_is_singular_but_for_rounding(rng):
+    singular = [with_eigenvalues(rng, [0, 1, 2]) for _ in range(50)]
+    graded = np.diag([1e-30, 1, 2])
+    *lost, kept = linalg.logm(np.array([*singular, np.ones((3, 3)), graded], complex))
+    assert np.isnan(lost).all()
+    assert_close(kept, np.diag(np.log([1e-30, 1, 2])))
+
+
+def test_sqrtm_forgives_only_rounding_for_a_negative_eigenvalue(rng):
+    root = jax.jit(linalg.sqrtm)
+    assert np.isnan(root(np.diag(np.float32([*[1] * 63, -5e-5])))).any()
+    for rank in 1, 32, 63:
+        x = normal(rng, (64, rank), np.float32)
+        y = root(x @ x.T)
+        assert_close(y @ y, x @ x.T, 1e-4)

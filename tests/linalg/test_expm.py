@@ -76,3 +76,16 @@ def test_expm_keeps_small_transition_probabilities(dtype):
 def test_expm_with_many_squarings(rng):
     x = normal(rng, (3, 3))
     check_rule(linalg.expm, 20 * (x - x.T) + x, modes="rev")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+def test_expm_is_nan_rather_than_wrong_at_a_huge_norm(dtype):
+    both = jax.jit(lambda a: jax.jvp(linalg.expm, (a,), (np.eye(2, dtype=dtype),)))
+    for k in 2.0 ** np.arange(6, 100):
+        turn = [[np.cos(k), np.sin(k)], [-np.sin(k), np.cos(k)]]
+        for a, expected in ([[-1, 1], [3, -3]], [[0.75, 0.25]] * 2), ([[0, 1], [-1, 0]], turn):
+            for y in both(np.array(k * np.array(a), dtype)):
+                if k < 1e5 or not np.isnan(y).all():
+                    assert_close(y, expected, min(10 * k * np.finfo(dtype).eps, 0.05))
+        assert_close(both(np.array([[-k, k], [0, 0]], dtype))[0], [[0, 1], [0, 1]], 1e-5)
+        assert k < 1000 or not np.any(both(np.array([[-2 * k, k], [k, -2 * k]], dtype)))

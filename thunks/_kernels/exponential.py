@@ -156,8 +156,17 @@ def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[
             r,
         )
 
+    def unless_lost(r: Array, done: Array) -> Array:
+        """Each squaring doubles the relative error. Once three quarters of the digits are gone,
+        R is NaN, unless its diagonal is known or it is so small that its powers will underflow."""
+        info = jnp.finfo(x.dtype)
+        small = jnp.exp(math.log(info.tiny) * power_of_two(done - pade.squarings)).clip(max=0.5)
+        is_lost = (done >= info.nmant * 3 // 4) & ~is_triangular & (abs(r) * x.shape[-1] > small)
+        return jnp.where(is_lost, jnp.nan, r)
+
     def body(state: Any) -> Any:
         done, r, carry = state
+        r = unless_lost(r, done)
         stepped = done + 1, refresh(matmul(r, r), done + 1), step(r, carry)
         if done.size == 1:
             return stepped

@@ -27,8 +27,9 @@ def _with_diagonal(a: Array, d: Array) -> Array:
 def _root_by_schur(a: Array) -> tuple[Array, Schur]:
     t, v, w = Schur.of(a)
     if not jnp.iscomplexobj(a):  # rounding alone can make a zero eigenvalue negative
-        values, noise = eigenvalues(t), 16 * t.shape[-1] * jnp.finfo(t.dtype).eps * largest(t)
-        is_zero = (values.imag == 0) & (abs(values.real) <= noise[..., 0])
+        values, noise = eigenvalues(t), 32 * jnp.finfo(t.dtype).eps * largest(t)[..., 0]
+        drift = abs((w.mT * matmul(a, v)).sum(-2) - values.real)  # the Schur form's own error
+        is_zero = (values.imag == 0) & (abs(values.real) <= noise + 2 * drift)
         t = _with_diagonal(t, jnp.where(is_zero, abs(values.real), values.real))
     form = Schur(trsqrt(t), v, w)
     return form.from_basis(form.t), form

@@ -1,27 +1,35 @@
 """The eigendecomposition A V = V diag(w) of a general matrix."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like
+from thunks._kernels.matrices import identity_like, largest
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import geev, to_complex
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import diagonal, square
-from thunks.linalg._solve import solve
+from thunks.linalg._factorization import solver
 
 Pair = tuple[Array, Array]
+Result = tuple[Array, Array | None]  # the values, and perhaps the vectors
 
 
 class EigResult(NamedTuple):
     eigenvalues: Array
     eigenvectors: Array
+
+
+class _Factors(NamedTuple):
+    w: Array
+    v: Array
+    lu: LUFactors  # of V
 
 
 class _Basis(NamedTuple):
@@ -32,15 +40,29 @@ class _Basis(NamedTuple):
     is_tied: Array  # for each two eigenvalues, whether rounding A could make them equal
 
     @staticmethod
-    def of(a: Array) -> "_Basis":
-        w, v = geev(a, vectors=True)
-        inverse, rows = LUFactors.of(v).inverse(), lax.broadcasted_iota(int, v.shape, v.ndim - 2)
+    def of(a: Array, factors: _Factors) -> "_Basis":
+        w, v, lu = factors
+        inverse, rows = lu.inverse(), lax.broadcasted_iota(int, v.shape, v.ndim - 2)
         is_pivot = rows == jnp.where(v.imag == 0, abs(v), abs(v) - 1).argmax(-2, keepdims=True)
         noise = (abs(inverse).mT * matmul(abs(a), abs(v))).sum(-2, keepdims=True)
         is_apart = abs(w[..., None] - w[..., None, :]) > 8 * jnp.finfo(a.dtype).eps * (
             noise + noise.mT
         )
         return _Basis(w, v, inverse, is_pivot, ~is_apart & (identity_like(a) == 0))
+
+    def is_defective(self, a: Array) -> Array:
+        """Which eigenvalues are repeated, with vectors too near to parallel to stand for A.
+
+        A gradient is a sum over the eigenvalues, whose terms then cancel. It loses digits in
+        proportion to their condition numbers, up to the inverse of their gap. That is measured
+        against the spectrum, or for a nearly nilpotent A, against the unit that a loss may have.
+        """
+        eps, w = jnp.finfo(self.w.dtype).eps, self.w[..., None]
+        error = eps * abs(self.inverse).max(-1)
+        scale = jnp.maximum(largest(w), largest(a).clip(max=1))
+        is_close = (abs(w - w.mT) <= eps ** (2 / 3) * scale).sum(-1) > 1
+        is_tied = self.is_tied.any(-1) | jnp.isnan(error)
+        return is_close & (error > eps ** (1 / 2)) | is_tied & ~(error < eps ** (1 / 3))
 
 
 def _residual(x: Pair, a: Array, *, basis: _Basis) -> Pair:
@@ -77,29 +99,81 @@ def _solve_by_gaps(_: object, b: Pair, *, basis: _Basis, transpose: bool) -> Pai
 
 
 _eig = implicit(
-    lambda a, *, basis: (basis.w, basis.v), _residual, linear_solve=_solve_by_gaps, name="eig"
+    lambda a, *, basis: (basis.w, basis.v),
+    _residual,
+    linear_solve=_solve_by_gaps,
+    check=False,
+    name="eig",
 )
 
 
-def _decompose(a: Array) -> Pair:
-    return _eig(a, basis=_Basis.of(lax.stop_gradient(a)))
-
-
 @custom_vjp(name="eigvals")
-def _eigvals(a: Array) -> Array:
+def _eigvals(a: Array, *, factors: _Factors) -> Array:
     return geev(a, vectors=False)[0]
 
 
 # ẇ = diag(V⁻¹ Ȧ V), so dA = V⁻ᵀ diag(dw) Vᵀ, with no gap in it.
 @_eigvals.defrule
-def _eigvals_rule(a: Array) -> tuple[Array, Pullback]:
-    w, v = _decompose(a)
+def _eigvals_rule(a: Array, *, factors: _Factors) -> tuple[Array, Pullback]:
+    w, v = _eig(a, basis=_Basis.of(lax.stop_gradient(a), factors))
 
     def pullback(dw: Array) -> tuple[Array]:
-        da = solve(v.mT, dw[..., None] * v.mT)
+        da = solver("eigvals")(v.mT, dw[..., None] * v.mT, factors=factors.lu, transposed=True)
         return (da if jnp.iscomplexobj(a) else da.real,)
 
     return w, pullback
+
+
+# A defective value has no derivative, so forward mode spoils its tangent. Reverse mode has to take
+# a pair without cotangents for unused, here and at a tie. But Σ w² gives none at a nilpotent
+# matrix, nor does an entry off the diagonal of V f(w) V⁻¹ at the identity. So the rule `nudges`
+# such pairs by less than their errors, which takes away the exact zeros.
+@custom_vjp(name="repeated eigenvalues")
+def _guard(w: Array, v: Array | None, *, defective: Array, nudges: Result) -> Result:
+    return w, v
+
+
+@_guard.defrule
+def _guard_rule(
+    w: Array, v: Array | None, *, defective: Array, nudges: Result
+) -> tuple[Result, Pullback]:
+    moved = _guard(*jax.tree.map(jnp.add, (w, v), nudges), defective=defective, nudges=nudges)
+    return moved, lambda d: (_spoil(d[0], defective & (d[0] != 0)), d[1])
+
+
+@_guard.defjvp
+def _guard_jvp(
+    primals: Result, tangents: Result, *, defective: Array, nudges: Result
+) -> tuple[Result, Result]:
+    value = _guard(*primals, defective=defective, nudges=nudges)
+    return value, (_spoil(tangents[0], defective), tangents[1])
+
+
+def _spoil(x: Array, mask: Array) -> Array:
+    return x * jnp.where(mask, jnp.nan, 1).astype(x.dtype)
+
+
+def _decompose(a: Array, *, vectors: bool) -> tuple[Array, Any]:
+    """Without `vectors`, they are computed only if the result is differentiated."""
+    fixed, eps = lax.stop_gradient(a), jnp.finfo(a.dtype).eps
+    w, v = geev(fixed, vectors=True)
+    factors = _Factors(w, v, LUFactors.of(v))
+
+    def defects() -> tuple[Array, Array]:
+        defective = _Basis.of(fixed, factors).is_defective(fixed)
+        size = jnp.maximum(abs(w), largest(fixed)[..., 0])
+        return defective, to_complex(jnp.where(defective, 2 * eps * size, 0))
+
+    # Nearly parallel vectors leave a small pivot. Without one, a gradient of values needs no V⁻¹.
+    is_doubtful = (abs(factors.lu.diagonal) < eps ** (1 / 3)).any(-1, keepdims=True)
+    defective, shift = repair((jnp.zeros_like(w, bool), jnp.zeros_like(w)), is_doubtful, defects)
+    if not vectors:
+        values = _eigvals(a, factors=factors)
+        return _guard(values, None, defective=defective, nudges=(shift, None))
+    basis = _Basis.of(fixed, factors)
+    tied, rows = basis.is_tied.any(-1), lax.broadcasted_iota(w.real.dtype, v.shape, v.ndim - 2)
+    tilt = to_complex(jnp.where(tied[..., None, :], eps**2 * jnp.cos(rows), 0))
+    return _guard(*_eig(a, basis=basis), defective=defective, nudges=(shift, tilt))
 
 
 @op
@@ -122,7 +196,7 @@ def eig(a: ArrayLike) -> EigResult:
     matrix = square("eig", a)
     if matrix.size == 0:
         return EigResult(to_complex(diagonal(matrix)), to_complex(matrix))
-    return EigResult(*_decompose(matrix))
+    return EigResult(*_decompose(matrix, vectors=True))
 
 
 @op
@@ -130,7 +204,8 @@ def eigvals(a: ArrayLike) -> Array:
     """The eigenvalues of a square matrix, complex and in no set order.
 
     At a repeated eigenvalue with a full set of vectors, the gradient is right for a loss that
-    treats the copies alike, and second derivatives are NaN.
+    treats the copies alike, and second derivatives are NaN. At a defective one, the gradient is NaN
+    unless rounding has split it far enough to leave at least a third of the digits.
 
     Args:
         a: Shape (..., n, n). For a Hermitian matrix, `eigvalsh` is faster.
@@ -140,4 +215,4 @@ def eigvals(a: ArrayLike) -> Array:
     [1. 1.]
     """
     matrix = square("eigvals", a)
-    return _eigvals(matrix) if matrix.size else to_complex(diagonal(matrix))
+    return _decompose(matrix, vectors=False)[0] if matrix.size else to_complex(diagonal(matrix))

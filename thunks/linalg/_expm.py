@@ -26,8 +26,9 @@ def expm(A: ArrayLike) -> Array:
     """The exponential of a square matrix.
 
     Args:
-        A: Shape (..., n, n). The relative error can reach its norm times eps, so no digit is right
-            once that nears 1.
+        A: Shape (..., n, n). Rounding it changes the result by its norm times eps. So a norm over
+            about 5e5 in single precision, or 2e12 in double, gives NaN, unless `A` is triangular
+            or its exponential decays to zero.
 
     >>> print(thunks.linalg.expm(jnp.array([[0.0, 3.0], [0.0, 0.0]]))[0])
     [1. 3.]

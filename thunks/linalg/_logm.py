@@ -1,8 +1,10 @@
 """The principal logarithm of a general matrix."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.lu import LUFactors
 from thunks._kernels.roots import trlog, trlog_derivative
 from thunks._kernels.schur import Schur
 from thunks._op import op
@@ -21,8 +23,18 @@ _logm = implicit(
     lambda A, *, form: form.from_basis(trlog(form.t)),
     lambda x, a: expm(x) - a,
     linear_solve=_derivative,
+    check=False,
     name="logm",
 )
+
+
+def _unless_singular(a: Array) -> Array:
+    """NaN if rounding one row could make A singular. The logarithm would be that of the noise.
+
+    det A changes by the fraction Σ (A⁻ᵀ)ᵢⱼ Ȧᵢⱼ, which no scaling of rows or columns alters.
+    """
+    change = jnp.finfo(a.dtype).eps * abs(LUFactors.of(a).inverse(transpose=True) * a).sum(-1)
+    return jnp.where((change < 1 / 8).all(-1)[..., None, None], a, jnp.nan)
 
 
 @op
@@ -32,11 +44,11 @@ def logm(A: ArrayLike) -> Array:
     For a positive definite matrix, `logmh` is faster.
 
     Args:
-        A: Shape (..., n, n). A singular matrix gives NaN. So does a real one with a negative
-            eigenvalue, whose principal logarithm is not real: pass it as complex.
+        A: Shape (..., n, n). A matrix that is singular to within rounding gives NaN. So does a real
+            one with a negative eigenvalue, whose logarithm is not real: pass it as complex.
 
     >>> print(thunks.linalg.logm(jnp.array([[1.0, 3.0], [0.0, 1.0]])).round(3)[0])
     [0. 3.]
     """
     (a,) = matrices("logm", A=(A, "nn"))
-    return _logm(a, form=Schur.of(lax.stop_gradient(a))) if a.size else a
+    return _logm(a, form=Schur.of(_unless_singular(lax.stop_gradient(a)))) if a.size else a

@@ -15,6 +15,7 @@ _sqrtm = implicit(
     lambda A, *, value, solver: value,
     lambda x, a: matmul(x, x) - a,
     linear_solve=solve_again,
+    check=False,
     name="sqrtm",
 )
 
