@@ -85,6 +85,23 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
     return Op(fn, jitted, functools.partial(_check_call, fn.__name__, signature, static))
 
 
+def op_of_function(compiled_part: Op[..., Any]) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """`op` for an `fn` whose first argument is a function, which may close over traced values.
+
+    So a call traces `fn` afresh. `lower` and its kin compile it whole, with the function static.
+    """
+
+    class Uncompiled(Op[P, R]):
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+            return vars(self)["__wrapped__"](*args, **kwargs)
+
+        def clear_cache(self) -> None:
+            self._jitted.clear_cache()
+            compiled_part.clear_cache()
+
+    return lambda fn: Uncompiled(fn, register(jax.jit(fn, static_argnums=0)), lambda *_: None)
+
+
 def _check_call(
     name: str, signature: inspect.Signature, static: list[str], args: Any, kwargs: Any
 ) -> None:

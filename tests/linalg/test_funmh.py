@@ -1,6 +1,7 @@
 """Hermitian matrix functions against mpmath and closed forms."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -266,3 +267,46 @@ def test_digits_covariances():
     roots = linalg.sqrtmh(np.stack([np.cov(images[labels == d].T) for d in range(10)]))
     gradient = jax.vmap(jax.grad(lambda x, r: linalg.sqrtmh(r @ x @ r).trace()), (None, 0))
     assert_close(jax.jit(gradient)(np.eye(64), roots), roots / 2, 1e-8)
+
+
+def test_lower_and_its_kin():
+    a = np.diag([1.0, 2])
+    assert_close(linalg.funmh.lower(jnp.power, a, 2.0).compile()(a, 3.0), a**3)
+    assert linalg.trace_funmh.eval_shape(jnp.exp, a, rtol=0.1).shape == ()
+    assert linalg.trace_funmh.trace(f=jnp.exp, a=a).jaxpr.in_avals[0].shape == (2, 2)
+    assert pickle.loads(pickle.dumps(linalg.funmh)) is linalg.funmh
+
+
+@pytest.mark.parametrize(
+    ("f", "p"),
+    [(linalg.invsqrtmh, -0.5), (linalg.sqrtmh, 0.5), (lambda a: linalg.powmh(a, -1), -1)],
+)
+def test_a_small_eigenvalue_that_is_no_noise_is_kept(f, p):
+    for small in 1e-7, 1e-20:
+        w = np.float32([1, small])
+        np.testing.assert_allclose(f(np.diag(w)), np.diag(w**p), 1e-6)
+    # A negative one is noise, unless the power is whole.
+    assert_close(f(np.diag(np.float32([1, -1e-7]))), np.diag([1, -1e7 * (p == -1)]), 1e-6)
+
+
+@slow
+def test_the_cut_off_does_not_grow_with_the_size(rng):
+    n = 512
+    q = np.linalg.qr(normal(rng, (n, n)))[0]
+    for w in np.geomspace(1, 1e-5, n), np.linspace(1, 1e-5, n):
+        got = linalg.invsqrtmh(np.float32((q * w) @ q.T))
+        assert_close(got, (q * w**-0.5) @ q.T, 0.02)
+    for rank in 1, n // 2, n - 1:
+        x = np.float32(q[:, :rank])
+        assert_close(linalg.invsqrtmh(x @ x.T), x @ x.T, 1e-4)
+    assert_close(linalg.invsqrtmh(np.ones((n, n), np.float32)), np.full((n, n), n**-1.5), 1e-4)
+
+
+@slow
+def test_a_whole_power_has_its_derivatives_at_a_singular_matrix(rng):
+    e = normal(rng, (3, 3))
+    e += e.T
+    both = jax.jit(lambda a, p: derivatives(lambda a: linalg.powmh(a, p), a, e))
+    for a in np.zeros((3, 3)), with_spectrum(rng, [0, 0, 1]):
+        assert_close(both(a, 1.0), [e, 0 * e])
+        assert_close(both(a, 2.0), [a @ e + e @ a, 2 * e @ e])

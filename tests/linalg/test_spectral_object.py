@@ -111,3 +111,16 @@ def test_keeping_none_or_all(rng):
     value, tangent = jax.jit(lambda a: jax.jvp(f, (a,), (a,)))(a)
     assert_close(value, [zero, np.eye(2), zero, a])
     assert_close(tangent, [zero, zero, zero, a])
+
+
+@pytest.mark.parametrize("n", [3, pytest.param(300, marks=pytest.mark.slow)])
+def test_changed_leaves_are_not_believed(n, rng):
+    w = np.linspace(1, 2, n)
+    skew = np.triu(normal(rng, (n, n), np.float32))
+    h = linalg.Spectral(with_spectrum(rng, w, np.float32) + (skew - skew.T))
+    loss = jax.jit(lambda h: h.trace(jnp.log))
+    assert_close(loss(h), np.log(w).sum(), 1e-5)
+    assert np.isnan(loss(jax.tree.map(lambda x, dx: x - 1e-3 * dx, h, jax.grad(loss)(h))))
+    assert np.isnan(loss(jax.tree.map(lambda x: 0.99 * x, h)))
+    with pytest.raises(ValueError, match="Spectral: it was rebuilt"):
+        loss(jax.tree.map(lambda x: x[1:], h))

@@ -4,8 +4,8 @@ For a change D = Vᴴ Ȧ V, the Daleckii-Krein expansion in divided differences 
 
     Vᴴ f(A + Ȧ) V = diag(f(w)) + f[wᵢ, wⱼ] Dᵢⱼ + Σₖ f[wᵢ, wₖ, wⱼ] Dᵢₖ Dₖⱼ + ...
 
-No term divides by a gap, and V need not be differentiable. The function is `f(params, w)`, and a
-pytree itself, whose leaves are constants.
+No term divides by a gap, and V need not be differentiable. The function `f(params, w)` is
+elementwise in w, and a pytree itself, whose leaves are constants.
 """
 
 import functools
@@ -61,13 +61,16 @@ def _moving(a: Array, basis: Basis) -> Basis:
     return eigenpairs("funmh", a, None, basis, "nan")
 
 
-def _value(a: Array, params: Params, *, f: Partial, basis: Basis) -> Array:
-    w, v = basis
-    values = f(params, w)
+def compose(v: Array, values: Array) -> Array:
+    """V diag(values) Vᴴ."""
     if not jnp.iscomplexobj(values):
         return symmetric_product(weighted(v, values), adjoint(v))
     v = v.astype(values.dtype)
     return matmul(weighted(v, values), adjoint(v))
+
+
+def _value(a: Array, params: Params, *, f: Partial, basis: Basis) -> Array:
+    return compose(basis[1], f(params, basis[0]))
 
 
 def _rule(a: Array, params: Params, *, f: Partial, basis: Basis) -> tuple[Array, Pullback]:

@@ -1,26 +1,23 @@
 """`Spectral`, and the functions of a Hermitian matrix."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from thunks._compat import eval_jaxpr, trace
 from thunks._kernels import spectral
-from thunks._op import Op, op, operands
+from thunks._op import op, op_of_function, operands
 from thunks.linalg._common import square
 from thunks.linalg._eigh import Basis, eigenpairs
-from thunks.linalg._funmh import Params, matrix_function, trace_function
+from thunks.linalg._funmh import matrix_function
+from thunks.linalg._null import on_range, within_rounding, within_rtol
 from thunks.linalg._subspaces import project
+from thunks.linalg._symmetric import evaluate, like
 from thunks.linalg._ties import largest
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 Function = Callable[..., Array]
 
@@ -30,13 +27,36 @@ def _factorize(a: ArrayLike) -> Basis:
     return spectral.eigh(lax.stop_gradient(jnp.asarray(a)))
 
 
+@op
+def _unless_stale(a: ArrayLike, values: ArrayLike, vectors: ArrayLike) -> Basis:
+    """NaN unless A V x = V diag(w) x and |V x| = |x| for a probe x."""
+    a, w, v = map(jnp.asarray, (a, values, vectors))
+    if not a.shape == v.shape == (*w.shape, *w.shape[-1:]):
+        raise ValueError(
+            f"Spectral: it was rebuilt from leaves of shapes {a.shape}, {w.shape} and {v.shape}, "
+            "which do not belong together. Make a new one from the matrix."
+        )
+
+    def times(m: Array, x: Array) -> Array:
+        return (m * x[..., None, :].astype(m.dtype)).sum(-1)
+
+    x = jnp.cos(lax.broadcasted_iota(w.dtype, w.shape, w.ndim - 1) ** 2)
+    y, size = times(v, x), jnp.where(largest(w) > 0, largest(w), 1).astype(v.dtype)
+    residual = (times(a, y / 2) + times(a.conj().mT, y / 2) - times(v, w * x)) / size
+    tolerance, length = 100 * jnp.finfo(w.dtype).eps, (x**2).sum(-1)
+    fits = (abs(residual) ** 2).sum(-1) <= tolerance**2 * length
+    fits &= abs((abs(y) ** 2).sum(-1) - length) <= tolerance * length
+    return jnp.where(fits[..., None], w, jnp.nan), jnp.where(fits[..., None, None], v, jnp.nan)
+
+
 @jax.tree_util.register_pytree_node_class
 class Spectral:
     """The eigendecomposition of a Hermitian matrix, made once for any number of uses.
 
     It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method reach
     `a` with no second factorization. The eigenvectors are not exposed, since they have no
-    derivative at a tie.
+    derivative at a tie. If its leaves are changed, as by an optimizer's step, the methods give NaN:
+    make the matrix the parameter, and decompose it in the loss.
 
     Args:
         a: Hermitian matrices.
@@ -48,7 +68,7 @@ class Spectral:
 
     def __init__(self, a: ArrayLike) -> None:
         self._matrix = square("Spectral", a)
-        self._factors = _factorize(self._matrix)
+        self._factors, self._is_rebuilt = _factorize(self._matrix), False
 
     def tree_flatten(self) -> tuple[tuple[Array, Basis], None]:
         return (self._matrix, self._factors), None
@@ -56,7 +76,7 @@ class Spectral:
     @classmethod
     def tree_unflatten(cls, _: None, children: tuple[Array, Basis]) -> Self:
         self = object.__new__(cls)
-        self._matrix, self._factors = children
+        (self._matrix, self._factors), self._is_rebuilt = children, True
         return self
 
     def __repr__(self) -> str:
@@ -64,7 +84,9 @@ class Spectral:
 
     @property
     def _basis(self) -> Basis:
-        return lax.stop_gradient(self._factors)  # a loop or a branch may have given them tangents
+        """A loop or a branch may have given the leaves tangents, and an optimizer new values."""
+        a, basis = lax.stop_gradient((self._matrix, self._factors))
+        return _unless_stale(a, *basis) if self._is_rebuilt else basis
 
     @property
     def eigenvalues(self) -> Array:
@@ -73,15 +95,11 @@ class Spectral:
 
     def apply(self, f: Function, *params: Any, rtol: ArrayLike | None = None) -> Array:
         """`funmh(f, a, *params, rtol=rtol)`."""
-        return _evaluate(
-            matrix_function, "Spectral.apply", f, self._matrix, self._basis, params, rtol
-        )
+        return _evaluate("Spectral.apply", f, self._matrix, self._basis, params, rtol)
 
     def trace(self, f: Function, *params: Any, rtol: ArrayLike | None = None) -> Array:
         """`trace_funmh(f, a, *params, rtol=rtol)`."""
-        return _evaluate(
-            trace_function, "Spectral.trace", f, self._matrix, self._basis, params, rtol
-        )
+        return _evaluate("Spectral.trace", f, self._matrix, self._basis, params, rtol, summed=True)
 
     def projector(self, k: int, *, largest: bool = False) -> Array:
         """`projector(a, k, largest=largest)`."""
@@ -89,87 +107,29 @@ class Spectral:
 
 
 def _evaluate(
-    rule: Callable[[str], Function],
     name: str,
     f: Function,
     a: Array,
     basis: Basis,
     params: tuple[Any, ...],
     rtol: ArrayLike | None,
+    *,
+    summed: bool = False,
 ) -> Array:
     if not callable(f):
         raise TypeError(f"{name}: `f` must be a function, got {type(f).__name__}. Pass it first.")
-    closed, arrays = _close(name, lambda w: f(w, *params), basis[0])
-    closed = closed if rtol is None else _on_range(name, closed, basis[0], rtol)
-    return rule(name)(a, arrays, f=closed, basis=basis)
+    is_zero = None if rtol is None else within_rtol(name, basis[0], rtol)
+    return evaluate(name, lambda w: f(w, *params), a, basis, is_zero, summed=summed)
 
 
-def _close(name: str, f: Function, w: Array) -> tuple[Partial, list[Array]]:
-    """Makes an argument of everything that `f` closes over, so that it is differentiated too."""
-
-    def checked(w: Array) -> list[Array]:
-        values = jnp.asarray(f(w))
-        if values.shape != w.shape:
-            raise ValueError(
-                f"{name}: f maps eigenvalues of shape {w.shape} to shape {values.shape}. Make it "
-                "elementwise, and give `a` the batch axes of the parameters."
-            )
-        return [values.astype(_like(values, w))]
-
-    jaxpr, consts = trace(checked, [jax.typeof(w)])
-    inexact = [jnp.issubdtype(jnp.result_type(x), jnp.inexact) for x in consts]
-
-    def closed(others: list[Array], params: list[Array], w: Array) -> Array:
-        sources = iter(others), iter(params)
-        return eval_jaxpr(jaxpr, (), *(next(sources[i]) for i in inexact), w)[0]
-
-    others, params = ([x for x, i in zip(consts, inexact) if i == kind] for kind in (False, True))
-    return Partial(closed, others), params
-
-
-def _like(x: Array, real: Array) -> np.dtype:
-    """The dtype that is complex if `x` is, with the precision of `real`."""
-    return np.promote_types(real.dtype, np.complex64) if jnp.iscomplexobj(x) else real.dtype
-
-
-def _on_range(name: str, f: Partial, w: Array, rtol: ArrayLike) -> Partial:
-    """`f` on the eigenvalues that are not numerically zero, and zero on those that are."""
-    tolerance = jnp.asarray(rtol).astype(w.dtype)[..., None]
-    if tolerance.ndim > w.ndim or any(
-        m not in (1, n) for m, n in zip(tolerance.shape[::-1], w.shape[::-1])
-    ):
-        raise ValueError(
-            f"{name}: rtol has shape {jnp.shape(rtol)}. Pass a number, or an array with the batch "
-            f"axes of a, {w.shape[:-1]}."
-        )
-    return Partial(_masked, f, abs(w) <= jnp.broadcast_to(tolerance, w.shape) * largest(w))
-
-
-def _masked(f: Partial, is_zero: Array, params: Params, w: Array) -> Array:
-    # The stand-in for a zero is the eigenvalue that `f` is surest to be smooth at.
-    return jnp.where(is_zero, 0, f(params, jnp.where(is_zero, _stand_in(w), w)))
-
-
-def _stand_in(w: Array) -> Array:
-    w = lax.stop_gradient(w)
-    top = jnp.where(w[..., -1:] >= -w[..., :1], w[..., -1:], w[..., :1])
-    return jnp.where(top == 0, 0.5, top)
-
-
-def _traces_f(fn: Callable[P, R]) -> Op[P, R]:
-    """Only the factorization is compiled ahead, since `f` may close over traced values."""
-    fn.clear_cache = _factorize.clear_cache  # type: ignore[attr-defined]
-    return cast(Op[P, R], fn)
-
-
-def _call(rule: Any, name: str, f: Function, a: ArrayLike, params: Any, rtol: Any) -> Array:
+def _factorized(name: str, a: ArrayLike) -> tuple[Array, Basis]:
     if callable(a):
         raise TypeError(f"{name}: the function comes first. Write {name}(f, a).")
     matrix = square(name, a)
-    return _evaluate(rule, name, f, matrix, _factorize(matrix), params, rtol)
+    return matrix, _factorize(matrix)
 
 
-@_traces_f
+@op_of_function(_factorize)
 def funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None = None) -> Array:
     """The matrix function that applies `f(eigenvalues, *params)` to a Hermitian matrix.
 
@@ -177,28 +137,30 @@ def funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None = None
     derivatives are NaN at ties.
 
     Args:
-        f: An elementwise function, which may return complex values.
+        f: Maps the ascending eigenvalues, along the last axis, to as many real or complex values.
+            It may combine elementwise functions with their sums, products, maxima and minima, as
+            `softmax` does. With any other `f`, such as one that indexes or sorts, derivatives at a
+            tie are those of `eigh`: right or NaN.
         a: Hermitian matrices.
         params: Further arguments. They are differentiable, and so is whatever `f` closes over.
-        rtol: If given, eigenvalues within `rtol * max|eigenvalue|` of zero map to zero, and
-            derivatives are taken at fixed rank.
+        rtol: If given, eigenvalues within `rtol * max|eigenvalue|` of zero count as zeros and map
+            to zero, and derivatives are taken at fixed rank.
 
     >>> print(thunks.linalg.funmh(lambda w, k: w**k, 3 * jnp.eye(2), 2).trace())
     18.0
     """
-    return _call(matrix_function, "funmh", f, a, params, rtol)
+    return _evaluate("funmh", f, *_factorized("funmh", a), params, rtol)
 
 
-@_traces_f
+@op_of_function(_factorize)
 def trace_funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None = None) -> Array:
     """`sum(f(eigenvalues, *params))`, with first and second derivatives that are right at ties.
 
     Args:
-        f: An elementwise function, which may return complex values.
+        f: As in `funmh`.
         a: Hermitian matrices.
         params: Further arguments. They are differentiable, and so is whatever `f` closes over.
-        rtol: If given, eigenvalues within `rtol * max|eigenvalue|` of zero are left out, and
-            derivatives are taken at fixed rank.
+        rtol: As in `funmh`.
 
     >>> entropy = lambda p: thunks.linalg.trace_funmh(
     ...     jax.scipy.special.entr, jnp.diag(jnp.array([p, 1 - p, 0])), rtol=1e-6
@@ -206,7 +168,7 @@ def trace_funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None 
     >>> print(f"{jax.grad(entropy)(0.25):.4f}")  # log 3
     1.0986
     """
-    return _call(trace_function, "trace_funmh", f, a, params, rtol)
+    return _evaluate("trace_funmh", f, *_factorized("trace_funmh", a), params, rtol, summed=True)
 
 
 def _fixed(name: str, f: Function, a: ArrayLike) -> Array:
@@ -214,11 +176,25 @@ def _fixed(name: str, f: Function, a: ArrayLike) -> Array:
     return matrix_function(name)(matrix, (), f=Partial(lambda _, w: f(w)), basis=_factorize(matrix))
 
 
-def _power(name: str, f: Function, a: Array, p: Params, rtol: ArrayLike | None) -> Array:
-    w, _ = basis = _factorize(a)
-    # Rounding alone gives a 2 x 2 matrix of rank one a second eigenvalue of more than 2 eps.
-    rtol = max(w.shape[-1], 8) * jnp.finfo(w.dtype).eps if rtol is None else rtol
-    return matrix_function(name)(a, p, f=_on_range(name, Partial(f), w, rtol), basis=basis)
+def _root(name: str, f: Function, a: ArrayLike, rtol: ArrayLike | None) -> Array:
+    matrix, basis = _factorized(name, a)
+    if rtol is None:
+        is_zero = within_rounding(matrix, basis, semidefinite=True)
+    else:
+        is_zero = within_rtol(name, basis[0], rtol)
+    root = on_range(Partial(lambda _, w: f(w)), is_zero)
+    return matrix_function(name)(matrix, (), f=root, basis=basis)
+
+
+def _power(p: Array, w: Array) -> Array:
+    return w.astype(p.dtype) ** p
+
+
+def _smooth_power(is_zero: Array, p: Array, w: Array) -> Array:
+    """A whole positive power has derivatives at zero too, where those of `w ** p` are 0 · inf."""
+    x = jnp.where(is_zero, w, 0).astype(p.dtype)
+    at_zero = jnp.where(p == 1, x, jnp.where(p == 2, x**2, jnp.where(p == 3, x**3, 0)))
+    return on_range(Partial(_power), is_zero)(p, w) + at_zero
 
 
 @op
@@ -254,12 +230,12 @@ def sqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
     Args:
         a: Positive semi-definite matrices.
         rtol: Eigenvalues within `rtol * max|eigenvalue|` of zero map to zero, and derivatives are
-            taken at fixed rank. The default is `max(n, 8) * eps`.
+            taken at fixed rank. By default, only those within their own rounding errors do.
 
     >>> print(jax.grad(lambda a: thunks.linalg.sqrtmh(a)[0, 1])(4 * jnp.eye(2))[0, 1])
     0.125
     """
-    return _power("sqrtmh", lambda _, w: jnp.sqrt(w), square("sqrtmh", a), (), rtol)
+    return _root("sqrtmh", jnp.sqrt, a, rtol)
 
 
 @op
@@ -273,7 +249,7 @@ def invsqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
     >>> print(thunks.linalg.invsqrtmh(jnp.diag(jnp.array([4.0, 0.0]))).diagonal())
     [0.5 0. ]
     """
-    return _power("invsqrtmh", lambda _, w: lax.rsqrt(w), square("invsqrtmh", a), (), rtol)
+    return _root("invsqrtmh", lax.rsqrt, a, rtol)
 
 
 @op
@@ -283,7 +259,7 @@ def powmh(a: ArrayLike, p: ArrayLike, *, rtol: ArrayLike | None = None) -> Array
     Args:
         a: Hermitian matrices, which must be positive semi-definite unless `p` is whole.
         p: The power. It is differentiable, and its axes are batch axes.
-        rtol: As in `sqrtmh`.
+        rtol: As in `sqrtmh`. By default a whole positive power needs no fixed rank.
 
     >>> print(thunks.linalg.powmh(jnp.diag(jnp.array([2.0, 0.0])), -2).diagonal())
     [0.25 0.  ]
@@ -292,6 +268,12 @@ def powmh(a: ArrayLike, p: ArrayLike, *, rtol: ArrayLike | None = None) -> Array
     power = power if jnp.issubdtype(power.dtype, jnp.inexact) else power.astype(matrix.real.dtype)
     real, _ = batch = operands("powmh", a=(matrix.real, "nn"), p=(power.real, "11"))
     shape = jnp.broadcast_shapes(*(x.shape for x in batch))
-    matrix = jnp.broadcast_to(matrix.astype(_like(matrix, real)), shape)
-    power = jnp.broadcast_to(power.astype(_like(power, real)), shape[:-2])[..., None]
-    return _power("powmh", lambda p, w: w.astype(p.dtype) ** p, matrix, power, rtol)
+    matrix = jnp.broadcast_to(matrix.astype(like(matrix, real)), shape)
+    power = jnp.broadcast_to(power.astype(like(power, real)), shape[:-2])[..., None]
+    basis = _factorize(matrix)
+    if rtol is None:
+        is_zero = within_rounding(matrix, basis, semidefinite=power != power.round())
+        f = Partial(_smooth_power, is_zero)
+    else:
+        f = on_range(Partial(_power), within_rtol("powmh", basis[0], rtol))
+    return matrix_function("powmh")(matrix, power, f=f, basis=basis)
