@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunks._compat import Jaxpr, Literal
+from thunks._compat import Jaxpr, Literal, apply_equation, trace
 from thunks._compat.jaxprs import Equation
 from thunks._compat.rewriting import opened, programs
 
@@ -102,6 +102,10 @@ def _step(eqn: Equation, operands: list[Axes]) -> list[Axes]:
     name = eqn.primitive.name
     if name in _CALLS:
         return _run(programs(eqn)[0], operands, _step)
+    if name == "call_hi_primitive":  # such as `searchsorted`, which JAX expands when it compiles
+        types = [v.aval for v in eqn.invars]
+        body, consts = trace(lambda *xs: apply_equation(eqn, xs), types, lower=True)
+        return _run(body, [*map(_unknown, body.invars[: len(consts)]), *operands], _step)
     if name == "cond":
         branches = [_run(branch, operands[1:], _step) for branch in programs(eqn)]
         return [_join(*results) for results in zip(*branches)]

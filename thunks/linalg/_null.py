@@ -29,8 +29,9 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
     """The eigenvalues that their own errors could explain.
 
     Rounding the entries of A moves one by eps |v|ᵀ |A| |v|, and hardly ever by more than eps ‖A‖.
-    The decomposition's error shows in the distance from vᴴ A v. If A should be `semidefinite`, a
-    slightly negative eigenvalue beyond those errors shows that A came with more noise than that.
+    Forming A has rounded them several times. The decomposition's error shows in the distance from
+    vᴴ A v. If A should be `semidefinite`, a slightly negative eigenvalue beyond those errors shows
+    that A came with more noise than that.
     """
     (w, v), a = basis, lax.stop_gradient(a)
     eps = jnp.finfo(w.dtype).eps
@@ -39,9 +40,9 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
 
     def is_zero() -> Array:
         h = hermitian_part(a)
-        moved = jnp.minimum((abs(v) * matmul(eps * abs(h), abs(v))).sum(-2), unit)
+        moved = (abs(v) * matmul(eps * abs(h), abs(v))).sum(-2)
         drift = abs((v.conj() * matmul(h, v)).sum(-2).real - w)
-        errors = 4 * moved + 2 * drift
+        errors = jnp.minimum(32 * moved, 8 * unit) + 2 * drift
         is_evidence = semidefinite & (w < -errors) & (w >= -16 * unit)
         noise = jnp.where(is_evidence, -w, 0).max(-1, keepdims=True, initial=0)
         return abs(w) <= errors + 2 * noise
