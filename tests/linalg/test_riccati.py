@@ -1,5 +1,7 @@
 """The Riccati equations, against closed forms and SciPy."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -89,3 +91,75 @@ def test_a_large_system(name, rng):
     """From 4096 entries, XLA's `max` may skip NaN, which marks what is still unsolved."""
     args = normal(rng, (80, 80)) / 8, normal(rng, (80, 40)) / 6, np.eye(80), np.eye(40)
     assert_close(getattr(linalg, name)(*args), getattr(sl, name)(*args))
+
+
+@both
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)])
+def test_a_cross_term_that_cancels_the_cost_leaves_zero(name, dtype, rng):
+    """With Q = S R⁻¹ Sᵀ the cost is a square, which the feedback R⁻¹ Sᵀ makes zero."""
+    b, s, r = normal(rng, (20, N, M)), normal(rng, (20, N, M)), positive_definite(rng, (M, M))
+    gain = np.linalg.solve(r, s.mT)
+    a = with_eigenvalues(rng, [-0.9, -0.5, -0.3, -0.1]) + b @ gain
+    a, b, q, r, s = (x.astype(dtype) for x in (a, b, s @ gain, r, s))
+    assert abs(getattr(linalg, name)(a, b, q, r, s=s)).max() < 1e4 * np.finfo(dtype).eps
+
+
+@pytest.mark.slow
+def test_the_scalar_cross_term_that_cancels_the_cost():
+    """Its slope in q is that of the cost of the closed loop a - b s."""
+    for name, a, slope in (CONTINUOUS, -1.0, 1 / 2.6), (DISCRETE, 0.5, 1 / 0.96):
+        solve = partial(getattr(linalg, name), a, 1, r=1, s=0.3)
+        assert_close(np.ravel(jax.jvp(solve, [0.3 * 0.3], [1.0])), [0, slope], 1e-15)
+
+
+@pytest.mark.parametrize("name", [DISCRETE, pytest.param(CONTINUOUS, marks=pytest.mark.slow)])
+def test_single_precision_loses_nothing_to_a_sensitive_closed_loop(name, rng):
+    a, b, da = (normal(rng, (120, 6, k), np.float32) for k in (6, 1, 6))
+    q, r = np.eye(6, dtype="f"), np.full((1, 1), 1e-3, "f")
+
+    def reference(t):
+        systems = zip(a + t * da.astype(float), b.astype(float))
+        return np.stack([getattr(sl, name)(a, b, np.eye(6), r.astype(float)) for a, b in systems])
+
+    @jax.jit
+    def run(a):
+        x, pullback = jax.vjp(lambda a: getattr(linalg, name)(a, b, q, r), a)
+        return x, pullback(np.broadcast_to(q, x.shape))[0]
+
+    with jax.enable_x64(False):
+        x, gradient = map(np.asarray, run(a))
+    for got, expected in zip(x, reference(0), strict=True):
+        assert_close(got, expected, 1e-6)
+    slopes = (reference(1e-5) - reference(-1e-5)).trace(0, 1, 2) / 2e-5
+    assert (abs((gradient * da).sum((1, 2)) - slopes) < 1e-3 * abs(gradient * da).sum((1, 2))).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [CONTINUOUS, DISCRETE])
+def test_a_solution_that_only_rounding_to_single_precision_made_is_nan(name, rng):
+    turn = np.linalg.qr(normal(rng, (20, N, N)))[0]
+
+    def solve(a, b, q, r):
+        turned = turn @ a @ turn.mT, turn @ b, turn @ q @ turn.mT, r
+        return getattr(linalg, name)(*(x.astype("f") for x in turned))
+
+    assert np.isnan(solve(*decoupled(2, 0))).all()
+    assert np.isnan(solve(*decoupled(0 if name == CONTINUOUS else 1, 0))).all()
+    assert np.isfinite(solve(*decoupled(2, 1e-4))).all()
+
+
+@pytest.mark.slow
+def test_second_derivatives_in_single_precision(rng):
+    e, s = np.eye(N) + normal(rng, (N, N), complex) / 8, normal(rng, (3, N, M), complex) / 8
+    args = *system(rng, complex), e, s
+
+    @jax.jit
+    def derivatives(*args):
+        gradient = jax.grad(lambda xs: abs(linalg.solve_discrete_are(*xs)).sum())
+        return jax.jvp(linalg.solve_discrete_are, args, args), jax.jvp(gradient, [args], [args])
+
+    expected = derivatives(*args)
+    with jax.enable_x64(False):
+        got = derivatives(*args)
+    assert got[0][0].dtype == np.complex64
+    jax.tree.map(lambda x, y: assert_close(x, y, 1e-4), got, expected)

@@ -166,7 +166,7 @@ class Kernel:
         moving = [i for i, dx in enumerate(dxs) if dx is not None]
         groups = [group for group in self.primitive.linear_in if set(group) & set(moving)]
         if self._jvp is None and not set(moving) <= {i for group in groups for i in group}:
-            f = _of_some(self._flat(self.portable, parameters), operands, moving)
+            f = of_some(self._flat(self.portable, parameters), operands, moving)
             return jax.jvp(f, [operands[i] for i in moving], [dxs[i] for i in moving])
 
         ys = self.primitive.bind(*operands, **parameters)
@@ -177,7 +177,7 @@ class Kernel:
         elif moving:
             f = self._flat(self, parameters)
             terms = [
-                _of_some(f, operands, group)(*(ad.instantiate_zeros(tangents[i]) for i in group))
+                of_some(f, operands, group)(*(ad.instantiate_zeros(tangents[i]) for i in group))
                 for group in groups
             ]
             dys = [functools.reduce(jnp.add, parts) for parts in zip(*terms)]
@@ -193,9 +193,9 @@ class Kernel:
         dys = [*map(ad.instantiate_zeros, cotangents)]
         if set(linear) <= set(self._transposes):
             dy = self._pack(dys, known, parameters)
-            dxs = [_sum_to(self._transposes[i](dy, *known, **parameters), known[i]) for i in linear]
+            dxs = [sum_to(self._transposes[i](dy, *known, **parameters), known[i]) for i in linear]
         else:
-            f = _of_some(self._flat(self.portable, parameters), known, linear)
+            f = of_some(self._flat(self.portable, parameters), known, linear)
             dxs = jax.vjp(f, *(ad.zeros_like_aval(known[i]) for i in linear))[1](dys)
         return [dict(zip(linear, dxs)).get(i) for i in range(len(operands))]
 
@@ -241,11 +241,11 @@ def _suits_lapack(ctx: Any, rank: int, tiny: int) -> bool:
     )
 
 
-def _of_some(f: Callable[..., Any], operands: Sequence[Any], positions: Sequence[int]) -> Any:
+def of_some(f: Callable[..., Any], operands: Sequence[Any], positions: Sequence[int]) -> Any:
     """`f` as a function of the operands at `positions`."""
     return lambda *xs: f(*(dict(zip(positions, xs)).get(i, x) for i, x in enumerate(operands)))
 
 
-def _sum_to(dx: Array, aval: Aval) -> Array:
+def sum_to(dx: Array, aval: Aval) -> Array:
     shared = [i for i, (m, n) in enumerate(zip(aval.shape, dx.shape)) if m == 1 and n != 1]
     return dx.sum(shared, keepdims=True) if shared else dx

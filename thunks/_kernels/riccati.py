@@ -4,8 +4,8 @@ A stable subspace gives a first solution (Van Dooren, "A generalized eigenvalue 
 Riccati equations", 1981), and Newton's method removes the errors of its basis.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -20,7 +20,50 @@ from thunks._kernels.products import matmul, plus_adjoint
 from thunks._kernels.schur import Schur, eigenvalues, gebal, gges
 from thunks._kernels.sylvester import by_schur
 
-Linearize = Callable[[Array], tuple[Array, Array]]
+
+def product(*factors: Array | None) -> Array:
+    """A product of matrices, in which None is the identity."""
+    return reduce(matmul, (x for x in factors if x is not None))
+
+
+def congruent(x: Array, e: Array | None) -> Array:
+    """Eᴴ X E."""
+    return x if e is None else product(adjoint(e), x, e)
+
+
+class System(NamedTuple):
+    """None stands for E = I, and for S = 0."""
+
+    a: Array
+    b: Array
+    q: Array
+    r: Array
+    e: Array | None
+    s: Array | None
+
+    def at(
+        self, x: Array, discrete: bool, solve: Callable[[Array, Array], Array]
+    ) -> tuple[Array, Array]:
+        """The equation's left side, and the gain K of the optimal feedback u = -K x."""
+        a, b, q, r, e, s = self
+        s = jnp.zeros_like(b) if s is None else s
+        if not discrete:
+            ex, xe = (x, x) if e is None else (matmul(adjoint(e), x), matmul(x, e))
+            gain = solve(r, matmul(adjoint(b), xe) + adjoint(s))
+            linear = matmul(adjoint(a), xe) + matmul(ex, a)
+            return linear + q - matmul(matmul(ex, b) + s, gain), gain
+
+        # R + Bᴴ X B may be nearly singular. In the feedback's cost, an error in K enters squared.
+        bx = matmul(adjoint(b), x)
+        gain = solve(r + matmul(bx, b), matmul(bx, a) + adjoint(s))
+        cross = matmul(s, gain)
+        cost = q + congruent(r, gain) - cross - adjoint(cross)
+        return congruent(x, a - matmul(b, gain)) - congruent(x, e) + cost, gain
+
+    def filled(self) -> tuple[Array, ...]:
+        a, b, q, r, e, s = self
+        e, s = identity_like(a) if e is None else e, jnp.zeros_like(b) if s is None else s
+        return a, b, q, r, e, s
 
 
 def _nearest_power(log: Array) -> Array:
@@ -52,14 +95,13 @@ def _scales(
     return common * _nearest_power((logs[..., :n] - logs[..., n:]) / 2), inputs
 
 
-@kernel("nn,nm,nn,mm,nn,nm,ij", like=lambda a, *_, **__: a)
-def riccati_by_subspace(*system: Array, discrete: bool, balanced: bool) -> Array:
-    """For A, B, Q, R, E and S: the X whose graph is the stable subspace of the extended pencil.
+def _by_subspace(system: System, is_cheap: Array, discrete: bool, balanced: bool) -> Array:
+    """The X whose graph is the stable subspace of the extended pencil.
 
-    A last operand says whether to take the inputs for cheap, so that X is set by the slow modes.
+    `is_cheap` says whether to take the inputs for cheap, so that X is set by the slow modes.
     """
-    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in system))
-    a, b, q, r, e, s, is_cheap = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in system)
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in system.filled()))
+    a, b, q, r, e, s = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in system.filled())
     n, m = b.shape[-2:]
     d = jnp.ones_like(a[..., :1, :])
     if balanced:
@@ -111,22 +153,31 @@ def _margins(closed_loop: Array, form: Schur, discrete: bool) -> tuple[Array, Ar
     return margin, margin < eps**0.25 * (1 if discrete else largest(values))
 
 
-def _refine(x: Array, linearize: Linearize, discrete: bool) -> Iterate:
+def _solve(a: Array, b: Array) -> Array:
+    return LUFactors.of(a).solve(b)
+
+
+def _refine(x: Array, system: System, inverse: Array | None, discrete: bool) -> Iterate:
     """Takes Newton's steps for as long as they shrink. X is NaN unless it is stabilizing.
 
-    `linearize(x)` gives the closed loop F and a residual, whose change along Y is Fᴴ Y + Y F, or
-    Fᴴ Y F - Y if `discrete`. Where the best solution leaves a mode on the boundary, each step
-    halves its margin, or at the level of rounding moves it at random. So the margin must settle.
+    With the closed loop F = (A - B K) E⁻¹, the residual's change along Y is Eᴴ (Fᴴ Y + Y F) E, or
+    Eᴴ (Fᴴ Y F - Y) E if `discrete`. Where the best solution leaves a mode on the boundary, each
+    step halves its margin, or at the level of rounding moves it at random. So the margin must
+    settle.
     """
     eps = jnp.finfo(x.dtype).eps
+
+    def response(form: Schur, c: Array) -> Array:
+        return by_schur(form.adjoint(), form, congruent(c, inverse), discrete)
 
     def step(
         state: tuple[Iterate, Array, Array, Array, Array],
     ) -> tuple[Iterate, Array, Array, Array, Array]:
         best, x, was_moving, goes_on, count = state
-        closed_loop, residual = linearize(x)
+        residual, gain = system.at(x, discrete, _solve)
+        closed_loop = product(system.a - matmul(system.b, gain), inverse)
         form = Schur.of(closed_loop)
-        change = plus_adjoint(by_schur(form.adjoint(), form, residual, discrete)) / 2
+        change = plus_adjoint(response(form, residual)) / 2
         margin, is_small = _margins(closed_loop, form, discrete)
         new = Iterate(x, closed_loop, form, largest(change), margin)
         is_moving = (count > 0) & is_small & (16 * abs(margin - best.margin) > best.margin)
@@ -142,27 +193,60 @@ def _refine(x: Array, linearize: Linearize, discrete: bool) -> Iterate:
     blank = Iterate.blank(x)
     start = blank, x, blank.margin != 0, blank.margin == 0, jnp.int32(0)
     best, _, is_moving, *_ = lax.while_loop(lambda s: s[3].any() & (s[4] < 60), step, start)
-    is_solved = (best.margin > 0) & ~is_moving & (8 * best.error <= largest(best.x))
+    tolerance = largest(best.x) / 8
+    if system.s is not None:  # which can cancel the cost of the state, and leave X = 0
+        tolerance += eps**0.5 * largest(response(best.form, system.q))
+    is_solved = (best.margin > 0) & ~is_moving & (best.error <= tolerance)
     return best._replace(x=jnp.where(is_solved, best.x, jnp.nan))
 
 
+def _is_accident(
+    best: Iterate, system: System, inverse: Array | None, discrete: bool, eps: float
+) -> Array:
+    """Whether rounding the entries of A and B to `eps` could change ‖X‖ by a quarter.
+
+    That is so if only their rounding errors reach an unstable mode, or move one off the boundary.
+    """
+    size = largest(best.x)
+    x = best.x / jnp.where(size > 0, size, 1).astype(best.x.dtype)
+    # ‖X‖² / 2 has the gradient -2 X P in F, or -2 X F P, where P solves the adjoint equation for X.
+    p = by_schur(best.form, best.form.adjoint(), x, discrete)
+    left = product(x, best.closed_loop if discrete else None, p)
+    da = left if inverse is None else matmul(left, adjoint(inverse))
+    db = matmul(da, adjoint(system.at(best.x, discrete, _solve)[1]))
+    total = partial(jnp.sum, axis=(-2, -1), keepdims=True)
+    return 4 * eps * (total(abs(system.a * da)) + total(abs(system.b * db))) > total(abs(x) ** 2)
+
+
 def stabilizing_solution(
-    system: Sequence[Array], linearize: Linearize, discrete: bool, balanced: bool
-) -> Iterate:
-    """For A, B, Q, R, E and S. Where the first choice of units fails, it tries a second."""
+    system: System, discrete: bool, balanced: bool, eps: float | None
+) -> tuple[Array, Array, Schur]:
+    """X, the closed loop and its Schur form. `eps` is the input's, if that was less precise."""
+    given = {"eps": eps, "has_e": system.e is not None, "has_s": system.s is not None}
+    return riccati(*system.filled(), discrete=discrete, balanced=balanced, **given)  # type: ignore[no-any-return]
+
+
+@kernel("nn,nm,nn,mm,nn,nm", like=lambda a, *_, **__: (a, a, Schur(a, a, a)))
+def riccati(
+    *operands: Array, discrete: bool, balanced: bool, eps: float | None, has_e: bool, has_s: bool
+) -> tuple[Array, Array, Schur]:
+    """Where the first choice of units fails, it tries a second."""
+    a, b, q, r, e, s = operands
+    system = System(a, b, q, r, e if has_e else None, s if has_s else None)
+    inverse = LUFactors.of(e).inverse() if has_e else None
 
     def attempt(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         old, count = state
-        guess = riccati_by_subspace(
-            *system, (count > 0).reshape(1, 1), discrete=discrete, balanced=balanced
-        )
+        guess = _by_subspace(system, count > 0, discrete, balanced)
         choose = partial(jnp.where, jnp.isnan(largest(old.x)))
-        return jax.tree.map(choose, _refine(guess, linearize, discrete), old), count + 1
+        return jax.tree.map(choose, _refine(guess, system, inverse, discrete), old), count + 1
 
-    unknown = sum(jnp.zeros_like(x, shape=(*x.shape[:-2], 1, 1)) for x in system) + system[0]
-    start = Iterate.blank(jnp.full_like(unknown, jnp.nan)), jnp.int32(0)
-    if unknown.size == 0:
-        return start[0]
-    if discrete or not balanced:
-        return attempt(start)[0]
-    return lax.while_loop(lambda s: jnp.isnan(s[0].x).any() & (s[1] < 2), attempt, start)[0]
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in operands))
+    best = Iterate.blank(jnp.full(batch + a.shape[-2:], jnp.nan, a.dtype))
+    if best.x.size != 0 and (discrete or not balanced):
+        best, _ = attempt((best, jnp.int32(0)))
+    elif best.x.size != 0:
+        start = best, jnp.int32(0)
+        best, _ = lax.while_loop(lambda s: jnp.isnan(s[0].x).any() & (s[1] < 2), attempt, start)
+    is_accident = eps is not None and _is_accident(best, system, inverse, discrete, eps)
+    return jnp.where(is_accident, jnp.nan, best.x), best.closed_loop, best.form

@@ -1,59 +1,22 @@
 """The continuous and discrete algebraic Riccati equations."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import adjoint, identity_like
-from thunks._kernels.products import matmul
-from thunks._kernels.riccati import stabilizing_solution
+from thunks._kernels.riccati import System, congruent, stabilizing_solution
 from thunks._kernels.sylvester import SeriesOrSchur
-from thunks._op import op
-from thunks._rules import implicit
+from thunks._kernels.widened import Widened
+from thunks._op import Pullback, op
+from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import hermitian_part, matrices
 from thunks.linalg._solve import solve
-
-
-def _times(*factors: Array | None) -> Array:
-    """A product, in which None is the identity."""
-    product, *rest = (x for x in factors if x is not None)
-    for x in rest:
-        product = matmul(product, x)
-    return product
-
-
-def _adjoint(e: Array | None) -> Array | None:
-    return None if e is None else adjoint(e)
-
-
-def _residual_and_loop(
-    x: Array,
-    a: Array,
-    b: Array,
-    q: Array,
-    r: Array,
-    e: Array | None,
-    s: Array | None,
-    discrete: bool,
-) -> tuple[Array, Array]:
-    """The equation's left side, and A - B K for the optimal feedback u = -K x."""
-    s = jnp.zeros_like(b) if s is None else s
-    if not discrete:
-        ex, xe = _times(_adjoint(e), x), _times(x, e)
-        gain = solve(r, matmul(adjoint(b), xe) + adjoint(s))
-        linear = matmul(adjoint(a), xe) + matmul(ex, a)
-        return linear + q - matmul(matmul(ex, b) + s, gain), a - matmul(b, gain)
-
-    # R + Bᴴ X B may be nearly singular. In the cost of the feedback, an error in K enters squared.
-    bx = matmul(adjoint(b), x)
-    gain = solve(r + matmul(bx, b), matmul(bx, a) + adjoint(s))
-    loop, cross = a - matmul(b, gain), matmul(s, gain)
-    cost = q + _times(adjoint(gain), r, gain) - cross - adjoint(cross)
-    return _times(adjoint(loop), x, loop) - _times(_adjoint(e), x, e) + cost, loop
 
 
 # The gain is optimal, so its own change drops out of the residual's. With the closed loop
@@ -69,17 +32,17 @@ def _solve_lyapunov(
     transpose: bool,
 ) -> Array:
     if transpose:
-        w = None if inverse is None else inverse.conj()
-        y = _times(w, solver.solve(c, transpose=True), _adjoint(w))
+        y = congruent(solver.solve(c, transpose=True), None if inverse is None else inverse.mT)
     else:
-        y = solver.solve(_times(_adjoint(inverse), c, inverse))
+        y = solver.solve(congruent(c, inverse))
     return jnp.where(jnp.isnan(value), jnp.nan, y)
 
 
 def _residual(discrete: bool, x: Array, *system: Array) -> Array:
-    return _residual_and_loop(x, *system, discrete)[0]  # type: ignore[arg-type, call-arg]
+    return System(*system).at(x, discrete, solve)[0]
 
 
+_AXES = {"a": "nn", "b": "nm", "q": "nn", "r": "mm", "e": "nn", "s": "nm"}
 _NAMES = {False: "solve_continuous_are", True: "solve_discrete_are"}
 _EQUATIONS = {
     discrete: implicit(
@@ -93,30 +56,59 @@ _EQUATIONS = {
 }
 
 
+def _solution(system: System, discrete: bool, balanced: bool, eps: float | None = None) -> Array:
+    constant = lax.stop_gradient(system)
+    x, closed_loop, form = stabilizing_solution(constant, discrete, balanced, eps)
+    if x.size == 0:
+        return x
+    inverse = None if constant.e is None else LUFactors.of(constant.e).inverse()
+    solver = SeriesOrSchur.lyapunov(closed_loop, form, discrete)
+    return _EQUATIONS[discrete](*system, value=x, solver=solver, inverse=inverse)
+
+
+@cache
+def _in_double(discrete: bool, balanced: bool, keys: str) -> Callable[..., Array]:
+    """The solution, as a function of a system in single precision that has the matrices `keys`.
+
+    With few inputs, the closed loop is far worse conditioned than X is. In single precision, X
+    would lose digits that its data determine, and its derivatives could lose all of theirs.
+    """
+
+    def of_matrices(*given: Array) -> list[Array]:
+        system = System(**dict.fromkeys("es") | dict(zip(keys, given)))
+        return [_solution(system, discrete, balanced, float(jnp.finfo("float32").eps))]
+
+    name = f"{_NAMES[discrete]}_{keys}_{'balanced' if balanced else 'unbalanced'}"
+    widened = Widened(of_matrices, name, [_AXES[key] for key in keys], ["nn"])
+
+    @custom_vjp(name=_NAMES[discrete])
+    def f(a: Array, b: Array, q: Array, r: Array, e: Array | None, s: Array | None) -> Array:
+        return of_system(a, b, q, r, e, s)
+
+    def of_system(*system: Array | None) -> Array:
+        return widened(*(x for x in system if x is not None))[0]
+
+    @f.defrule(wanted=True)
+    def rule(wanted: Sequence[bool | None], *system: Array | None) -> tuple[Array, Pullback]:
+        moving = [x if is_wanted else None for x, is_wanted in zip(system, wanted)]
+        return jax.vjp(
+            lambda *xs: of_system(*(y if x is None else x for x, y in zip(xs, system))), *moving
+        )
+
+    return f
+
+
 def _riccati(discrete: bool, balanced: bool, **given: ArrayLike | None) -> Array:
-    name, axes = (
-        _NAMES[discrete],
-        {"a": "nn", "b": "nm", "q": "nn", "r": "mm", "e": "nn", "s": "nm"},
-    )
-    balanced = boolean(name, "balanced", balanced)
+    balanced = boolean(_NAMES[discrete], "balanced", balanced)
     shaped = {
-        k: (x if x is None else jnp.atleast_2d(jnp.asarray(x)), axes[k]) for k, x in given.items()
+        k: (x if x is None else jnp.atleast_2d(jnp.asarray(x)), _AXES[k]) for k, x in given.items()
     }
-    a, b, q, r, e, s = matrices(name, **shaped)
-    system = a, b, hermitian_part(q), hermitian_part(r), e, s
-    a, b, q, r, e, s = lax.stop_gradient(system)
-    inverse = None if e is None else LUFactors.of(e).inverse()
-
-    def linearize(x: Array) -> tuple[Array, Array]:
-        residual, loop = _residual_and_loop(x, a, b, q, r, e, s, discrete)
-        return _times(loop, inverse), _times(_adjoint(inverse), residual, inverse)
-
-    filled = identity_like(a) if e is None else e, jnp.zeros_like(b) if s is None else s
-    best = stabilizing_solution((a, b, q, r, *filled), linearize, discrete, balanced)
-    if best.x.size == 0:
-        return best.x
-    solver = SeriesOrSchur.lyapunov(best.closed_loop, best.form, discrete)
-    return _EQUATIONS[discrete](*system, value=best.x, solver=solver, inverse=inverse)
+    a, b, q, r, e, s = matrices(_NAMES[discrete], **shaped)
+    system = System(a, b, hermitian_part(q), hermitian_part(r), e, s)
+    if jnp.finfo(a.dtype).bits == 64 or a.size == 0:
+        return _solution(system, discrete, balanced)
+    keys = "".join(key for key, x in given.items() if x is not None)
+    return _in_double(discrete, balanced, keys)(*system)
 
 
 @op
