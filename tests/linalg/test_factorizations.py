@@ -150,6 +150,51 @@ def test_options_of_pinv(rng):
     assert_close(linalg.pinv(h + skew, hermitian=True, rcond=1e-9), sl.pinvh(h, rtol=1e-9))
 
 
+def test_many_rows_drop_no_real_column():
+    for top in 100, 1e9:
+        a = np.stack([np.ones(100_000), np.linspace(0, top, 100_000)], 1).astype("f")
+        x = np.array([5, 200 / top], "f")
+        np.testing.assert_allclose(linalg.least_squares(a, a @ x), x, 1e-4)
+    same = np.ones_like(a)  # here the factorization's own error is many eps
+    assert_close(linalg.least_squares(same, 4 * same[:, 0]), [2, 2], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("m", "n"), [(6, 5), *(pytest.param(*s, marks=pytest.mark.slow) for s in [(3, 3), (30, 200)])]
+)
+def test_pinv_drops_rounding_errors_and_nothing_else(m, n, rng):
+    k, rank = min(m, n), min(m, n) * 2 // 3
+    u, v = (np.linalg.qr(normal(rng, (size, k)))[0] for size in (m, n))
+    full, units = u @ v.T, np.logspace(0, 12, k)
+    graded = full * units if m >= n else units[:, None] * full
+    low = normal(rng, (m, rank), np.float32) @ normal(rng, (rank, n), np.float32)
+    holed = full * (np.arange(m) != 1)[:, None] * (np.arange(n) != 2)
+    values = np.logspace(0, -5, k)
+    cases = [
+        (low, sl.pinv(low.astype(float), rtol=1e-5)),
+        (np.ones((m, n)), np.ones((n, m)) / m / n),
+        (holed, sl.pinv(holed, rtol=1e-9)),
+        (np.zeros((m, n)), np.zeros((n, m))),
+        (u * values @ v.T, v / values @ u.T),
+        (np.eye(m, n) * np.logspace(0, -20, n), np.eye(n, m) / np.logspace(0, -20, n)[:, None]),
+    ]
+    batch = np.stack([*(a for a, _ in cases), graded]).astype("f")
+    *got, inverse = np.asarray(linalg.pinv(batch))
+    for x, (_, expected) in zip(got, cases, strict=True):
+        assert_close(x, expected, 2e-2)
+    assert_close(inverse * units[:, None] if m >= n else inverse * units, full.T, 1e-5)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_least_squares_in_graded_units(rng):
+    a, b, units = normal(rng, (50, 3)), normal(rng, 50), np.array([1, 1e4, 1e8])
+    x, w = sl.lstsq(a, b)[0], sl.solve(a.T @ a, np.ones(3))
+    expected = np.outer(b - a @ x, w) - np.outer(a @ w, x)
+    a, b, units = (y.astype("f") for y in (a, b, units))
+    gradient = jax.grad(lambda a: linalg.least_squares(a * units[None], b) @ units)(a)
+    assert_close(gradient, expected, 1e-4)
+
+
 def test_least_squares_with_tied_singular_values():
     gradient = jax.grad(lambda a: linalg.least_squares(a, jnp.array([1.0, 2, 3])).sum())
     assert_close(jax.jit(gradient)(np.eye(3, 2)), [[-1, -2], [-1, -2], [3, 3]])

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from thunks._kernels.branches import repair
-from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.matrices import adjoint, identity_like, largest
+from thunks._kernels.portable.lu import take_rows
 from thunks._kernels.products import matmul
 from thunks._kernels.qr import QRFactors
 from thunks._kernels.spectral import svd
 from thunks._kernels.substitution import solve_triangular
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first
+ROUNDINGS = 8  # how many eps the entries of a singular matrix may be off, as those of a product are
 
 
 class _Columns(NamedTuple):
@@ -45,33 +47,29 @@ class Pseudoinverse(NamedTuple):
     rank: Array  # of shape (..., 1, 1)
 
     @staticmethod
-    def of(a: Array, rcond: Array, *, with_cut: bool) -> "Pseudoinverse":
+    def of(a: Array, rcond: Array | None) -> "Pseudoinverse":
         """Drops the singular values under `rcond`, of shape (..., 1, 1), times the largest.
 
-        R⁻¹ serves when it proves that there is none; else R's SVD. Only `across_cut` needs the cut.
+        Without `rcond` it drops those that are within their own rounding error. They turn no
+        singular vector, so then there is no cut.
         """
-        if a.shape[-1] in range(LARGEST_SVD + 1):
-            left, cut, rank = _by_svd(a, rcond)
+        is_small = a.shape[-1] in range(LARGEST_SVD + 1)
+        if rcond is None:
+            return _without_noise_by_svd(a) if is_small else _without_noise(a)
+        if is_small:
+            left, cut, rank = _truncated(a, rcond)
             reduced = cut._replace(u=identity_like(left) + jnp.zeros_like(left))
-            return Pseudoinverse(
-                left, _Columns(adjoint(cut.u)), reduced if with_cut else None, rank
-            )
-        q = QRFactors.of(a)
-        r = q.r
-        r_inverse = solve_triangular(r, identity_like(r), lower=False)
-        scale = abs(r).max((-2, -1), keepdims=True).astype(a.dtype)
-        size, inverse_size = (
-            jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) for x in (r / scale, r_inverse * scale)
-        )
+            return Pseudoinverse(left, _Columns(adjoint(cut.u)), reduced, rank)
+        q, r, r_inverse = _by_qr(a)
 
-        def by_svd() -> tuple[Array, _Cut | None, Array]:
-            left, cut, rank = _by_svd(r, rcond)
-            return matmul(left, adjoint(cut.u)), cut if with_cut else None, rank
+        def by_svd() -> tuple[Array, _Cut, Array]:
+            left, cut, rank = _truncated(r, rcond)
+            return matmul(left, adjoint(cut.u)), cut, rank
 
-        no_cut = jax.tree.map(jnp.zeros_like, _Cut(r, r, r)) if with_cut else None
-        full = r_inverse, no_cut, jnp.full_like(size, r.shape[-1], "int32")
-        left, held, rank = repair(full, ~(size * inverse_size * rcond < 1), by_svd)
-        return Pseudoinverse(left, q, held, rank)
+        full = r_inverse, jax.tree.map(jnp.zeros_like, _Cut(r, r, r)), _full_rank(r)
+        may_drop = ~(_condition(r, r_inverse, largest(r)) * rcond < 1)
+        left, cut, rank = repair(full, may_drop, by_svd)
+        return Pseudoinverse(left, q, cut, rank)
 
     def apply(self, b: Array, transposed: bool) -> Array:
         """A⁺ b, or (A⁺)ᵀ b."""
@@ -97,7 +95,37 @@ class Pseudoinverse(NamedTuple):
         return repair(g, (ratios != 0).any((-2, -1), keepdims=True), solve)
 
 
-def _by_svd(a: Array, rcond: Array) -> tuple[Array, _Cut, Array]:
+def _by_qr(a: Array) -> tuple[QRFactors, Array, Array]:
+    """Q, R and R⁻¹."""
+    q = QRFactors.of(a)
+    r = q.r
+    return q, r, solve_triangular(r, identity_like(r), lower=False)
+
+
+def _full_rank(r: Array) -> Array:
+    return jnp.full_like(r.real.sum((-2, -1), keepdims=True), r.shape[-1], "int32")
+
+
+def _lengths(x: Array) -> Array:
+    return jnp.linalg.norm(x, axis=-2, keepdims=True)
+
+
+def _condition(r: Array, r_inverse: Array, scales: Array) -> Array:
+    """A bound on the condition number of R, once its columns are divided by this row of scales."""
+    scales = scales.astype(r.dtype)
+    size, inverse_size = (
+        jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
+        for x in (r / scales, r_inverse * scales.mT)
+    )
+    return size * inverse_size
+
+
+def _worst_error(a: Array) -> float:
+    """Of a singular value, relative to the largest. It says when to measure, not what to drop."""
+    return (2 * ROUNDINGS + a.shape[-2]) * jnp.finfo(a.dtype).eps
+
+
+def _truncated(a: Array, rcond: Array) -> tuple[Array, _Cut, Array]:
     """V S⁺, the cut and the rank."""
     u, s, vh = svd(a)
     is_kept = ((s > 0) & (s >= rcond[..., 0] * s[..., :1])) | jnp.isnan(s)
@@ -106,3 +134,58 @@ def _by_svd(a: Array, rcond: Array) -> tuple[Array, _Cut, Array]:
     left = adjoint(vh) * (1 / kept).astype(a.dtype)
     rank = is_kept.sum(-1, dtype="int32")[..., None, None]
     return left, _Cut(u, (ratios + ratios.mT).astype(a.dtype), vh), rank
+
+
+def _without_noise_by_svd(a: Array) -> Pseudoinverse:
+    """One SVD serves if no value is near the worst error."""
+    u, s, vh = svd(a)
+    left, s = adjoint(vh) / s[..., None, :].astype(a.dtype), s[..., None, :]
+
+    def measured() -> tuple[Array, Array, Array]:
+        left, q, _, rank = _without_noise(a)
+        return left, adjoint(q.embed(identity_like(left))), rank
+
+    factors = left, adjoint(u), _full_rank(left)
+    if a.size != 0:
+        factors = repair(factors, s[..., -1:] <= _worst_error(a) * s[..., :1], measured)
+    return Pseudoinverse(factors[0], _Columns(factors[1]), None, factors[2])
+
+
+# Take a column x of the inverse, and the unit vector u that A should map it to. If the factors'
+# own errors made that direction, u is outside the range of A, so that |A x - u| ≥ 1. If the
+# errors in the entries of A made it, rounding them again can change uᴴ A x by all of its 1.
+def _without_noise(a: Array) -> Pseudoinverse:
+    """R⁻¹ serves if the worst error or the measured one leaves A its full rank; else R's SVD.
+
+    Neither depends on the units of the columns, and nor does the accuracy of R⁻¹.
+    """
+    q, r, r_inverse = _by_qr(a)
+    scales = abs(r).max(-2, keepdims=True)
+    full, eps = (r_inverse, _full_rank(r)), ROUNDINGS * jnp.finfo(a.dtype).eps
+
+    def is_mapped(a: Array, x: Array, u: Array) -> Array:
+        return _lengths(matmul(a, x) - u) < 0.5
+
+    def sensitivity(x: Array, u: Array) -> Array:
+        return (abs(u) * matmul(abs(a), abs(x))).sum(-2, keepdims=True)
+
+    def by_svd(basis: Array) -> tuple[Array, Array]:
+        # With the longest columns first, the short ones lose less.
+        order = jnp.argsort(-scales[..., 0, :]).astype("int32")
+        w, s, vh = svd(take_rows(r.mT, order).mT)
+        u, v, s = matmul(basis, w), take_rows(adjoint(vh), order, undo=True), s[..., None, :]
+        x = v / s.astype(a.dtype)
+        # A value that is small because some rows are shows its accuracy from the other side.
+        is_real = is_mapped(a, x, u) | is_mapped(adjoint(a), u / s.astype(a.dtype), v)
+        is_real &= eps * jnp.minimum(sensitivity(x, u), s[..., :1] / s) < 1
+        is_kept = is_real | jnp.isnan(s)
+        left = matmul(jnp.where(is_kept, x, 0), adjoint(w))
+        return left, is_kept.sum(-1, "int32", keepdims=True)
+
+    def measured() -> tuple[Array, Array]:
+        basis = q.embed(identity_like(r))
+        is_real = is_mapped(a, r_inverse, basis) & (eps * sensitivity(r_inverse, basis) < 1)
+        return repair(full, ~is_real.all(-1, keepdims=True), lambda: by_svd(basis))
+
+    left, rank = repair(full, ~(_condition(r, r_inverse, scales) * _worst_error(a) < 1), measured)
+    return Pseudoinverse(left, q, None, rank)

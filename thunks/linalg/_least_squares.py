@@ -129,16 +129,17 @@ def _pinv_rule(a: Array, *, factors: Pseudoinverse) -> tuple[Array, Pullback]:
     return x, pullback
 
 
-def _factorize(name: str, tall: Array, cutoff: ArrayLike, is_given: bool) -> Pseudoinverse:
-    """A default cutoff drops only rounding error, which turns no singular vector."""
-    cutoff, batch = jnp.asarray(cutoff, tall.real.dtype), tall.shape[:-2]
+def _factorize(name: str, tall: Array, cutoff: Array | None) -> Pseudoinverse:
+    if cutoff is None:
+        return Pseudoinverse.of(lax.stop_gradient(tall), None)
+    batch = tall.shape[:-2]
     try:
         cutoff = jnp.broadcast_to(cutoff, batch)[..., None, None]
     except ValueError:
         raise ValueError(
             f"{name} has shape {cutoff.shape}. Pass one number, or one for each matrix: {batch}."
         ) from None
-    return Pseudoinverse.of(*lax.stop_gradient((tall, cutoff)), with_cut=is_given)
+    return Pseudoinverse.of(*lax.stop_gradient((tall, cutoff)))
 
 
 @op
@@ -149,7 +150,8 @@ def least_squares(a: ArrayLike, b: ArrayLike, *, rcond: ArrayLike | None = None)
         a: Matrices of shape (..., m, n).
         b: A vector of shape (m,), or matrices of shape (..., m, k).
         rcond: Singular values under `rcond` times the largest count as zero, and derivatives keep
-            the same number of them. By default it is max(m, n) * eps.
+            the same number of them. By default only those that are within their own rounding
+            error count as zero.
 
     >>> print(thunks.linalg.least_squares(jnp.eye(3, 2), jnp.array([1.0, 2.0, 3.0])))
     [1. 2.]
@@ -157,10 +159,9 @@ def least_squares(a: ArrayLike, b: ArrayLike, *, rcond: ArrayLike | None = None)
 
     def solve(a: Array, b: Array) -> Array:
         (m, n), eps = a.shape[-2:], jnp.finfo(a.dtype).eps
-        cutoff = jnp.asarray(max(m, n) * eps if rcond is None else rcond, eps.dtype)
-        cutoff = jnp.where(cutoff < 0, eps, cutoff)
-        tall = a.mT if m < n else a
-        factors = _factorize("least_squares: rcond", tall, cutoff, rcond is not None)
+        cutoff = None if rcond is None else jnp.asarray(rcond, eps.dtype)
+        cutoff = None if cutoff is None else jnp.where(cutoff < 0, eps, cutoff)
+        factors = _factorize("least_squares: rcond", a.mT if m < n else a, cutoff)
         return _solve(a, b, factors=factors, transposed=m < n)
 
     return solve_for("least_squares", solve, a, "mn", b)
@@ -179,7 +180,7 @@ def pinv(
     Args:
         a: Matrices of shape (..., m, n).
         rtol: Singular values up to `rtol` times the largest count as zero. One number, or one for
-            each matrix. By default it is 10 * max(m, n) * eps.
+            each matrix. By default only those within their own rounding error count as zero.
         hermitian: Whether to read `a` as `(a + a^H) / 2`.
         rcond: Another name for `rtol`.
 
@@ -192,9 +193,8 @@ def pinv(
     (matrix,) = matrices("pinv", a=(a, "nn" if is_hermitian else "mn"))
     matrix = hermitian_part(matrix) if is_hermitian else matrix
     (m, n), eps = matrix.shape[-2:], jnp.finfo(matrix.dtype).eps
-    cutoff = jnp.asarray(10 * max(m, n) * eps if given is None else given, eps.dtype)
     tall = matrix.mT if m < n else matrix
     # The extra eps drops a value that is exactly at the cutoff, as JAX does.
-    factors = _factorize("pinv: rtol", tall, cutoff * (1 + eps), given is not None)
-    x = _pinv(tall, factors=factors)
+    cutoff = None if given is None else jnp.asarray(given, eps.dtype) * (1 + eps)
+    x = _pinv(tall, factors=_factorize("pinv: rtol", tall, cutoff))
     return x.mT if m < n else x
