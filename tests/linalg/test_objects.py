@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from scipy.stats import multivariate_normal
 
 import thunks
-from tests.helpers import adjoint, assert_close, normal, positive_definite
+from tests.helpers import adjoint, assert_close, count_primitives, normal, positive_definite
 from tests.kernels.backends import needs_native
 from thunks._kernels import cholesky, lu
 from thunks.linalg import LU, Cholesky
@@ -187,3 +187,79 @@ def test_every_method_is_nan_outside_the_domain():
         return k.factor[-1], k.solve(x), k.logdet(), k.inverse(), k.quad(x), k.gaussian_logpdf(x, 0)
 
     assert all(np.isnan(y).all() for y in jax.jit(methods)(-jnp.eye(N), jnp.ones(N)))
+
+
+def is_inexact(x):
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def on_floats(f, *trees):
+    return jax.tree.map(lambda x, *rest: f(x, *rest) if is_inexact(x) else x, *trees)
+
+
+E = np.eye(N)
+LOSSES = {
+    "logdet": logdet,
+    "off the diagonal": lambda k: k.solve(E[0])[2] - k.solve(E[1])[2],
+    "inverse": lambda k: k.inverse()[1, 2],
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@each_class
+def test_a_step_along_the_gradient_makes_the_object_nan(cls, name):
+    """However small it is, and although it may change no entry that is sampled."""
+    loss = jax.jit(jax.value_and_grad(LOSSES[name], allow_int=True))
+    k = cls(2 * E)
+    value, gradient = loss(k)
+    assert np.isfinite(value) and all(np.isfinite(x).all() for x in jax.tree.leaves(gradient._a))
+    value, gradient = loss(on_floats(lambda x, dx: x - 1e-20 * dx, k, gradient))
+    assert np.isnan(value) and np.isnan(gradient._seal.step)
+
+
+@each_class
+def test_other_changes_to_the_leaves_give_nan(cls, rng):
+    a, other = positive_definite(rng, (2, N, N))
+    k, (_, *rest), tree = cls(a), *jax.tree.flatten(cls(a))
+    for stale in [
+        *(on_floats(lambda x, c=c: c * x, k) for c in (0.999, 2, -1)),
+        on_floats(lambda x, y: (x + y) / 2, k, cls(other)),
+        *(tree.unflatten([x, *rest]) for x in (other, -a, a + 1e-5 * E, a + E[::-1] / 100)),
+    ]:
+        assert all(np.isnan(y).all() for y in (stale.solve(a[0]), logdet(stale), stale.inverse()))
+
+
+@each_class
+def test_casting_stacking_and_indexing_the_leaves_keep_them_right(cls, problem):
+    a, b, _ = problem
+    stacked = jax.tree.map(lambda *xs: np.stack(xs), cls(a), cls(np.nan * a))
+    single = on_floats(lambda x: x.astype("f"), jax.tree.map(lambda x: x[0], stacked))
+    for x in stacked.solve(b)[0], single.solve(b), on_floats(np.float64, single).solve(b):
+        assert_close(x, sl.solve(a, b), 1e-5)
+
+
+@each_class
+def test_leaves_that_do_not_fit_raise(cls, problem):
+    (leaves, tree), larger = jax.tree.flatten(cls(problem[0])), jax.tree.leaves(cls(np.eye(N + 1)))
+    for i, leaf in enumerate(larger):
+        k = tree.unflatten([*leaves[:i], leaf if leaf.ndim else leaf[None], *leaves[i + 1 :]])
+        with pytest.raises(ValueError, match=f"{cls.__name__}: its leaves do not belong together"):
+            k.solve(problem[1])
+
+
+@each_class
+def test_the_matrix_may_be_donated_afterwards(cls, problem):
+    a, b = jnp.array(problem[0]), problem[1]
+    k = cls(a)
+    jax.jit(lambda a: 2 * a, donate_argnums=0)(a).block_until_ready()
+    assert a.is_deleted()
+    assert_close(k.solve(b), sl.solve(problem[0], b))
+
+
+@each_class
+def test_an_object_that_was_never_taken_apart_is_not_checked(cls, problem):
+    a, b, _ = problem
+    assert count_primitives(jax.grad(lambda a: everything(cls(a), b)), a)["sqrt"] == 0
+    through_jit = jax.value_and_grad(lambda a: jax.jit(everything)(cls(a), b))
+    counts = count_primitives(through_jit, a)
+    assert counts["sqrt"] == 1 and counts["cos"] == 0

@@ -13,7 +13,7 @@ from thunks._kernels.matrices import adjoint, fold
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices, square
-from thunks.linalg._factorization import Factorization, method
+from thunks.linalg._factorization import Factorization, Seal, method, sealed
 from thunks.linalg._gaussian import density, gaussian_operands, quad, whiten
 from thunks.linalg._positive_definite import factorize, inverse, log_determinant
 
@@ -55,9 +55,10 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
 
 
 @op
-def _parts(a: ArrayLike) -> tuple[Array, CholeskyFactors]:
+def _parts(a: ArrayLike) -> tuple[Array, CholeskyFactors, Seal]:
     matrix = square("Cholesky", a)
-    return hermitian_part(matrix), factorize(matrix)
+    hermitian, factors = hermitian_part(matrix), factorize(matrix)
+    return hermitian, factors, Seal.of(hermitian, factors.diagonal)
 
 
 class Cholesky(Factorization[CholeskyFactors]):
@@ -65,7 +66,8 @@ class Cholesky(Factorization[CholeskyFactors]):
 
     It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method
     reach `a` with no second factorization, and share at most one inverse. If `a` is not positive
-    definite, every method gives NaN.
+    definite, every method gives NaN. So it does after an optimizer has updated the object, whose
+    factors are then stale: make `a` the parameter, and factorize it in the loss.
 
     Args:
         a: Matrices of shape (..., n, n), read as `(a + a^H) / 2`.
@@ -80,39 +82,48 @@ class Cholesky(Factorization[CholeskyFactors]):
         self._start(matrix, *_parts(matrix))
 
     @property
+    @sealed
     @method
     def factor(self) -> Array:
         """The lower triangular `l` with `a = l @ l^H`."""
         return _factor("Cholesky.factor")(self._a, l=self._like(self._a).l)
 
+    @sealed
     @method
     def solve(self, b: ArrayLike) -> Array:
         """Solves `a @ x = b`. A `b` with one axis is a vector."""
         return self._solve("Cholesky.solve", b, "N")
 
+    @sealed
     def logdet(self) -> Array:
         """The logarithm of the determinant of `a`."""
         return self._shared_logarithm()  # type: ignore[no-any-return]
 
+    @sealed
     def inverse(self) -> Array:
         """The inverse of `a`, which the object keeps."""
         return self._inverse(self._z())
 
+    @sealed
     @method
     def quad(self, x: ArrayLike) -> Array:
         """`x^H a⁻¹ x` over the last axis of `x`, as a real number."""
-        a, vectors = matrices("Cholesky.quad", a=(self._a, "nn"), x=(x, "n"))
-        factors = self._like(a)
-        return quad(a, vectors, factors=factors, w=whiten(factors, vectors))
+        return self._quad(x)
 
+    @sealed
     def gaussian_logpdf(self, x: ArrayLike, mean: ArrayLike) -> Array:
         """`gaussian_logpdf(x, mean, a)`: the log-density at `x`, with `a` as the covariance."""
         return self._density(x, mean, self.logdet())
 
+    def _quad(self, x: ArrayLike) -> Array:
+        a, vectors = matrices("Cholesky.quad", a=(self._a, "nn"), x=(x, "n"))
+        factors = self._like(a)
+        return quad(a, vectors, factors=factors, w=whiten(factors, vectors))
+
     @method
     def _density(self, x: ArrayLike, mean: ArrayLike, logdet: ArrayLike) -> Array:
         point, centre, _ = gaussian_operands("Cholesky.gaussian_logpdf", x, mean, self._a)
-        form = self.quad(r := point - centre)
+        form = self._quad(r := point - centre)
         return density(r, form, jnp.broadcast_to(logdet, form.shape).astype(form.dtype))
 
     @method

@@ -6,11 +6,12 @@ reads: that is where the derivatives go, so nothing is factorized twice.
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from thunks._compat import Tracer
@@ -21,7 +22,7 @@ from thunks._kernels.products import matmul
 from thunks._op import op
 from thunks._rules import implicit
 from thunks._thunk import CachedThunk
-from thunks.linalg._common import solve_for
+from thunks.linalg._common import diagonal, hermitian_part, solve_for
 
 Factors = TypeVar("Factors", CholeskyFactors, LUFactors)
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -52,8 +53,84 @@ def method(f: Method) -> Method:
     return cast(Method, op(f))
 
 
+class Seal(NamedTuple):
+    """Shows whether an object's leaves were changed, after which its factors are stale.
+
+    Comparing the factors with the matrix would cost more than a solve, and this takes n steps.
+    Derivatives see the matrix as A + step W, for a fixed W. So an update along a gradient moves
+    `step` from 0, whichever entries it changes. Other changes show in a sample of the entries.
+    """
+
+    step: Array
+    sample: Array  # as square roots, so that scaling or averaging all leaves does not keep it right
+
+    @staticmethod
+    def of(a: Array, values: Array) -> "Seal":
+        """`values` is a vector from the factors."""
+        sample = jnp.sqrt(_sample(a, values))
+        return Seal(jnp.zeros_like(sample.sum((-2, -1))), sample)
+
+    def attach(self, a: Array) -> Array:
+        """`a`, with the derivative that goes to `step`."""
+        if not isinstance(self.step, Tracer):
+            return a
+        return _with_step(a, self.step)
+
+    def check(self, a: Array, values: Array) -> Array:
+        """A factor for results, and so for their derivatives: NaN if any matrix is stale, or 1."""
+        sample = _sample(a, values)
+        # The leaves may have been cast, and XLA may compute an entry twice, in different ways.
+        tolerance = max(float(jnp.finfo(sample.dtype).eps) ** 0.5, 1e-6)
+        change = abs(self.sample * abs(self.sample) - sample)
+        is_changed = change > tolerance * sample.max(-1, keepdims=True, initial=0)
+        is_stale = is_changed.any() | (self.step != 0).any()
+        return jnp.where(is_stale, jnp.nan, jnp.ones((), sample.dtype))
+
+
+def _sample(a: Array, values: Array) -> Array:
+    """Sizes that depend on the sign too, of `values` and of the diagonal and last row of `a`."""
+    rows = diagonal(a), a[..., -1:, :].sum(-2), values.astype(a.dtype)
+    x = lax.stop_gradient(jnp.stack(rows, -2))
+    return abs(x) / 2 + x.real / 4 + x.imag / 8
+
+
+@jax.custom_jvp
+def _with_step(a: Array, step: Array) -> Array:
+    return a
+
+
+@functools.partial(_with_step.defjvp, symbolic_zeros=True)
+def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (a, _), (da, dstep) = primals, tangents
+    if isinstance(dstep, SymbolicZero):
+        return a, da
+    # W is Hermitian and has no pattern, so that no gradient that arises is orthogonal to it.
+    angles = jnp.arange(1, a.shape[-1] + 1, dtype=dstep.dtype) ** 1.5
+    angles = angles[:, None] * jnp.sqrt(angles)[None]
+    w = hermitian_part(
+        jnp.exp(1j * angles.astype(a.dtype)) if jnp.iscomplexobj(a) else jnp.cos(angles)
+    )
+    change = dstep.astype(a.dtype)[..., None, None] * jnp.broadcast_to(w, a.shape)
+    return a, change if isinstance(da, SymbolicZero) else da + change
+
+
+def sealed(f: Method) -> Method:
+    """A public method, which checks an object that was rebuilt from leaves before it trusts it."""
+
+    @functools.wraps(f)
+    def checked(self: "Factorization[Any]", *args: Any, **kwargs: Any) -> Any:
+        if not self._is_rebuilt:
+            return f(self, *args, **kwargs)
+        factor = self._check()
+        return jax.tree.map(
+            lambda y: y * factor.astype(y.dtype), f(self._opened(), *args, **kwargs)
+        )
+
+    return cast(Method, checked)
+
+
 class Factorization(Generic[Factors]):
-    """A pytree of the matrix, its factors and the logarithm of its determinant.
+    """A pytree of the matrix, its factors, the logarithm of its determinant and a seal.
 
     The logarithm is a leaf so that all its uses, in loops and behind `jit` too, add up to one
     cotangent, whose pullback inverts once.
@@ -62,19 +139,43 @@ class Factorization(Generic[Factors]):
     _a: Array
     _factors: Factors
     _logarithm: Any
+    _seal: Seal
+    _is_rebuilt = False
 
     def _attach(self, a: ArrayLike, z: ArrayLike | None) -> Any:
         """The logarithm as a function of `a`. Its pullback uses the inverse `z`, if given."""
         raise NotImplementedError
 
-    def _start(self, given: Array, a: Array, factors: Factors) -> None:
-        self._hold(a, factors, None)
+    def _start(self, given: Array, a: Array, factors: Factors, seal: Seal) -> None:
+        self._hold(a, factors, None, seal)
         # In a compiled program an inverse that nobody needs is dropped.
         self._logarithm = self._attach(given, self._z() if is_staging() else None)
 
-    def _hold(self, a: Array, factors: Factors, logarithm: Any) -> None:
-        self._a, self._factors, self._logarithm = a, factors, logarithm
+    def _hold(self, a: Array, factors: Factors, logarithm: Any, seal: Seal) -> None:
+        self._a, self._factors, self._logarithm, self._seal = a, factors, logarithm, seal
         self._z = CachedThunk(lambda: lax.stop_gradient(factors).inverse())
+
+    @method
+    def _check(self) -> Array:
+        """`Seal.check`, once the leaves have the shapes that they were made with."""
+        a, name = self._a, type(self).__name__
+        is_square = getattr(a, "ndim", 0) >= 2 and a.shape[-1] == a.shape[-2]
+        fresh = is_square and jax.eval_shape(type(self), jax.ShapeDtypeStruct(a.shape, a.dtype))
+        if _layout(self) != _layout(fresh):
+            raise ValueError(
+                f"{name}: its leaves do not belong together. They are {', '.join(_layout(self))}. "
+                f"Change the matrix and make a new {name} of it, rather than changing its leaves."
+            )
+        return self._seal.check(a, self._factors.diagonal)
+
+    def _opened(self) -> Self:
+        """A trusted twin, whose derivatives also reach the seal. It shares the inverse."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _is_rebuilt=False, _a=self._seal.attach(self._a))
+        twin._logarithm = jax.tree.map(
+            lambda y: self._seal.attach(y[..., None, None])[..., 0, 0], self._logarithm
+        )
+        return twin
 
     def _shared_logarithm(self) -> Any:
         """In an eager derivative, asking for it shows that the inverse will be needed."""
@@ -106,19 +207,28 @@ class Factorization(Generic[Factors]):
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], None]:
-        names = "_a", "_factors", "_logarithm"
+        names = "_a", "_factors", "_logarithm", "_seal"
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
     def _unflatten(cls, _: None, children: Any) -> Self:
         self = object.__new__(cls)
         self._hold(*children)
+        self._is_rebuilt = True
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._unflatten, (None, (self._a, self._factors, self._logarithm))
+        return self._unflatten, (None, (self._a, self._factors, self._logarithm, self._seal))
 
     def __repr__(self) -> str:
         a = self._a
         what = f"{a.dtype}{list(a.shape)}" if hasattr(a, "dtype") else repr(a)
         return f"<thunks.linalg.{type(self).__name__} of {what}>"
+
+
+def _layout(tree: Any) -> list[str]:
+    return [
+        f"{'inexact' if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype}{list(x.shape)}"
+        for x in jax.tree.leaves(tree)
+        if hasattr(x, "dtype")
+    ]

@@ -1,20 +1,32 @@
 """The LU factors as an object."""
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._flags import letter
 from thunks._kernels.lu import LUFactors
+from thunks._op import op
 from thunks.linalg._common import square
-from thunks.linalg._factorization import Factorization, method
+from thunks.linalg._factorization import Factorization, Seal, method, sealed
 from thunks.linalg._solve import SlogdetResult, factorize, inverse, log_determinant
+
+
+@op
+def _parts(a: ArrayLike) -> tuple[Array, LUFactors, Seal]:
+    """The matrix is a copy, so that the caller may donate theirs."""
+    matrix = square("LU", a)
+    factors = factorize(matrix)
+    return jnp.copy(matrix), factors, Seal.of(matrix, factors.diagonal)
 
 
 class LU(Factorization[LUFactors]):
     """A square matrix, factorized once with partial pivoting.
 
     It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method
-    reach `a` with no second factorization, and share at most one inverse.
+    reach `a` with no second factorization, and share at most one inverse. After an optimizer has
+    updated the object its factors are stale, and every method gives NaN: make `a` the parameter,
+    and factorize it in the loss.
 
     Args:
         a: Matrices of shape (..., n, n).
@@ -26,8 +38,9 @@ class LU(Factorization[LUFactors]):
 
     def __init__(self, a: ArrayLike) -> None:
         matrix = square("LU", a)
-        self._start(matrix, matrix, factorize(matrix))
+        self._start(matrix, *_parts(matrix))
 
+    @sealed
     @method
     def solve(self, b: ArrayLike, trans: str = "N") -> Array:
         """Solves `a @ x = b`, or with `a^T` or `a^H` if `trans` is "T" or "C".
@@ -36,10 +49,12 @@ class LU(Factorization[LUFactors]):
         """
         return self._solve("LU.solve", b, letter("LU.solve", "trans", trans))
 
+    @sealed
     def slogdet(self) -> SlogdetResult:
         """The named pair `(sign, logabsdet)` of the determinant of `a`."""
         return self._shared_logarithm()  # type: ignore[no-any-return]
 
+    @sealed
     def inverse(self) -> Array:
         """The inverse of `a`, which the object keeps."""
         return self._inverse(self._z())
