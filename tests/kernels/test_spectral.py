@@ -60,9 +60,11 @@ def test_value_errors(dtype, transposed, rng):
 
     assert native_calls(run.lower(v, s)) == ["value_errors"]
     stored = v.mT if transposed else v
-    for exact, wrong in zip(*map(np.asarray, (run(stored, s), run(stored, s + 1)))):
+    shift = np.where(np.arange(5) < 2, 1, 100 * s).astype(s.dtype)  # the others are mostly error
+    expected = np.where(np.arange(5) < 2, 1 / 12, shift) * is_needed[:, None]
+    for exact, wrong in zip(*map(np.asarray, (run(stored, s), run(stored, s + shift)))):
         assert (0.99 * sensitivity[0] < exact[0]).all() and (exact[0] < 6 * sensitivity[0]).all()
-        assert_close(wrong, [[1] * 5, [0] * 5], 1e-5)
+        assert_close(wrong, expected, 1e-5)
 
 
 def hard_matrices(rng, n, dtype, count, hermitian):

@@ -119,12 +119,12 @@ def test_third_derivatives_away_from_ties(rng):
 def test_subspaces_have_gradients(rng):
     """The extra columns of a full SVD, and the vectors of a tie."""
 
-    def spans(module, a, h):
-        rest, tied = module.svd(a)[0][:, 2:], module.eigh(hermitian(h))[1][:, :2]
+    def spans(module, a, h, **options):
+        rest, tied = module.svd(a)[0][:, 2:], module.eigh(hermitian(h), **options)[1][:, :2]
         return rest @ adjoint(rest), tied @ tied.T
 
     x = normal(rng, (4, 2), complex), with_spectrum(rng, [1.0, 1, 3])
-    assert_derivatives(lambda x: spans(linalg, *x), lambda x: spans(sl, *x), x, rng, 1)
+    assert_derivatives(lambda x: spans(linalg, *x, ties="drop"), lambda x: spans(sl, *x), x, rng, 1)
 
 
 @slow
@@ -138,7 +138,7 @@ def test_a_large_tie_that_rounding_has_split(n, rng):
     expected = q @ (across / np.where(across, abs(w[:, None] - w), 1) * (q.mT @ c @ q)) @ q.mT
 
     def loss(a):
-        v = linalg.eigh(a).eigenvectors[..., n // 2 :]
+        v = linalg.eigh(a, ties="drop").eigenvectors[..., n // 2 :]
         return (v @ v.mT * c).sum()
 
     assert_close(jax.jit(jax.grad(loss))(a), expected)
@@ -275,3 +275,15 @@ def test_explain_names_what_the_user_wrote(name, call, arguments):
 def test_bad_input(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(attempt, np.ones((2, 2)))
+
+
+@slow
+def test_a_polar_factor_that_is_not_unique_has_no_derivative():
+    a = np.outer([1.0, 2, 2], [3.0, 4]) / 15
+
+    def gradients(a):
+        return [jax.grad(lambda a, i=i: (linalg.polar(a)[i] ** 2).sum())(a) for i in range(2)]
+
+    of_u, of_p = jax.jit(gradients)(a)
+    assert np.isnan(of_u).all()
+    assert_close(of_p, 2 * a)

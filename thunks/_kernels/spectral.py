@@ -110,12 +110,16 @@ def _native_jacobi(a: Array, *, symmetric: bool, count: int) -> Any:
 def value_errors(a: Array, u: Array, values: Array, v: Array, is_needed: Array) -> Array:
     """How far each value uᴴ A v is off, and how far it moves if the entries of A are rounded.
 
+    Ties and zeros are found at a multiple of this, which suits the second part, an estimate. The
+    first is measured, so unless it accounts for the value itself, it is scaled down to match.
+
     For a matrix where that is not needed, zeros, which cost nothing.
     """
 
     def errors() -> Array:
         sensitivity = (abs(u) * matmul(jnp.finfo(a.dtype).eps * abs(a), abs(v))).sum(-2)
-        return sensitivity + abs((u.conj() * matmul(a, v)).sum(-2).real - values)
+        off = abs((u.conj() * matmul(a, v)).sum(-2).real - values)
+        return sensitivity + jnp.where(abs(values) <= 1.25 * off, off, off / 12)
 
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, u, v)), values.shape[:-1])
     zeros = jnp.zeros_like(values, shape=(*batch, values.shape[-1]))

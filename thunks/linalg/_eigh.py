@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean, letter
@@ -16,7 +18,7 @@ from thunks._kernels.substitution import solve_triangular
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg import _ties
+from thunks.linalg import _guard, _ties
 from thunks.linalg._cholesky import cholesky
 from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices, unread
 from thunks.linalg._ties import weighted
@@ -29,15 +31,20 @@ class EighResult(NamedTuple):
     eigenvectors: Array
 
 
-def _gap_equation(x: Array, k: Array, a: Array, w: Array, v: Array) -> Array:
-    return weighted(x, w) - matmul(matmul(adjoint(v), matmul(hermitian_part(a), v)), x) - k
+def _gap_equation(x: Array, k: Array, a: Array, w: Array, v: Array, *, has_tie: Array) -> Array:
+    """Vᴴ A V stays diagonal except among the tied vectors. Elsewhere its derivative is rounding
+    noise of size eps / gap, which would cost second derivatives another factor of 1 / gap."""
+    mixed = add_to_diagonal(matmul(adjoint(v), matmul(hermitian_part(a), v)), -w.astype(v.dtype))
+    mixed = jnp.where(_ties.among(has_tie), mixed, 0)
+    return x * _ties.gaps(w).astype(x.dtype) - matmul(mixed, x) - k
 
 
 _divide_by_gaps = implicit(
-    lambda k, a, w, v, *, inverse: k * inverse,
+    lambda k, a, w, v, *, inverse, has_tie: k * inverse,
     _gap_equation,
     linear_solve=lambda _, k, *, inverse: k * inverse,
     name="eigh",
+    check=False,
 )
 
 
@@ -68,7 +75,7 @@ def _rule(
         @CachedThunk
         def y() -> Array:
             inverse = _ties.reciprocal(_ties.gaps(basis[0]), tied).astype(k.dtype)
-            x = _divide_by_gaps(k, a, w, v, inverse=inverse)
+            x = _divide_by_gaps(k, a, w, v, inverse=inverse, has_tie=tied.sum(-1) > 1)
             return x if dw is None else add_to_diagonal(x, dw.astype(x.dtype))
 
         db = when_b(lambda: -from_matrix(weighted(y(), w) + jnp.where(tied, k / 2, 0)))
@@ -88,15 +95,20 @@ def _named(name: str) -> Any:
     return decomposition
 
 
-def eigenvalue_errors(
-    a: Array, b: Array | None, basis: Basis, *, always_own: bool = False
-) -> Array:
+def _error_bound(a: Array, b: Array | None, basis: Basis) -> Array:
     (w, v), (a, b) = basis, lax.stop_gradient((a, b))
     bound = _ties.error_bound(w)
     if b is not None:  # whose small eigenvalues make the vectors long
         size_a, size_b = (abs(x).sum(-1).max(-1, keepdims=True, initial=0) for x in (a, b))
         lengths = jnp.finfo(w.dtype).eps * (abs(v) ** 2).sum(-2)
         bound += lengths * size_a + lengths * size_b * abs(w)
+    return bound
+
+
+def eigenvalue_errors(
+    a: Array, b: Array | None, basis: Basis, *, always_own: bool = False
+) -> Array:
+    (w, v), (a, b) = basis, lax.stop_gradient((a, b))
 
     def own(is_needed: Array) -> Array:
         errors = spectral.value_errors(a, v, w, v, is_needed)
@@ -104,7 +116,34 @@ def eigenvalue_errors(
             return errors
         return errors + abs(w) * spectral.value_errors(b, v, jnp.ones_like(w), v, is_needed)
 
-    return _ties.rounding_errors(w, bound, own, always_own)
+    return _ties.rounding_errors(w, _error_bound(a, b, basis), own, always_own)
+
+
+@jax.jit
+def _restore(
+    basis: Basis, errors: Array, b: Array | None, dw: Array, dvectors: list[Array]
+) -> list[Array]:
+    (w, v), (dv,) = basis, dvectors
+    k = matmul(adjoint(v), dv.conj())
+    noise = _guard.noise(abs(k), _guard.blur(w, errors))
+    between, y, doubts = _guard.within_ties(
+        k, abs(k) <= noise + noise.mT, _guard.peaks(k), dw, w, errors
+    )
+    y = _guard.unless_doubtful(y, [doubts], [between, dw])
+    cores = [y] if b is None else [y, -y * (_ties.sums(w) / 2).astype(y.dtype)]
+    return [matmul(matmul(v, core), adjoint(v)).conj() for core in cores]
+
+
+@jax.jit
+def _opened(basis: Basis, errors: Array, da: Array, db: Array | None = None) -> list[Array]:
+    w, v = basis
+    image, size = matmul(hermitian_part(da), v), matmul(abs(da), abs(v))
+    if db is not None:
+        image -= weighted(matmul(hermitian_part(db), v), w)
+        size += weighted(matmul(abs(db), abs(v)), abs(w))
+    floor = matmul(abs(v).mT, _ties.TIE * jnp.finfo(w.dtype).eps * size)
+    p, tied = matmul(adjoint(v), image), _ties.are_tied(w, errors)
+    return [_guard.opens(p, floor, _guard.blur(w, errors), tied)[0]]
 
 
 def eigenpairs(
@@ -120,9 +159,12 @@ def eigenpairs(
         return _named(name)(a, b, value=value, basis=(w + shift, v), errors=jnp.zeros_like(w))
     if ties == "drop":
         return _named(name)(a, b, value=value, basis=basis, errors=errors)
-    tied, exactly = _ties.has_tie(w, errors), _ties.has_tie(w, jnp.zeros_like(w))
-    w, v = _named(name)(a, b, value=value, basis=(w, _ties.nudge(v, exactly)), errors=errors)
-    w, (v,) = _ties.guard(w, [v], tied=_ties.Tied(tied, [tied], exactly))
+    suspected, tied = _ties.may_have_ties(w, _error_bound(a, b, basis)), _ties.has_tie(w, errors)
+    basis = w, _guard.nudge(v, suspected, lambda: _ties.has_tie(w, errors))
+    restore = Partial(_restore, basis, errors, lax.stop_gradient(b))
+    known = _guard.Ties(suspected, tied, [tied], restore, Partial(_opened, basis, errors))
+    w, v = _named(name)(a, b, value=value, basis=basis, errors=errors)
+    w, (v,) = _guard.guard((w, [v]), [a] if b is None else [a, b], ties=known)
     return w, v
 
 
@@ -161,18 +203,17 @@ def eigh(
 ) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix.
 
-    By default, derivatives are right only if ties lie among eigenpairs that the loss does not use.
-    Otherwise they can be finite and wrong: the gradient of `(v * f(w)) @ v.T`, and the second
-    derivatives of a tied subspace. Use `funmh`, `trace_funmh` or `projector`, or choose `ties`.
+    Tied eigenvalues do no harm if the loss does not use their vectors. A derivative that needs the
+    terms within a tie is NaN. `funmh`, `trace_funmh` and `projector` have those derivatives.
 
     Args:
         a: Hermitian matrices.
         UPLO: "L" or "U", the triangle that is read if `symmetrize_input` is off.
         symmetrize_input: Whether the matrices are read as `(a + a^H) / 2`.
         b: Positive definite matrices, for the problem `a v = w b v` with `v^H b v = 1`.
-        ties: "drop" leaves out the terms within a tie. "nan" gives NaN where they may matter.
-            "split" differentiates at a nearby matrix without ties, which is right for every
-            smooth loss to about a third of the digits.
+        ties: "nan" gives NaN where the terms within a tie matter. "drop" leaves them out, which is
+            right only if a symmetry keeps the tie closed. "split" differentiates at a nearby matrix
+            without ties, which is right for every smooth loss to about a third of the digits.
 
     >>> top = lambda a: thunks.linalg.eigh(a).eigenvectors[:, -1]
     >>> print(jax.grad(lambda a: top(a)[0] * top(a)[2])(jnp.diag(jnp.array([3.0, 3.0, 5.0])))[0, 2])
@@ -193,15 +234,15 @@ def eigvalsh(
 ) -> Array:
     """The ascending eigenvalues of a Hermitian matrix.
 
-    At a tie, the gradient of a loss that treats the tied values alike is right. By default its
-    second derivatives are finite and wrong. Use `trace_funmh`, or choose `ties`.
+    At a tie, the gradient of a loss that treats the tied values alike is right. Its second
+    derivatives are NaN there. `trace_funmh` has them.
 
     Args:
         a: Hermitian matrices.
         UPLO: "L" or "U", the triangle that is read if `symmetrize_input` is off.
         symmetrize_input: Whether the matrices are read as `(a + a^H) / 2`.
         b: Positive definite matrices, for the problem `a v = w b v`.
-        ties: "drop", "nan" or "split", as in `eigh`.
+        ties: "nan", "drop" or "split", as in `eigh`.
 
     >>> print(thunks.linalg.eigvalsh(jnp.diag(jnp.array([2.0, 1.0])), b=4 * jnp.eye(2)))
     [0.25 0.5 ]

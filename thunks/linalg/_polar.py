@@ -28,6 +28,7 @@ def _by_division(residual: Callable[..., Array]) -> Callable[..., Array]:
         residual,
         linear_solve=lambda _, b, *, inverse: b * inverse.astype(b.dtype),
         name="polar",
+        check=False,
     )
 
 
@@ -52,30 +53,30 @@ def _rule(
     q, _, u = factors = _polar(a, svd=svd, errors=errors, left=left, proper=proper)
     _, s, vh = svd
 
-    def from_u(gu: Array) -> Array:
+    def from_u(gu: Array, undefined: float) -> Array:
+        """`undefined` stands for a quotient by zero, where Q is not unique."""
         h = matmul(adjoint(u), matmul(a, adjoint(vh)))  # only higher derivatives compute it
         b = matmul(adjoint(u), gu)
         is_noise = abs(_ties.sums(s)) <= _ties.ZERO * _ties.sums(errors)
-        inverse = _ties.reciprocal(_ties.sums(s), is_noise)
-        if proper:  # where two rotations are equally near
-            inverse = jnp.where(is_noise, jnp.nan, inverse)
+        inverse = _ties.reciprocal(_ties.sums(s), is_noise, undefined)
         if not jnp.iscomplexobj(b):  # K has no diagonal, and rounding must not give it one
             inverse = jnp.where(identity_like(b) == 0, inverse, 0)
         g = matmul(u, _divide_by_sums(b - adjoint(b), h, inverse=inverse))
         if a.shape[-2] > a.shape[-1]:
-            inverse = _ties.reciprocal(s, _ties.is_zero(s, errors))[..., None, :]
+            inverse = _ties.reciprocal(s, _ties.is_zero(s, errors), undefined)[..., None, :]
             g += _divide_by_values(gu - matmul(u, b), h, inverse=inverse)
         return matmul(g, vh)
 
     def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
         gq, gh, gu = (None if d is None else d.conj() for d in cotangents)
-        direct = None
+        # H alone keeps its derivative at a fixed rank, unless two rotations are equally near.
+        direct, undefined = None, 0.0 if gq is None and not proper else jnp.nan
         if gh is not None:
             gh = hermitian_part(gh)
             direct, turn = (matmul(gh, x) if left else matmul(x, gh) for x in (q, a))
             gq = _sum(gq, turn)
         gu = _sum(gu, None if gq is None else matmul(gq, adjoint(vh)))
-        return (_sum(from_u(gu), direct).conj(),)
+        return (_sum(from_u(gu, undefined), direct).conj(),)
 
     return factors, pullback
 
@@ -104,7 +105,8 @@ def polar(a: ArrayLike, side: str = "right", *, proper: bool = False) -> tuple[A
     """`(u, p)` with `a = u @ p`, as `scipy.linalg.polar`.
 
     `u` has orthonormal columns or rows, and `p` is positive semi-definite. Derivatives exist
-    wherever `a` has full rank, tied singular values included.
+    wherever `a` has full rank, tied singular values included. Where a lower rank leaves `u` free by
+    more than a sign, its derivatives are NaN.
 
     Args:
         a: Matrices of any shape.

@@ -3,8 +3,10 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from thunks._flags import boolean
@@ -13,12 +15,13 @@ from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
 from thunks._op import Pullback, op
 from thunks._rules import custom_vjp, implicit
-from thunks.linalg import _eigh, _ties
-from thunks.linalg._common import add_to_diagonal, matrices, square, unread
+from thunks.linalg import _eigh, _guard, _ties
+from thunks.linalg._common import add_to_diagonal, diagonal, matrices, square, unread
 from thunks.linalg._ties import weighted
 
 Factors = tuple[Array, Array, Array]  # U, s and Vᴴ
 Triple = tuple[Array, Array, Array]
+Held = tuple[Array, Array]  # the singular values and their errors, held constant
 
 
 class SVDResult(NamedTuple):
@@ -27,14 +30,19 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-def _system(unknowns: Triple, rhs: Triple, a: Array, u: Array, s: Array, v: Array) -> Triple:
-    x, y, z = unknowns
+def _system(
+    unknowns: Triple, rhs: Triple, a: Array, u: Array, s: Array, v: Array, *, held: Held
+) -> Triple:
+    """As in `eigh`, S and R are computed only among the tied and zero values, where they move."""
+    (x, y, z), is_loose = unknowns, _ties.has_tie(*held) | _ties.is_zero(*held)
     av = matmul(a, v)
     core = matmul(adjoint(u), av)
-    r = (av - matmul(u, core))[..., : z.shape[-2], :]
+    r = jnp.where(is_loose[..., None, :], av - matmul(u, core), 0)[..., : z.shape[-2], :]
+    mixed = jnp.where(_ties.among(is_loose), add_to_diagonal(core, -s.astype(core.dtype)), 0)
+    rows = s[..., None].astype(x.dtype)
     return (
-        weighted(x, s) - matmul(core, y) - rhs[0],
-        weighted(y, s) - matmul(adjoint(core), x) - matmul(adjoint(r), z) - rhs[1],
+        weighted(x, s) - rows * y - matmul(mixed, y) - rhs[0],
+        weighted(y, s) - rows * x - matmul(adjoint(mixed), x) - matmul(adjoint(r), z) - rhs[1],
         weighted(z, s) - matmul(r, y) - rhs[2],
     )
 
@@ -56,7 +64,25 @@ _solve = implicit(
     _system,
     linear_solve=lambda _, rhs, *, held: _divide(rhs, *held),
     name="svd",
+    check=False,
 )
+
+
+def _coordinates(all_u: Array, vh: Array, du: Array | None, dvh: Array | None) -> Triple:
+    """Uᴴ G_U, Vᴴ G_V, and the part of G_U outside the span of U."""
+    m, n = all_u.shape[-2], vh.shape[-1]
+    u, rest = all_u[..., :n], all_u[..., n:]
+    j = k = jnp.zeros_like(vh)
+    outside = jnp.zeros_like(u if m > n else u[..., :0, :])
+    if du is not None:
+        gu = du[..., :n].conj()
+        if rest.size:  # the extra columns turn just enough to stay orthogonal to U
+            gu -= matmul(rest, matmul(du[..., n:].mT, u))
+        j = matmul(adjoint(u), gu)
+        outside = gu - matmul(u, j) if m > n else gu[..., :0, :]
+    if dvh is not None:
+        k = matmul(vh, dvh.mT)
+    return j, k, outside
 
 
 # For a tall A, differentiate A vₖ = sₖ uₖ and Aᴴ uₖ = sₖ vₖ. Write U̇ = U X + Z, with Z ⟂ U,
@@ -69,23 +95,14 @@ _solve = implicit(
 def _rule(a: Array, *, value: Factors, basis: Factors, errors: Array) -> tuple[Factors, Pullback]:
     all_u, s, vh = _named("svd")(a, value=basis, basis=basis, errors=errors)
     m, n = a.shape[-2:]
-    u, rest = all_u[..., :n], all_u[..., n:]
+    u = all_u[..., :n]
 
     def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
         du, ds, dvh = cotangents
         if du is None and dvh is None:
             return (matmul(weighted(u, ds), vh).conj(),)
-        j = k = jnp.zeros_like(vh)
-        outside = jnp.zeros_like(u if m > n else u[..., :0, :])
-        if du is not None:
-            gu = du[..., :n].conj()
-            if rest.size:  # the extra columns turn just enough to stay orthogonal to U
-                gu -= matmul(rest, matmul(du[..., n:].mT, u))
-            j = matmul(adjoint(u), gu)
-            outside = gu - matmul(u, j) if m > n else gu[..., :0, :]
-        if dvh is not None:
-            k = matmul(vh, dvh.mT)
-        x, y, z = _solve((j, k, outside), a, u, s, adjoint(vh), held=(basis[1], errors))
+        rhs = _coordinates(all_u, vh, du, dvh)
+        x, y, z = _solve(rhs, a, u, s, adjoint(vh), held=(basis[1], errors))
         core = x + adjoint(y)
         left = matmul(u, core if ds is None else add_to_diagonal(core, ds.astype(core.dtype)))
         return (matmul(left + z if m > n else left, vh).conj(),)
@@ -110,13 +127,64 @@ def _named(name: str) -> Any:
 
 def singular_value_errors(a: Array, basis: Factors, *, always_own: bool = False) -> Array:
     u, s, vh = basis
-    u, v = u[..., : s.shape[-1]], adjoint(vh[..., : s.shape[-1], :])
-    own = functools.partial(spectral.value_errors, lax.stop_gradient(a), u, s, v)
+    a, k = lax.stop_gradient(a), s.shape[-1]
+
+    def own(is_needed: Array) -> Array:
+        return spectral.value_errors(a, u[..., :k], s, adjoint(vh[..., :k, :]), is_needed)
+
     return _ties.rounding_errors(s, _ties.error_bound(s), own, always_own)
 
 
 def transposed(factors: Factors) -> Factors:
     return factors[2].mT, factors[1], factors[0].mT
+
+
+def _is_free(u: Array, s: Array, errors: Array) -> Array:
+    """A zero is a tie for U alone, and only where its vector is free by more than a sign."""
+    return _ties.is_zero(s, errors) & (u.shape[-2] > s.shape[-1] or jnp.iscomplexobj(u))
+
+
+def _masks(u: Array, tied: Array, free: Array) -> list[Array]:
+    """For U and V. The extra columns of a full U share their span with the free ones."""
+    extra = jnp.repeat(free.any(-1, keepdims=True), u.shape[-1] - free.shape[-1], -1)
+    return [jnp.concatenate([tied | free, extra], -1), tied]
+
+
+@jax.jit
+def _restore(basis: Factors, errors: Array, ds: Array, dvectors: list[Array]) -> list[Array]:
+    (u, s, vh), (du, dv) = basis, dvectors
+    j, k, outside = rhs = _coordinates(u, vh, du, dv.mT)
+    left = jnp.maximum(_guard.peaks(j), _guard.peaks(outside))
+    sizes, both = jnp.maximum(left, _guard.peaks(k)), abs(j) + abs(k)
+    blur = _guard.blur(s, errors)
+    noise = _guard.noise(both, blur) + _ties.TIE * jnp.finfo(s.dtype).eps * left[..., None, :]
+    _, core, doubts = _guard.within_ties(j + k, both <= noise + noise.mT, sizes, ds, s, errors)
+
+    # The vector of a zero is used if its cotangent would turn it out of the span, or its phase.
+    turn = jnp.maximum(_guard.peaks(outside), abs(diagonal(j).imag))
+    term, is_noise = turn * _ties.reciprocal(s, s == 0), turn <= diagonal(noise)
+    of_zeros = _guard.doubt_if_dropped(term, s, is_noise, _guard.is_faint(left), ds)
+    of_zeros = jnp.where(_is_free(u, s, errors), of_zeros, 0)
+
+    x, y, z = _divide(rhs, s, errors)
+    core = _guard.unless_doubtful(core, [doubts, of_zeros], [x + adjoint(y), z, ds])
+    return [matmul(matmul(u[..., : s.shape[-1]], core), vh).conj()]
+
+
+@jax.jit
+def _opened(basis: Factors, errors: Array, da: Array) -> list[Array]:
+    all_u, s, vh = basis
+    u, blur = all_u[..., : s.shape[-1]], _guard.blur(s, errors)
+    image = matmul(da, adjoint(vh))
+    floor = _ties.TIE * jnp.finfo(s.dtype).eps * matmul(abs(da), abs(vh).mT)
+    p = matmul(adjoint(u), image)
+    tied, level = _guard.opens(p, matmul(abs(u).mT, floor), blur, _ties.are_tied(s, errors))
+
+    # A zero stays one, to first order, unless Ȧ v has a part outside the span of the other vectors.
+    outside = image - matmul(u, p)
+    level = diagonal(level) + _guard.peaks(floor + _guard.noise(abs(outside).mT, blur).mT)
+    rises = jnp.maximum(_guard.peaks(outside), abs(diagonal(p))) > level
+    return _masks(all_u, tied, _is_free(u, s, errors) & (rises | tied))
 
 
 def _triples(name: str, a: Array, value: Factors, basis: Factors, ties: str) -> Factors:
@@ -133,16 +201,15 @@ def _triples(name: str, a: Array, value: Factors, basis: Factors, ties: str) -> 
     if ties == "drop":
         return _named(name)(a, value=value, basis=basis, errors=errors)
 
-    # A zero is a tie for U alone, and only where its vector is free by more than a sign.
-    is_free = m > n or jnp.iscomplexobj(a)
-    right = _ties.has_tie(s, errors)
-    left = right | (_ties.is_zero(s, errors) & is_free)
-    exactly = _ties.has_tie(s, jnp.zeros_like(s)) | ((s == 0) & is_free)
-    extra = jnp.repeat(_ties.is_zero(s, errors).any(-1, keepdims=True), u.shape[-1] - n, -1)
-    u = jnp.concatenate([_ties.nudge(u[..., :n], exactly), u[..., n:]], -1)
-    u, s, vh = _named(name)(a, value=value, basis=(u, s, vh), errors=errors)
-    tied = _ties.Tied(left, [jnp.concatenate([left, extra], -1), right], exactly)
-    s, (u, v) = _ties.guard(s, [u, vh.mT], tied=tied)
+    def masks() -> list[Array]:
+        return _masks(u, _ties.has_tie(s, errors), _is_free(u, s, errors))
+
+    suspected, (left, right) = _ties.may_have_ties(s, _ties.error_bound(s)), masks()
+    basis = _guard.nudge(u, suspected, lambda: masks()[0]), s, vh
+    checks = (Partial(f, basis, errors) for f in (_restore, _opened))
+    known = _guard.Ties(suspected, left[..., :n], [left, right], *checks)
+    u, s, vh = _named(name)(a, value=value, basis=basis, errors=errors)
+    s, (u, v) = _guard.guard((s, [u, vh.mT]), [a], ties=known)
     return u, s, v.mT
 
 
@@ -173,10 +240,8 @@ def svd(
 ) -> Any:
     """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
 
-    By default, derivatives are right only if ties and zeros lie among the singular triples that
-    the loss does not use. Otherwise they can be finite and wrong: the gradient of `(U * S) @ Vh`,
-    truncated or not, and the second derivatives of `U @ Vh`. Use `low_rank` or `polar`, or choose
-    `ties`.
+    Tied or zero singular values do no harm if the loss does not use their vectors. A derivative
+    that needs the terms within a tie is NaN. `low_rank` and `polar` have those derivatives.
 
     Args:
         a: Matrices of any shape.
@@ -184,9 +249,9 @@ def svd(
         compute_uv: If off, the result is `S` alone.
         hermitian: Whether `a` is Hermitian, which is faster.
         subset_by_index: `(start, stop)`, the triples to return.
-        ties: "drop" leaves out the terms within a tie. "nan" gives NaN where they may matter.
-            "split" differentiates at a nearby matrix without ties or zeros, which is right for
-            every smooth loss to about a third of the digits.
+        ties: "nan" gives NaN where the terms within a tie matter. "drop" leaves them out, which is
+            right only if a symmetry keeps the tie closed. "split" differentiates at a nearby matrix
+            without ties or zeros, which is right for every smooth loss to a third of the digits.
 
     >>> print(jax.grad(lambda a: thunks.linalg.svd(a).S[0])(jnp.array([[2.0], [0.0]]))[0])
     [1.]
@@ -219,13 +284,13 @@ def _subset(indices: Any, count: int) -> slice:
 def svdvals(x: ArrayLike, /, *, ties: str = "nan") -> Array:
     """The singular values, in descending order.
 
-    At a tie, the gradient of a loss that treats the tied values alike is right. By default its
-    second derivatives are finite and wrong, as is a material's stiffness at rest. Use
-    `trace_funmh` of `x^H x`, or choose `ties`.
+    At a tie, the gradient of a loss that treats the tied values alike is right. Its second
+    derivatives, such as a material's stiffness at rest, are NaN there. `trace_funmh` of `x^H x`
+    has them.
 
     Args:
         x: Matrices of any shape.
-        ties: "drop", "nan" or "split", as in `svd`.
+        ties: "nan", "drop" or "split", as in `svd`.
 
     >>> print(thunks.linalg.svdvals(jnp.diag(jnp.array([1.0, -2.0]))))
     [2. 1.]

@@ -1,17 +1,15 @@
 """Which eigenvalues or singular values are tied, and what `ties=` does about it.
 
 A pullback cannot see the term that it lacks at a tie, since that is a derivative of the cotangent.
-So the term is dropped, or the tie is spread until the term shows, or the derivative becomes NaN.
+So the term is dropped, or the tie is spread until the term shows, or `_guard` makes it NaN.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._op import Pullback
-from thunks._rules import custom_vjp
+from thunks._kernels.branches import any_in_batch
 
 # In units of a value's rounding error. LAPACK splits a tie by about 10 eps at n = 4, and 20 at 64.
 TIE, ZERO = 16, 4
@@ -42,9 +40,30 @@ def rounding_errors(
 ) -> Array:
     """Each value's error. The small values of a graded matrix can be far better than the `bound`
     that holds for any matrix, so their `own` errors are computed if it finds a tie or a zero."""
+    is_needed = may_have_ties(values, bound)
+    is_needed = jnp.ones_like(is_needed) if always_own else is_needed
+
+    def improve(bound: Array) -> Array:
+        return jnp.where(is_needed[..., None], jnp.minimum(bound, own(is_needed)), bound)
+
+    return update_if(is_needed, improve, bound)
+
+
+def update_if(flags: Array, f: Callable[[Array], Array], x: Array) -> Array:
+    """`f(x)` if any flag is set, and else `x`. A `cond` alone would copy `x`, and from a loop
+    alone XLA would hoist most of `f`."""
+
+    def once(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        return ~carry[0], lax.cond(carry[0], f, lambda x: x, carry[1])
+
+    return lax.while_loop(lambda carry: carry[0], once, (any_in_batch(flags), x))[1]
+
+
+def may_have_ties(values: Array, bound: Array) -> Array:
+    """For each matrix, whether it has a tie or a zero. If any two sorted values are tied, then some
+    neighbours are."""
     is_near = abs(jnp.diff(values)) <= TIE * (bound[..., 1:] + bound[..., :-1])
-    is_doubtful = jnp.concatenate([is_near, is_zero(values, bound)], -1).any(-1) | always_own
-    return jnp.where(is_doubtful[..., None], jnp.minimum(bound, own(is_doubtful)), bound)
+    return jnp.concatenate([is_near, is_zero(values, bound)], -1).any(-1)
 
 
 def is_zero(values: Array, errors: Array) -> Array:
@@ -59,6 +78,11 @@ def are_tied(values: Array, errors: Array) -> Array:
 def has_tie(values: Array, errors: Array) -> Array:
     """For each value, whether another is tied with it."""
     return are_tied(values, errors).sum(-1) > 1
+
+
+def among(mask: Array) -> Array:
+    """For each pair of values, whether both are in the mask."""
+    return mask[..., None, :] & mask[..., None]
 
 
 def gaps(x: Array) -> Array:
@@ -96,81 +120,3 @@ def spread(values: Array, errors: Array) -> Array:
     items = jnp.moveaxis(floor, -1, 0), jnp.moveaxis(distance, -1, 0)
     _, places = lax.scan(push, floor.min(-1, initial=jnp.inf), items)
     return jnp.moveaxis(places, 0, -1) - values
-
-
-def nudge(vectors: Array, is_equal: Array) -> Array:
-    """Moves the vectors of equal values by eps², which takes away their exact zeros.
-
-    `guard` takes a pair without cotangents for unused. But `(v * log(w)) @ v.T` gives none to `v`
-    at the identity, and its entries off the diagonal would give none to `w` either.
-    """
-    angles = jnp.arange(1, vectors.shape[-2] + 1).astype(vectors.dtype)
-    pattern = jnp.exp(1j * angles) if jnp.iscomplexobj(vectors) else jnp.cos(angles)
-    size = jnp.where(is_equal, jnp.finfo(vectors.dtype).eps ** 2, 0).astype(vectors.dtype)
-    return vectors + lax.expand_dims(pattern[:, None], range(vectors.ndim - 2)) * size[..., None, :]
-
-
-class Tied(NamedTuple):
-    """Masks over the values."""
-
-    values: Array  # which have no second derivative
-    vectors: list[Array]  # for each set of vectors, which have no first derivative
-    exactly: Array  # which are equal to another, or to zero where that counts as a tie
-
-
-# Given a decomposition that drops the terms within ties, this makes NaN of what may need them:
-#   first derivatives, if a tied vector is used;  second ones, if a tied value is;  all third ones.
-# Forward mode spoils the tangents, and a loss that does not use them slices them away. Reverse mode
-# has to go by which cotangents are zero, so it is not linear.
-@custom_vjp(name='ties="nan"')
-def guard(
-    values: Array, vectors: list[Array], *, tied: Tied, second: bool = False
-) -> tuple[Array, list[Array]]:
-    return values, vectors
-
-
-def _guard_rule(
-    values: Array, vectors: list[Array], *, tied: Tied, second: bool = False
-) -> tuple[tuple[Array, list[Array]], Pullback]:
-    def pullback(cotangents: tuple[Array | None, list[Array | None]]) -> tuple[Any, Any]:
-        dvalues, dvectors = cotangents
-        if dvalues is not None:
-            uses_vectors = any(dv is not None for dv in dvectors)
-            suspect = tied.values if second else tied.exactly & uses_vectors
-            dvalues *= _nan_at(suspect & (dvalues != 0), values) + _flat(values, at=tied.values)
-        return dvalues, [
-            None if dv is None else weighted(dv, _nan_at(mask & (dv != 0).any(-2), values))
-            for dv, mask in zip(dvectors, tied.vectors)
-        ]
-
-    return guard(values, vectors, tied=tied, second=True), pullback
-
-
-def _guard_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, tied: Tied, second: bool = False
-) -> Any:
-    (values, vectors), (dvalues, dvectors) = primals, tangents
-    return guard(values, vectors, tied=tied, second=True), (
-        dvalues * (_nan_at(tied.values & second, values) + _flat(values, at=tied.values)),
-        [weighted(dv, _nan_at(mask, values)) for dv, mask in zip(dvectors, tied.vectors)],
-    )
-
-
-guard.defrule(_guard_rule, symbolic_zeros=True)
-guard.defjvp(_guard_jvp)
-
-
-def _nan_at(mask: Array, like: Array) -> Array:
-    return jnp.where(mask, jnp.nan, 1).astype(like.dtype)
-
-
-@custom_vjp
-def _flat(x: Array, *, at: Array, order: int = 2) -> Array:
-    """Zero, and so are its derivatives below `order`. That one is NaN `at` the mask."""
-    return jnp.zeros_like(x)
-
-
-@_flat.defrule
-def _flat_rule(x: Array, *, at: Array, order: int = 2) -> tuple[Array, Pullback]:
-    slope = _nan_at(at, x) - 1 if order == 1 else _flat(x, at=at, order=order - 1)
-    return _flat(x, at=at, order=order), lambda dy: (dy * slope,)

@@ -1,4 +1,4 @@
-// The rounding errors of computed eigenvalues and singular values.
+// The rounding errors of computed eigenvalues and singular values, as spectral.py defines them.
 #include "kernel.h"
 
 namespace thunks {
@@ -29,7 +29,10 @@ template <class T> void value_errors(Call& call) {
   auto values = call.operand<R>(2);
   for (int i = 0; i < m; ++i)
     for (int j = 0; j < k; ++j) errors[j] += std::real(conjugate(u(i, j)) * image(i, j));
-  for (int j = 0; j < k; ++j) errors[j] = std::abs(errors[j] - values[j]);
+  for (int j = 0; j < k; ++j) {
+    R off = std::abs(errors[j] - values[j]);
+    errors[j] = std::abs(values[j]) <= R(1.25) * off ? off : off / 12;
+  }
   for (int i = 0; i < m; ++i)
     for (int j = 0; j < k; ++j) errors[j] += std::abs(u(i, j)) * noise(i, j);
 }
