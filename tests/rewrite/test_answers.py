@@ -166,6 +166,30 @@ def test_weak_types_are_jaxs(f, wrap):
 
 @slow
 @pytest.mark.parametrize(
+    "a",
+    [
+        np.int32([[2, 1], [1, 3]]),
+        np.eye(2, dtype=bool),
+        np.float32([[3]]),
+        np.complex64([[2, 1j], [-1j, 2]]),
+        np.zeros((2, 2)),
+    ],
+    ids=["integer", "boolean", "1 x 1", "complex", "zero"],
+)
+def test_small_input_as_users_pass_it(a):
+    def f(a):
+        b = jnp.arange(len(a))
+        spectral = la.eigh(a), la.svd(a), la.norm(a, 2), la.matrix_rank(a), la.svd(a[:, :1])
+        return spectral, la.det(a), jsl.expm(a), la.pinv(a), la.lstsq(a, b)[::2], la.slogdet(a)
+
+    ours, theirs = jax.jit(lambda a: (with_rules(f)(a), f(a)))(a)
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
+    close = partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6, equal_nan=False)
+    jax.tree.map(close, ours, theirs)
+
+
+@slow
+@pytest.mark.parametrize(
     "f", [jsl.sqrtm, jsl.polar, la.pinv, la.eigh, lambda a: jsl.solve_sylvester(a, a, a)]
 )
 def test_an_eager_call_compiles_once(f, caplog):

@@ -42,6 +42,8 @@ class Identity(Value):
     def _parts(self, x: Any) -> object:
         if type(x) is list and is_literal(x):  # at once, since it may be long
             return x
+        if type(x) in (dict, set):  # which a run in another thread may be filling
+            return super()._parts(x.copy())
         if isinstance(x, CodeType):
             names = x.co_names, x.co_varnames, x.co_freevars
             return self._digest([x.co_code, x.co_consts, names, x.co_exceptiontable])

@@ -78,7 +78,8 @@ def memoize(
             results outlive the process.
         maxsize: The most entries to keep in memory. The least recently used goes first.
         max_bytes: The most bytes of results to keep in host memory.
-        version: Part of the key on disk. A function that JAX cannot trace must give one.
+        version: Part of the key on disk. A function that JAX cannot trace must give one, and
+            change it with whatever it uses outside its own module, such as a file or a program.
         static_argnames: Arguments that are hashable Python values, as in `jax.jit`.
         result_shape: The result's shapes and dtypes, as in `jax.pure_callback`, for a function
             that JAX cannot trace. It is then called with NumPy arrays.

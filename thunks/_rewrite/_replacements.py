@@ -95,8 +95,8 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, ties: str) -> tuple[
     if max(a.shape[-2:]) > _LARGEST_JACOBI:
         u, s, vh = linalg.svd(a, full_matrices, ties=ties)
     else:
-        factors = tuple(lax.linalg.svd(lax.stop_gradient(a), full_matrices=full_matrices))
-        u, s, vh = _triples("svd", a, factors, factors, ties)
+        u, s, vh = lax.linalg.svd(lax.stop_gradient(a), full_matrices=full_matrices)
+        u, s, vh = _triples("svd", a, (u, s, vh), (u, s, vh), ties)
     return s, u, vh
 
 
