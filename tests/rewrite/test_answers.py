@@ -140,6 +140,15 @@ def test_a_nearly_singular_sylvester_equation():
 
 
 @slow
+@pytest.mark.xfail(strict=True, reason="expm takes an imaginary matrix for triangular")
+def test_expm_of_an_imaginary_matrix():
+    flip = np.array([[0.0, 1], [1, 0]])
+    assert_close(
+        jax.jit(with_rules(jsl.expm))(1j * flip), np.cos(1) * np.eye(2) + 1j * np.sin(1) * flip
+    )
+
+
+@slow
 def test_expm_keeps_its_digits():
     t = 10.7  # just short of where JAX would square
     found = jax.jit(with_rules(jsl.expm))(np.array([[0, t], [-t, 0]]))
@@ -171,7 +180,7 @@ def test_weak_types_are_jaxs(f, wrap):
         np.int32([[2, 1], [1, 3]]),
         np.eye(2, dtype=bool),
         np.float32([[3]]),
-        np.complex64([[2, 1j], [-1j, 2]]),
+        np.complex64([[2, 1 + 1j], [1 - 1j, 2]]),
         np.zeros((2, 2)),
     ],
     ids=["integer", "boolean", "1 x 1", "complex", "zero"],

@@ -102,9 +102,7 @@ class Report:
         if self.rules:
             parts = [_table(rows)]
         elif any(x.replaced for x in self.replacements):
-            parts = [
-                "The replacements only give values here: other rules give the gradient."
-            ]
+            parts = ["The replacements only give values here: other rules give the gradient."]
         else:
             parts = ["No thunks rule takes part in this gradient."]
         if changes := [
