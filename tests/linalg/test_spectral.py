@@ -251,8 +251,9 @@ def test_an_infinite_entry_gives_nan():
     ],
 )
 def test_explain_names_what_the_user_wrote(name, call, arguments):
-    (rule,) = thunks.explain(lambda a: call(getattr(linalg, name), a).sum(), np.eye(2)).rules
+    rule, *others = thunks.explain(lambda a: call(getattr(linalg, name), a).sum(), np.eye(2)).rules
     assert (rule.name, [*rule.cotangents]) == (name, arguments)
+    assert [x.name for x in others] == ['ties="nan"'] * ("vals" in name)
 
 
 @pytest.mark.parametrize(
