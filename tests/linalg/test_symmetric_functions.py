@@ -176,3 +176,8 @@ def test_what_is_taken_for_elementwise():
     ]
     found = [reductions(_program("f", f, jnp.ones((2, 3)))[0]) for f in elementwise + others]
     assert found == [[]] * len(elementwise) + [None] * len(others)
+
+
+def test_the_sums_in_jax_s_own_functions_are_found():
+    for f in jax.nn.softmax, jax.nn.log_softmax, jax.nn.standardize:
+        assert reductions(_program("f", f, jnp.ones(3))[0])
