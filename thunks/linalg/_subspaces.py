@@ -64,6 +64,7 @@ _eigenspace = implicit(
     _invariance,
     linear_solve=_divide,
     name="projector",
+    check=False,
 )
 
 
@@ -101,7 +102,7 @@ def _leading(a: Array, *, svd: Factors, inverse: Array) -> Pair:
     return svd[0][..., :k], adjoint(svd[2][..., :k, :])
 
 
-_singular_spaces = implicit(_leading, _pairing, linear_solve=_unpair, name="low_rank")
+_singular_spaces = implicit(_leading, _pairing, linear_solve=_unpair, name="low_rank", check=False)
 
 
 def _count(name: str, k: Any, most: int | None = None) -> int:
