@@ -75,7 +75,8 @@ def _in_double(discrete: bool, balanced: bool, keys: str) -> Callable[..., Array
     """
 
     def of_matrices(*given: Array) -> list[Array]:
-        system = System(**dict.fromkeys("es") | dict(zip(keys, given)))
+        a, b, q, r, *_ = given
+        system = System(a, b, q, r, *map(dict(zip(keys, given)).get, "es"))
         return [_solution(system, discrete, balanced, float(jnp.finfo("float32").eps))]
 
     name = f"{_NAMES[discrete]}_{keys}_{'balanced' if balanced else 'unbalanced'}"
