@@ -113,3 +113,146 @@ def test_bad_input():
 def test_explain_names_the_solver():
     f = implicit(newton, lambda x, a: x**3 - a, name="cube_root")
     assert "cube_root" in str(thunks.explain(f, 8.0))
+
+
+def gmres(matvec, b):
+    return jax.scipy.sparse.linalg.gmres(matvec, b)[0]
+
+
+modes = pytest.mark.parametrize("d", [jax.jacrev, jax.jacfwd])
+solvers = pytest.mark.parametrize("linear_solve", [None, gmres], ids=["dense", "gmres"])
+
+
+@modes
+def test_aux_has_no_derivative(d):
+    f = implicit(
+        lambda a: (jnp.cbrt(a), {"error": a, "steps": 3}), lambda x, a: x**3 - a, has_aux=True
+    )
+    assert f(8.0)[1] == {"error": 8, "steps": 3}
+    assert_close(jax.jit(d(lambda a: f(a)[0] + f(a)[1]["error"]))(8.0), 1 / 12)
+    with pytest.raises(TypeError, match=r"cbrt: with has_aux=True .*`return x, aux`"):
+        d(implicit(jnp.cbrt, lambda x, a: x**3 - a, has_aux=True))(8.0)
+
+
+@modes
+def test_what_is_no_root_has_no_derivative(d):
+    f = implicit(lambda a: a, lambda x, a: x - a**2, name="stuck")
+    with pytest.raises(ValueError, match=r"stuck: .*no root.* 6\. .*check=False"):
+        d(f)(3.0)
+    assert np.isnan(jax.jit(d(f))(3.0))
+    assert jax.jit(d(implicit(lambda a: a, lambda x, a: x - a**2, check=False)))(3.0) == 6
+
+
+@solvers
+def test_a_usual_tolerance_passes_at_any_scale(linear_solve):
+    @jax.jit
+    def slope(x, a, scale, linear):
+        def residual(x, a):
+            return scale * (linear * x + x**3 - a)
+
+        return jax.grad(implicit(lambda a: x, residual, linear_solve=linear_solve))(a)
+
+    for scale in 1e-9, 1.0, 1e9:
+        for root, error, linear in (2, 1e-3, 0), (1e6, 10, 0), (1e-6, 1e-10, 0), (0, 1e-5, 1):
+            got = slope(root + error, float(linear * root + root**3), scale, linear)
+            slope_in_x = linear + 3 * root**2
+            if not (linear_solve and scale * slope_in_x < 1e-15 and np.isnan(got)):  # gmres gave up
+                np.testing.assert_allclose(got, 1 / slope_in_x, 2e-3)
+        for x, a in (2.5, 8.0), (0.0, 8.0), (3e-6, 1e-18), (np.nan, 8.0), (np.inf, 8.0):
+            assert np.isnan(slope(x, a, scale, 0))
+
+
+def test_a_failed_row_spoils_a_shared_gradient_only_if_it_is_used():
+    f = implicit(lambda a, w: jnp.minimum(a * w, 5), lambda x, a, w: x - a * w)
+    rows = jax.jit(jax.grad(lambda w, dy: dy @ jax.vmap(f, (0, None))(np.array([2.0, 9.0]), w)))
+    assert rows(1.0, np.array([1.0, 0.0])) == 2
+    assert np.isnan(rows(1.0, np.ones(2)))
+
+
+def sinkhorn(pinned, **options):
+    """The potentials, which are fixed only up to a constant unless the residual pins the first."""
+
+    def sweep(g, cost):
+        f = -jax.nn.logsumexp(g[None] - cost, 1)
+        return -jax.nn.logsumexp(f[:, None] - cost, 0)
+
+    def solve(cost):
+        g = lax.fori_loop(0, 100, lambda _, g: sweep(g, cost), jnp.zeros_like(cost[0]))
+        return g - g[0]
+
+    def residual(g, cost):
+        return g - sweep(g, cost) + pinned * g[0]
+
+    return solve, implicit(solve, residual, name="sinkhorn", **options)
+
+
+@modes
+@solvers
+def test_a_singular_jacobian_is_loud(d, linear_solve, rng):
+    @jax.jit
+    def jacobians(cost, pinned):
+        return [d(f)(cost) for f in sinkhorn(pinned, linear_solve=linear_solve)]
+
+    for cost in normal(rng, (10, 4, 4)):
+        expected, got = jacobians(cost, 1.0)
+        np.testing.assert_allclose(got, expected, atol=1e-4 if linear_solve else 1e-12)
+        assert np.isnan(jacobians(cost, 0.0)[1]).all()
+
+
+def test_eagerly_the_error_names_the_singular_jacobian(rng):
+    with pytest.raises(ValueError, match=r"sinkhorn: .*Jacobian in x is singular"):
+        jax.grad(lambda cost: sinkhorn(0.0)[1](cost)[1])(normal(rng, (4, 4), np.float32))
+
+
+@modes
+def test_badly_scaled_is_not_singular(d):
+    rows, columns = np.float32([[1e-9], [1], [1e9]]), np.float32([1e6, 1e-6, 1])
+    a = np.float32([[2, 1, 0], [1, 3, 1], [1, 0, 2]])
+    inverse = np.linalg.inv(a) / columns[:, None]
+    f = implicit(
+        lambda b: inverse @ b, lambda x, b: (rows * a * columns[None]) @ x - rows[:, 0] * b
+    )
+    np.testing.assert_allclose(jax.jit(d(f))(np.ones(3, np.float32)), inverse, 1e-5)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_an_iterative_solve_for_a_loss_of_any_size(check):
+    f = implicit(jnp.cbrt, lambda x, a: x**3 - a, linear_solve=gmres, check=check)
+    gradient = jax.jit(jax.grad(lambda a, scale: scale * f(a).sum()))
+    for scale in np.float32([0, 1e-30, 1e-9, 1e30]):
+        np.testing.assert_allclose(gradient(np.float32([1, 8]), scale), scale / [3, 12], 1e-5)
+
+
+@modes
+def test_a_linear_solve_that_failed_is_loud(d):
+    f = implicit(jnp.cbrt, lambda x, a: x**3 - a, linear_solve=lambda matvec, b: b / 11)
+    assert np.isnan(jax.jit(d(f))(8.0))
+
+
+def test_too_many_unknowns_for_a_dense_jacobian():
+    def gradient(count, **options):
+        f = implicit(jnp.cbrt, lambda x, a: x**3 - a, **options)
+        return jax.eval_shape(jax.grad(lambda a: f(a).sum()), np.ones(count))
+
+    assert gradient(10_000).shape == gradient(10_000, linear_solve=gmres).shape
+    assert gradient(20_000, linear_solve=gmres).shape == (20_000,)
+    with pytest.raises(ValueError, match=r"cbrt: .*10,001 .*at most 10,000.*linear_solve"):
+        gradient(10_001)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solve", [None, lambda matvec, b: b / matvec(b * 0 + 1)])
+def test_inside_shard_map(solve):
+    f = implicit(lambda a, w: jnp.cbrt(a * w), lambda x, a, w: x**3 - a * w, linear_solve=solve)
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=(jax.P("i"), jax.P()), out_specs=jax.P("i"))
+    a = np.array([1.0, 8.0])
+    for d in jax.grad, jax.jacfwd:
+        assert_close(jax.jit(d(jax.grad(lambda w: mapped(a, w).sum())))(1.0), -2 / 3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision(dtype):
+    f = implicit(jnp.cbrt, lambda x, a: x**3 - a)
+    got = jax.jit(jax.grad(lambda a: f(a).sum()))(jnp.array([2, 9], dtype))
+    np.testing.assert_allclose(got.astype(float), np.array([2, 9]) ** (-2 / 3) / 3, 0.03)

@@ -2,21 +2,37 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.flatten_util import ravel_pytree
+from jax import Array, lax
 
-from thunks._compat import flatten, has_tangent, vary_as
+from thunks._compat import Tracer, flatten, has_tangent, vary_as
+from thunks._flags import boolean
 from thunks._flat import Arrays, Template, restrict, scatter, select
 from thunks._functions import accepted
 from thunks._rules._cotangents import Pullback
 from thunks._rules._custom_vjp import custom_vjp
+from thunks._rules._jacobian import (
+    MOST_DENSE,
+    Dense,
+    Function,
+    at_unit_size,
+    is_root,
+    norm,
+    probe,
+    real_vector,
+    solves,
+)
+from thunks._thunk import CachedThunk
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# (whether J is transposed, the product with it, b) -> (the solution, whether to trust it)
+Inverse = Callable[[bool, Function, Arrays], tuple[Arrays, Any]]
 
 
 def implicit(
@@ -24,6 +40,7 @@ def implicit(
     residual: Callable[..., Any],
     *,
     linear_solve: Callable[..., Any] | None = None,
+    has_aux: bool = False,
     check: bool = True,
     name: str | None = None,
 ) -> custom_vjp[P, R]:
@@ -37,18 +54,24 @@ def implicit(
         residual: JAX code for which `residual(x, *args)` is zero, with as many numbers as `x`. It
             also receives those keyword-only options of `solve` that it names.
         linear_solve: `linear_solve(matvec, b)` returns the `y` with `matvec(y) = b`, both shaped
-            like `x`. `matvec` is the residual's Jacobian in `x`, or its transpose. By default it
-            is built as a dense matrix. This function too receives the options that it names, such
-            as factors, and `transpose`, which says which of the two it has.
-        check: Pass `False` for a solver that is stopped early on purpose.
+            like `x`. `matvec` applies the residual's Jacobian in `x`, or its transpose. If the
+            function has a parameter `transpose`, that is true for the transpose. It too receives
+            the options that it names, such as factors. By default the Jacobian is built as a
+            dense matrix, for at most 10,000 real unknowns.
+        has_aux: Whether `solve` returns `(x, aux)`. The arrays in `aux` have no derivative.
+        check: Whether a derivative checks that `x` is a root to about 1%, that the Jacobian is
+            invertible and that the linear solve worked. If not, it is NaN, or eagerly an error
+            where the cause is known in the forward pass. Pass `False` for a solver that is stopped
+            early on purpose.
         name: What errors and `explain` call the function.
 
     >>> cube_root = thunks.implicit(jnp.cbrt, lambda x, a: x**3 - a)
     >>> print(f"{jax.grad(cube_root)(8.0):.4f} {jax.hessian(cube_root)(8.0):.4f}")
     0.0833 -0.0069
     """
-    solver, linear_solve = custom_vjp(solve, name=name), linear_solve or _dense
-    for key, fn in ("residual", residual), ("linear_solve", linear_solve):
+    solver = custom_vjp(solve, name=name)
+    has_aux, check = boolean("implicit", "has_aux", has_aux), boolean("implicit", "check", check)
+    for key, fn in ("residual", residual), ("linear_solve", linear_solve or solve):
         if not callable(fn):
             raise TypeError(f"implicit: `{key}` must be a function, got {type(fn).__name__}.")
 
@@ -57,40 +80,145 @@ def implicit(
     # through its matrix.
     @solver.defrule(wanted=True)
     def rule(wanted: Any, *args: Any, **options: Any) -> tuple[R, Pullback]:
-        x = solver(*args, **options)
-        solution, xs = Template.split(x, _is_unknown)
+        result, name = solver(*args, **options), solver.__name__
+        solution, xs = Template.split(
+            _without_aux(result, name) if has_aux else result, _is_unknown
+        )
         leaves, tree = flatten(args)
         mask = [bool(flag) for flag in jax.tree.leaves(wanted)]
 
         def r(xs: Arrays, leaves: Arrays, options: dict[str, Any]) -> Arrays:
             x, args = solution.fill(iter(xs)), tree.unflatten(leaves)
-            return _shaped_like(xs, residual(x, *args, **accepted(residual, options)), solver)
+            return _shaped_like(xs, residual(x, *args, **accepted(residual, options)), name)
 
-        def inverse(options: dict[str, Any], transpose: bool, matvec: Any, b: Arrays) -> Arrays:
-            def tree_of(leaves: Arrays) -> Any:
-                return solution.fill(iter(leaves), lambda _: None)
+        # In shard_map, JAX differentiates a solve only if all its operands vary alike.
+        theta, fixed = _varying_as(xs, (leaves, options))
+        at = _varying_as(xs, xs)
+        equation = _Equation(name, lambda xs: r(xs, *_held((theta, fixed))), at, check)
+        is_solved = equation.is_solved() if check else True
+        inverse = (
+            equation.inverse_by(linear_solve, solution, fixed)
+            if linear_solve
+            else equation.dense_inverse()
+        )
 
-            named = accepted(linear_solve, options | {"transpose": transpose})
-            y = linear_solve(lambda y: tree_of(matvec(jax.tree.leaves(y))), tree_of(b), **named)
-            return jax.tree.leaves(y)
+        def divide(transpose: bool, matvec: Function, b: Arrays) -> Arrays:
+            y, is_right = inverse(transpose, matvec, b)
+            if not check:
+                return y
+            # A result that the loss does not use, such as a masked row, spoils no gradient.
+            otherwise = jnp.where(norm(b) == 0, 0, jnp.nan)
+            return [jnp.where(is_solved & is_right, x, otherwise.astype(x.dtype)) for x in y]
 
-        def pullback(dx: Any) -> Any:
-            dxs = select(jax.tree.leaves(dx), solution.holes)
-            # In shard_map, JAX differentiates a solve only if all its operands vary alike.
-            at, theta, fixed = _varying_as(dxs, (xs, leaves, options))
+        def pullback(dy: Any) -> Any:
+            dxs = select(jax.tree.leaves(dy[0] if has_aux else dy), solution.holes)
             _, by_jacobian = jax.vjp(lambda xs: r(xs, theta, fixed), at)
             dr = lax.custom_linear_solve(
                 lambda dr: by_jacobian(dr)[0],
-                [-dx for dx in _varying_as(dxs, dxs)],
-                functools.partial(inverse, fixed, True),
-                functools.partial(inverse, fixed, False),
+                [-dx for dx in _varying_as(xs, dxs)],
+                functools.partial(divide, True),
+                functools.partial(divide, False),
             )
             of_wanted = restrict(lambda *leaves: r(at, leaves, options), leaves, mask)
             return tree.unflatten(scatter(jax.vjp(of_wanted, *select(leaves, mask))[1](dr), mask))
 
-        return x, pullback
+        return result, pullback
 
     return solver
+
+
+@dataclass
+class _Equation:
+    """The residual near a solution. Nothing that is computed here is differentiated."""
+
+    name: str
+    residual: Function
+    xs: Arrays
+    check: bool
+
+    def linearized(self) -> tuple[Arrays, Arrays, Function]:
+        """The solution, its residual, and the product with Jᵀ."""
+        xs = [*map(jnp.asarray, _held(self.xs))]
+        rs, pullback = jax.vjp(self.residual, xs)
+        return xs, rs, lambda dr: pullback(dr)[0]
+
+    def is_solved(self) -> Array:
+        xs, rs, transposed = self.linearized()
+        ok = is_root(self.residual, xs, rs, lambda v: jax.linear_transpose(transposed, rs)(v)[0])
+        if not isinstance(ok, Tracer) and not ok and jnp.isfinite(error := norm(rs)):
+            raise ValueError(
+                f"{self.name}: the solver's result is no root: its residual is as large as "
+                f"{error:.3g}. Let the solver converge, or correct the residual. If it is stopped "
+                "early on purpose, pass check=False to implicit."
+            )
+        return ok
+
+    def dense_inverse(self) -> Inverse:
+        count = sum(jnp.size(x) * (1 + jnp.iscomplexobj(x)) for x in self.xs)
+        if isinstance(count, int) and count > MOST_DENSE:
+            raise ValueError(
+                f"{self.name}: the solution has {count:,} real numbers, and implicit builds a "
+                f"dense Jacobian for at most {MOST_DENSE:,}. Pass a linear_solve, such as "
+                "lambda matvec, b: jax.scipy.sparse.linalg.gmres(matvec, b)[0]."
+            )
+
+        # Under a trace this is left to the backward pass, so that the matrix is no residual.
+        @CachedThunk
+        def factorized() -> tuple[Dense, Array]:
+            xs, rs, transposed = self.linearized()
+            return Dense.of(transposed, xs), jnp.isfinite(norm(rs))
+
+        if self.check and not isinstance(norm(_held(self.xs)), Tracer):
+            dense, is_finite = factorized()
+            if not isinstance(bad := is_finite & ~dense.is_regular, Tracer) and bad:
+                raise ValueError(
+                    f"{self.name}: the residual's Jacobian in x is singular at the solution, to "
+                    "working precision, so the equation does not say how x moves. If the roots "
+                    "form a family, as when a constant may be added, replace a redundant equation "
+                    "with one that picks the solver's root."
+                )
+
+        def inverse(transpose: bool, _: Function, b: Arrays) -> tuple[Arrays, Any]:
+            dense, _ = factorized()
+            return dense.solve(b, not transpose), dense.is_regular
+
+        return inverse
+
+    def inverse_by(
+        self, linear_solve: Callable[..., Any], solution: Template, options: dict[str, Any]
+    ) -> Inverse:
+        def tree_of(leaves: Arrays) -> Any:
+            return solution.fill(iter(leaves), lambda _: None)
+
+        def inverse(transpose: bool, matvec: Function, b: Arrays) -> tuple[Arrays, Any]:
+            named = accepted(linear_solve, options | {"transpose": transpose})
+
+            def solve(b: Arrays) -> Arrays:
+                y = linear_solve(lambda y: tree_of(matvec(jax.tree.leaves(y))), tree_of(b), **named)
+                return jax.tree.leaves(y)
+
+            if not self.check:  # a solver that is given factors is direct, and needs no scaling
+                return solve(b) if named.keys() & options else at_unit_size(solve, b), True
+            is_right = solves(matvec, y := at_unit_size(solve, b), b)
+            if not transpose:  # this b is in the range of J even if J is singular, so try another
+                other = probe(_held(self.xs))
+                is_right &= solves(matvec, solve(other), other)
+            return y, is_right
+
+        return inverse
+
+
+def _without_aux(result: Any, name: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"{name}: with has_aux=True the solver must return a pair, but returned "
+            f"{jax.tree.structure(result)}. End it with `return x, aux`."
+        )
+    return result[0]
+
+
+def _held(tree: Any) -> Any:
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, Tracer) else x, tree)
 
 
 def _is_unknown(x: Any) -> bool:
@@ -102,7 +230,7 @@ def _varying_as(models: Arrays, tree: Any) -> Any:
     return jax.tree.map(lambda x: vary_as(x, *avals) if isinstance(x, jax.Array) else x, tree)
 
 
-def _shaped_like(xs: Arrays, r: Any, solver: custom_vjp[..., Any]) -> Arrays:
+def _shaped_like(xs: Arrays, r: Any, name: str) -> Arrays:
     """The residual's numbers, in the shapes and dtypes of the unknowns."""
 
     def layout(arrays: Arrays) -> list[Any]:
@@ -110,31 +238,12 @@ def _shaped_like(xs: Arrays, r: Any, solver: custom_vjp[..., Any]) -> Arrays:
 
     rs = [jnp.asarray(r) for r in jax.tree.leaves(r) if _is_unknown(r)]
     if layout(rs) != layout(xs):
-        (flat, _), (model, unravel) = _real_vector(rs), _real_vector(xs)
+        (flat, _), (model, unravel) = real_vector(rs), real_vector(xs)
         if flat.size != model.size:
             raise ValueError(
-                f"{solver.__name__}: the residual has {flat.size} real numbers, but the solution "
+                f"{name}: the residual has {flat.size} real numbers, but the solution "
                 f"has {model.size}. Return one equation for each unknown; for a minimum, the "
                 "gradient."
             )
         rs = unravel(flat.astype(model.dtype))
     return [r.astype(jnp.result_type(x)) for r, x in zip(rs, xs)]
-
-
-def _real_vector(tree: Any) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
-    """`ravel_pytree` over the real numbers, since a complex residual may take conjugates."""
-    parts = jax.tree.map(lambda z: (z.real, z.imag) if jnp.iscomplexobj(z) else (z,), tree)
-    flat, unravel = ravel_pytree(parts)
-
-    def joined(_: Any, part: Any) -> jax.Array:
-        return lax.complex(*part) if len(part) == 2 else part[0]
-
-    return flat, lambda v: jax.tree.map(joined, tree, unravel(v))
-
-
-def _dense(matvec: Callable[[Any], Any], b: Any) -> Any:
-    flat, unravel = _real_vector(b)
-    basis = vary_as(jnp.eye(flat.size, dtype=flat.dtype), jax.typeof(flat))
-    matrix = jax.vmap(lambda v: _real_vector(matvec(unravel(v)))[0], out_axes=1)(basis)
-    wide = jnp.promote_types(flat.dtype, jnp.float32)  # LAPACK has no half precision
-    return unravel(jnp.linalg.solve(matrix.astype(wide), flat.astype(wide)).astype(flat.dtype))

@@ -1,0 +1,141 @@
+"""The Jacobian of `implicit`'s equation: solving with it, and checking what that assumes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import lu_factor, lu_solve
+
+from thunks._compat import Tracer, vary_as
+from thunks._flat import Arrays
+
+Function = Callable[[Arrays], Arrays]  # between lists shaped like the unknowns
+
+MOST_DENSE = 10_000  # real unknowns, whose matrix takes 400 MB in float32
+
+# The checks are there to catch a failure, not to judge a tolerance, so they are loose.
+_RELATIVE, _ABSOLUTE = 1e-2, 1e-4
+
+
+def is_root(residual: Function, xs: Arrays, rs: Arrays, jacobian: Function) -> Array:
+    """Whether the residual `rs` at `xs` is one at which a solver may have stopped.
+
+    It must be small beside J x, as a linear system's is beside its right-hand side. That fails
+    near a root at zero, so it may also be what a small absolute step in x would cause, provided
+    that the equation is straight over such a step. The residual's scale matters to neither.
+    """
+    size, error = norm(xs), norm(rs)
+    direction = [jnp.where(size > 0, x / size.astype(x.dtype), 1) for x in xs]
+    slopes = jacobian(direction)
+
+    def is_within_a_step() -> Array:
+        moved = residual([x + _ABSOLUTE * v for x, v in zip(xs, direction)])
+        bend = norm([m - r - _ABSOLUTE * slope for m, r, slope in zip(moved, rs, slopes)])
+        return jnp.maximum(error, 2 * bend) <= _ABSOLUTE * norm(slopes)
+
+    is_near = (error == 0) | (error <= _tolerance(xs) * size * norm(slopes))
+    if not isinstance(is_near, Tracer):  # a `cond` would be compiled anew on every eager call
+        return is_near or is_within_a_step()
+    return lax.cond(is_near, lambda: is_near, lambda: is_near | is_within_a_step())
+
+
+def solves(matvec: Function, y: Arrays, b: Arrays) -> Array:
+    """Both sides are scaled by an odd factor, or a huge `y` could round to a `b` such as (1, 0)."""
+    odd = 0.7390851
+    errors = [got - odd * want for got, want in zip(matvec([odd * x for x in y]), b)]
+    return norm(errors) <= odd * _tolerance(b) * norm(b)
+
+
+def at_unit_size(solve: Function, b: Arrays) -> Arrays:
+    """`solve(b)`. An iterative solver would take a tiny `b` for zero, or overflow on a huge one."""
+    size = norm(b)
+    size = jnp.where(size > 0, size, 1)
+    ys = solve([(x / size.astype(_wide(x))).astype(x.dtype) for x in b])
+    return [(y * size.astype(_wide(y))).astype(y.dtype) for y in ys]
+
+
+def probe(like: Arrays, seed: int = 0) -> Arrays:
+    """Fixed numbers with no pattern, which no singular matrix is likely to have in its range."""
+    flat, unravel = real_vector(like)
+    i = jnp.arange(1, flat.size + 1) % 1021
+    numbers = jnp.sin((i * (i + seed)).astype(_wide(flat)) + seed).astype(flat.dtype)
+    return unravel(vary_as(numbers, jax.typeof(flat)))
+
+
+class Dense(NamedTuple):
+    """A linear map as a real matrix, factorized with its rows scaled to unit size."""
+
+    factors: tuple[Array, Array]
+    scales: Array
+    is_regular: Array
+
+    @staticmethod
+    def of(matvec: Function, like: Arrays) -> "Dense":
+        flat, unravel = real_vector(like)
+
+        def times(columns: Array) -> Array:
+            each = jax.vmap(lambda v: real_vector(matvec(unravel(v)))[0], 1, 1)
+            return each(columns.astype(flat.dtype)).astype(_wide(flat))
+
+        matrix = times(vary_as(jnp.eye(flat.size, dtype=flat.dtype), jax.typeof(flat)))
+        scales = abs(matrix).max(1, keepdims=True, initial=0)
+        matrix /= scales
+        factors = lu_factor(matrix)
+
+        # If it is singular, the solution y for a generic p is so large that the rounding error of
+        # the product with y is as large as p. That error is estimated, and also observed, since
+        # `matvec` may round more than its entries show. A first solve finds the size that suits
+        # each entry of p, so that the units of the equations and unknowns do not matter.
+        p = jnp.stack([real_vector(probe(like, seed))[0] for seed in range(3)], 1)
+        p = p.astype(matrix.dtype)
+        sizes = (abs(matrix) @ abs(lu_solve(factors, p))).max(1, keepdims=True)
+        sizes /= sizes.max(initial=0)
+        y = lu_solve(factors, p * sizes)
+        estimated = min(_epsilon(like), 2.0**-23) * (abs(matrix) @ abs(y))
+        observed = abs(times(y) / scales - p * sizes)
+        is_regular = (jnp.maximum(estimated, observed) <= 3 * _tolerance(like) * sizes).all()
+        return Dense(factors, scales[:, 0], is_regular)
+
+    def solve(self, b: Arrays, transpose: bool) -> Arrays:
+        # JAX's transpose takes no conjugate, and that of the real matrix does.
+        flat, unravel = real_vector([x.conj() for x in b] if transpose else b)
+        rhs = flat.astype(self.scales.dtype)
+        if not transpose:
+            return unravel(lu_solve(self.factors, rhs / self.scales).astype(flat.dtype))
+        y = lu_solve(self.factors, rhs, trans=1) / self.scales
+        return [x.conj() for x in unravel(y.astype(flat.dtype))]
+
+
+@jax.jit
+def norm(xs: Arrays) -> Array:
+    """The largest magnitude, or NaN if there is one."""
+    flat = real_vector(xs)[0]
+    largest = abs(flat).max(initial=0).astype(_wide(flat))
+    return jnp.where(jnp.isnan(flat).any(), jnp.nan, largest)  # XLA's CPU maximum can drop a NaN
+
+
+def real_vector(tree: Any) -> tuple[Array, Callable[[Array], Any]]:
+    """`ravel_pytree` over the real numbers, since a complex residual may take conjugates."""
+    parts = jax.tree.map(lambda z: (z.real, z.imag) if jnp.iscomplexobj(z) else (z,), tree)
+    flat, unravel = ravel_pytree(parts)
+
+    def joined(_: Any, part: Any) -> Array:
+        return lax.complex(*part) if len(part) == 2 else part[0]
+
+    return flat, lambda v: jax.tree.map(joined, tree, unravel(v))
+
+
+def _wide(x: Array) -> Any:
+    """LAPACK has no half precision."""
+    return jnp.dtype(jnp.float32) if x.dtype.itemsize < 4 else x.dtype
+
+
+def _epsilon(xs: Arrays) -> float:
+    return max((float(jnp.finfo(x.dtype).eps) for x in xs), default=0.0)
+
+
+def _tolerance(xs: Arrays) -> float:
+    return max(_RELATIVE, 16 * _epsilon(xs))
