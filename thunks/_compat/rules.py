@@ -177,7 +177,7 @@ class _LinearizePrimitive(Primitive):
 
 _linearize_p = _LinearizePrimitive("thunks_linearize")
 
-_mark_p = Primitive("thunks_uses_refs")
+_mark_p: Any = Primitive("thunks_uses_refs")
 _mark_p.multiple_results = True
 _mark_p.is_high = lambda: True
 _mark_p.to_lojax = list

@@ -179,7 +179,7 @@ class _Equation:
                 )
 
         def inverse(transpose: bool, _: Function, b: Arrays) -> tuple[Arrays, Any]:
-            dense, _ = factorized()
+            dense = factorized()[0]
             return dense.solve(b, not transpose), dense.is_regular
 
         return inverse

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from thunks._compat import SymbolicZero
+from thunks._compat import SymbolicZero, flatten
 from thunks._functions import accepted, name_of, signature_of
 from thunks._rules._cotangents import Pullback, missing_derivative
 from thunks._rules._custom_vjp import custom_vjp
@@ -94,7 +94,7 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
 
 def _check_shapes(name: str, label: str, slopes: Any, y: Any, x: Any) -> None:
     """Anything larger than the value would be broadcast with its cotangent, and then summed."""
-    if jax.tree.structure(slopes) != jax.tree.structure(y):
+    if flatten(slopes)[1] != flatten(y)[1]:
         raise TypeError(
             f"{name}: the partial for `{label}` has structure {jax.tree.structure(slopes)}. Give "
             f"it the value's, {jax.tree.structure(y)}, with 0 for a part that is zero."
