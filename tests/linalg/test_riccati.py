@@ -112,7 +112,8 @@ def test_the_scalar_cross_term_that_cancels_the_cost():
         assert_close(np.ravel(jax.jvp(solve, [0.3 * 0.3], [1.0])), [0, slope], 1e-15)
 
 
-@pytest.mark.parametrize("name", [DISCRETE, pytest.param(CONTINUOUS, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [CONTINUOUS, DISCRETE])
 def test_single_precision_loses_nothing_to_a_sensitive_closed_loop(name, rng):
     a, b, da = (normal(rng, (120, 6, k), np.float32) for k in (6, 1, 6))
     q, r = np.eye(6, dtype="f"), np.full((1, 1), 1e-3, "f")
