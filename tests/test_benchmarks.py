@@ -38,6 +38,14 @@ def test_the_baselines_agree_with_the_ops(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_busy_suite_ends_its_competitors(tmp_path):
+    """They would hold the pipes open, and this call would time out."""
+    done = benchmarks("busy", "--quick", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "| wrapped logpdf" in done.stdout and "| 4 processes" in done.stdout
+
+
+@pytest.mark.slow
 def test_list_and_an_unknown_suite(tmp_path):
     assert "Mauna Loa" in benchmarks("--list", cwd=tmp_path).stdout
     assert "Choose from" in benchmarks("co3", cwd=tmp_path).stderr

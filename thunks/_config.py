@@ -23,5 +23,5 @@ def show_config() -> None:
         print(f"{package}: {metadata.version(package)}")
     print(f"Devices: {jax.device_count()} {jax.default_backend()}")
     reason = why_unavailable()
-    native = "native, on SciPy's BLAS and LAPACK"
+    native = "native"
     print(f"CPU back end: {native if reason is None else f'portable, because {reason}'}")

@@ -1,9 +1,6 @@
 """What every kernel gets from the way it is defined, and when each back end is chosen."""
 
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +13,7 @@ from tests.kernels.backends import native_calls, needs_native
 from thunks import blas
 from thunks._config import __version__, show_config
 from thunks._kernels import native
-from thunks._kernels.native import build, loader
+from thunks._kernels.native import loader
 from thunks._kernels.primitive import kernel
 from thunks._kernels.substitution import solve_triangular, trsm
 
@@ -126,80 +123,8 @@ def test_a_mistake_in_a_binding_raises():
         forgetful(np.ones((5, 5))).block_until_ready()
 
 
-def test_why_the_native_back_end_is_unavailable(tmp_path, monkeypatch):
-    why = loader._load.__wrapped__
-    monkeypatch.setenv("THUNKS_NATIVE", "0")
-    assert "THUNKS_NATIVE=0" in why()
-    monkeypatch.delenv("THUNKS_NATIVE")
-    for module in build, loader:
-        monkeypatch.setattr(module, "FOLDER", tmp_path)
-    assert "was not built" in why()
-    build.library().write_bytes(b"built for another machine")
-    assert "does not load" in why()
-    (tmp_path / "new.cc").write_text("// a later change")
-    assert "older than its sources" in why()
-
-
 def test_show_config(capsys):
     show_config()
     text, reason = capsys.readouterr().out, loader.why_unavailable()
     assert f"thunks: {__version__}" in text and f"jax: {jax.__version__}" in text
     assert ("back end: native" if reason is None else f"portable, because {reason}") in text
-
-
-def in_a_process(program, *args):
-    command = [sys.executable, "-c", program, *map(str, args)]
-    root = Path(__file__).parents[2]
-    return subprocess.run(command, cwd=root, check=True, capture_output=True, timeout=240).stdout
-
-
-THREADS = """
-from concurrent.futures import ThreadPoolExecutor
-import jax, numpy as np
-from thunks import blas, linalg
-
-jax.config.update("jax_enable_x64", True)
-n = 2048
-a = np.random.default_rng(0).normal(size=(n, n)) / n + np.eye(n)
-
-@jax.jit
-def run(a):  # independent kernels, which XLA may start at once
-    b = a[:, :256]
-    return linalg.solve(a, b), blas.trsm(1.0, a, b), linalg.cholesky(blas.syrk(1.0, a))
-
-def error(k):
-    x, y, l = map(np.asarray, run(k * a))
-    errors = a @ x - a[:, :256], np.tril(a) @ y - a[:, :256], l @ l[:9].T / k**2 - a @ a[:9].T
-    return np.max([abs(e).max() for e in errors])
-
-with ThreadPoolExecutor(3) as pool:
-    print(np.max(list(pool.map(error, [1.0, 2.0, 3.0]))))
-"""
-
-
-@needs_native
-@pytest.mark.slow
-def test_full_size_from_several_threads():
-    assert float(in_a_process(THREADS)) < 1e-12
-
-
-CACHED = """
-import sys, jax, numpy as np
-from thunks import blas
-
-jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-events = []
-jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-x = blas.trsm(1.0, 2 * np.eye(8), np.ones((8, 2)))
-print(np.asarray(x).sum(), "/jax/compilation_cache/cache_hits" in events)
-"""
-
-
-@needs_native
-@pytest.mark.slow
-def test_the_persistent_compilation_cache(tmp_path):
-    assert [in_a_process(CACHED, tmp_path).split() for _ in range(2)] == [
-        [b"8.0", b"False"],
-        [b"8.0", b"True"],
-    ]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
+from jaxlib._jax import register_custom_call_target
 
 from thunks._compat import Aval
 
@@ -41,6 +42,15 @@ def is_transpose(value: Any) -> bool:
         return False
     order = list(op.attributes["permutation"])
     return order[-1] == len(order) - 2 and not is_transpose(op.operands[0])
+
+
+def register_cpu_handler(name: str, handler: Callable[..., object]) -> None:
+    """Raises a RuntimeError now if XLA refuses the handler.
+
+    `jax.ffi.register_ffi_target` would wait until JAX starts its CPU client, and then that fails.
+    """
+    register_custom_call_target(name, jax.ffi.pycapsule(handler), "cpu", api_version=1)
+    jax.ffi.register_ffi_target_as_batch_partitionable(name)
 
 
 def foreign_call(name: str, ctx: Any, rank: int, aliases: dict[int, int]) -> Callable[..., Any]:

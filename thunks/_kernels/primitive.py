@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from thunks._compat import Aval, Primitive, ad, batching, mlir, vary_as, varying_axes
 from thunks._compat.lowering import array_type, is_export, is_partitioned, is_transpose, unvarying
-from thunks._kernels.native.loader import why_unavailable
+from thunks._kernels.native.loader import is_available
 from thunks._kernels.target import Target, compiling_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -237,7 +237,7 @@ def _suits_lapack(ctx: Any, rank: int, tiny: int) -> bool:
         and all(isinstance(n, int) and n > 0 for shape in shapes for n in shape)
         and any(n > tiny for shape in shapes for n in shape[rank:])
         and all(math.prod(shape[rank:]) < 2**31 for shape in shapes)
-        and why_unavailable() is None
+        and is_available()
     )
 
 

@@ -1,24 +1,46 @@
 // The Cholesky factor and what is computed from it. Fortran sees L as U = Lᵀ, and Uᴴ U = conj(A).
-#include "kernel.h"
+#include "blas.h"
 
 namespace thunks {
 namespace {
 
+// Halving leaves nearly all of the work to BLAS on large blocks. Returns whether it succeeded.
+template <class T> bool factorize(int n, T* u, int ldu) {
+  int half = half_of(n), rest = n - half, info = 0;
+  if (n <= 64) return fortran<T>("potrf", 'U', n, u, ldu, &info), !info;
+  if (!factorize(half, u, ldu)) return false;
+  T *u12 = at(u, ldu, 0, half), *u22 = at(u, ldu, half, half);
+  Blas<T>::trsm('L', 'U', 'C', 'N', half, rest, 1, u, ldu, u12, ldu);
+  Blas<T>::syrk(true, 'U', 'C', rest, half, -1, u12, ldu, 1, u22, ldu);
+  return factorize(rest, u22, ldu);
+}
+
+// Overwrites the triangle U with that of U Uᴴ.
+template <class T> void times_adjoint(int n, T* u, int ldu) {
+  int half = half_of(n), rest = n - half, info;
+  if (n <= 32) return fortran<T>("lauu2", 'U', n, u, ldu, &info);
+  T *u12 = at(u, ldu, 0, half), *u22 = at(u, ldu, half, half);
+  times_adjoint(half, u, ldu);
+  Blas<T>::syrk(true, 'U', 'N', half, rest, 1, u12, ldu, 1, u, ldu);
+  Blas<T>::trmm('R', 'U', 'C', 'N', half, rest, 1, u22, ldu, u12, ldu);
+  times_adjoint(rest, u22, ldu);
+}
+
 // The factor of the Hermitian part of A, and its diagonal.
 template <class T> void potrf(Call& call) {
   auto l = call.result<T>(0, 0), diagonal = call.result<T>(1);
-  int n = l.rows, info = 0;
+  int n = l.rows;
   below_diagonal(n, [=](int i, int j) {
     l(i, j) = (l(i, j) + conjugate(l(j, i))) * Real<T>(0.5);
     l(j, i) = 0;
   });
   for (int i = 0; i < n; ++i) l(i, i) = std::real(l(i, i));
-  fortran<T>("potrf", 'U', n, l.data, n, &info);
+  bool failed = !factorize(n, l.data, n);
   for (int i = 0; i < n; ++i) {
     diagonal[i] = l(i, i);
-    info |= !(std::real(l(i, i)) > 0);  // OpenBLAS takes NaN for a positive pivot
+    failed |= !(std::real(l(i, i)) > 0);  // OpenBLAS takes NaN for a positive pivot
   }
-  if (info) {
+  if (failed) {
     call.fail();
     keep_triangle(l, true);
   }
@@ -27,14 +49,11 @@ THUNKS_KERNEL(potrf);
 
 template <class T> void potri(Call& call) {
   auto z = call.result<T>(0, 0);
-  int n = z.rows, info = 0;
-  if (n > 64) {
-    fortran<T>("potri", 'U', n, z.data, n, &info);
-  } else {  // its two steps, unblocked: OpenBLAS's potri wakes its threads at any size
-    fortran<T>("trti2", 'U', 'N', n, z.data, n, &info);
-    fortran<T>("lauu2", 'U', n, z.data, n, &info);
-  }
-  if (info) return call.fail();
+  int n = z.rows;
+  for (int i = 0; i < n; ++i)
+    if (z(i, i) == T(0)) return call.fail();
+  invert_upper(n, z.data, n);
+  times_adjoint(n, z.data, n);
   mirror(z, true);
 }
 THUNKS_KERNEL(potri);
@@ -42,21 +61,20 @@ THUNKS_KERNEL(potri);
 // A X = B, which Fortran sees as Xᵀ Uᴴ U = Bᵀ. With `rows`, the buffers hold Bᵀ and Xᵀ.
 template <class T> void potrs(Call& call) {
   auto l = call.operand<T>(0), x = call.result<T>(0, 1);
-  int n = l.rows, info = 0;
+  int n = l.rows;
   bool is_vector = x.size() == n;
   if (!is_vector && !call.flag("rows")) {
     for (char op : {'N', 'C'})
-      fortran<T>("trsm", 'R', 'U', op, 'N', x.cols, n, T(1), l.data, n, x.data, x.cols);
+      Blas<T>::trsm('R', 'U', op, 'N', x.cols, n, T(1), l.data, n, x.data, x.cols);
     return;
   }
   auto conjugate_x = [=] {
     if constexpr (is_complex<T>) std::transform(x.data, x.data + x.size(), x.data, conjugate<T>);
   };
   conjugate_x();
-  if (is_vector)
-    for (char op : {'C', 'N'}) fortran<T>("trsv", 'U', op, 'N', n, l.data, n, x.data, 1);
-  else
-    fortran<T>("potrs", 'U', n, x.rows, l.data, n, x.data, n, &info);
+  for (char op : {'C', 'N'})
+    if (is_vector) fortran<T>("trsv", 'U', op, 'N', n, l.data, n, x.data, 1);
+    else Blas<T>::trsm('L', 'U', op, 'N', n, x.rows, 1, l.data, n, x.data, n);
   conjugate_x();
 }
 THUNKS_KERNEL(potrs);
@@ -75,18 +93,17 @@ template <class T> void potrf_pullback(Call& call) {
       for (int j = start; j < stop; ++j) g(i, j) = j <= i ? g(i, j) * Real<T>(0.5) : 0;
     if (rest) {
       T *u12 = &u(stop, start), *g12 = &g(stop, start);
-      fortran<T>(is_complex<T> ? "hemm" : "symm", 'R', 'U', size, rest, -one, &g(stop, stop), n,
-                 u12, n, half, g12, n);
-      fortran<T>("trsm", 'L', 'U', 'N', 'N', size, rest, one, u11, n, g12, n);
-      fortran<T>("gemm", 'N', 'C', size, size, rest, -one, u12, n, g12, n, one, g11, n);
+      Blas<T>::symm(true, 'R', 'U', size, rest, -one, &g(stop, stop), n, u12, n, half, g12, n);
+      Blas<T>::trsm('L', 'U', 'N', 'N', size, rest, one, u11, n, g12, n);
+      Blas<T>::gemm('N', 'C', size, size, rest, -one, u12, n, g12, n, one, g11, n);
     }
-    fortran<T>("trmm", 'R', 'U', 'C', 'N', size, size, one, u11, n, g11, n);
+    Blas<T>::trmm('R', 'U', 'C', 'N', size, size, one, u11, n, g11, n);
     for (int i = start; i < stop; ++i) {
       for (int j = start; j < i; ++j) g(j, i) = conjugate(g(i, j));
       g(i, i) = std::real(g(i, i));
     }
-    fortran<T>("trsm", 'L', 'U', 'N', 'N', size, size, one, u11, n, g11, n);
-    fortran<T>("trsm", 'R', 'U', 'C', 'N', size, size, one, u11, n, g11, n);
+    Blas<T>::trsm('L', 'U', 'N', 'N', size, size, one, u11, n, g11, n);
+    Blas<T>::trsm('R', 'U', 'C', 'N', size, size, one, u11, n, g11, n);
   }
   mirror(g, true);
 }
@@ -112,8 +129,7 @@ template <class T> void potri_pullback(Call& call) {
   }
   below_diagonal(n, [=](int i, int j) { h(i, j) = g(i, j) + conjugate(g(j, i)); });
   for (int i = 0; i < n; ++i) h(i, i) = 2 * std::real(g(i, i));
-  fortran<T>(is_complex<T> ? "hemm" : "symm", 'L', 'U', n, n, T(-0.5), h.data, n, z.data, n, T(0),
-             w.data, n);
+  Blas<T>::symm(true, 'L', 'U', n, n, -0.5, h.data, n, z.data, n, 0, w.data, n);
 }
 THUNKS_KERNEL(potri_pullback);
 

@@ -16,9 +16,9 @@
 #include <limits>
 #include <type_traits>
 
-namespace thunks {
+#include "threads.h"
 
-using Index = std::ptrdiff_t;
+namespace thunks {
 
 template <class T> using Real = decltype(std::abs(T()));
 template <class T> constexpr bool is_complex = !std::is_same_v<T, Real<T>>;
@@ -79,7 +79,16 @@ struct Kernel {
   static const ::thunks::Kernel name##_kernel(#name, name<float>, name<double>,             \
                                               name<std::complex<float>>, name<std::complex<double>>)
 
-void* routine(char prefix, const char* name, int arguments);
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// The name of a function in our copy of OpenBLAS, which the build renames where it can.
+#ifdef __linux__
+#define OPENBLAS(name) thunks_##name
+#else
+#define OPENBLAS(name) scipy_##name
+#endif
+
+void* routine(char prefix, const char* name);
 
 namespace detail {
 template <class A> void* address(A* pointer) { return const_cast<std::remove_const_t<A>*>(pointer); }
@@ -92,26 +101,21 @@ template <class A> void* address(A& value) {
 template <class> using Pointer = void*;
 }  // namespace detail
 
-// Calls the BLAS or LAPACK routine for T, as in `fortran<T>("potrf", 'U', n, a.data, n, &info)`.
-// A pointer is passed as it is, and any other value by address.
+// Calls OpenBLAS's routine for T, as in `fortran<T>("potrf", 'U', n, a.data, n, &info)`. The name
+// is a literal. A pointer is passed as it is, and any other value by address. BLAS runs on this
+// thread alone, so a large product should go through blas.h.
 template <class T, class... Args> void fortran(const char* name, Args... args) {
   char prefix = "sdcz"[2 * is_complex<T> + std::is_same_v<Real<T>, double>];
-  auto function = reinterpret_cast<void (*)(detail::Pointer<Args>...)>(
-      routine(prefix, name, sizeof...(Args)));
-  function(detail::address(args)...);
+  using Length = std::size_t;  // of each letter, of which no routine has more than four
+  auto function = reinterpret_cast<void (*)(detail::Pointer<Args>..., Length, Length, Length, Length)>(
+      routine(prefix, name));
+  function(detail::address(args)..., 1, 1, 1, 1);
 }
 
 // The length that a workspace query returned. Single precision may have rounded it down.
 template <class T> int workspace(T query) {
   double length = std::ceil(std::real(query) * (1.0 + std::numeric_limits<Real<T>>::epsilon()));
   return int(std::clamp<double>(length, 1, std::numeric_limits<int>::max()));
-}
-
-void on_large_stack(void (*function)(void*), void* argument);
-
-// Runs `f` on a thread of its own. OpenBLAS's threaded getrf overflows the stack of XLA's threads.
-template <class F> void on_large_stack(F f) {
-  on_large_stack([](void* g) { (*static_cast<F*>(g))(); }, &f);
 }
 
 template <class T> T conjugate(T x) {
@@ -136,13 +140,15 @@ template <class T> bool is_finite(Matrix<T> a, bool lower) {
   return true;
 }
 
-// Calls f(i, j) for all j < i < n, in tiles, so that both a(i, j) and a(j, i) stay in the cache.
+// Calls f(i, j) for all j < i < n, on several threads, and in tiles, so that both a(i, j) and
+// a(j, i) stay in the cache.
 template <class F> void below_diagonal(int n, F f) {
   constexpr int rows = 8, columns = 64;
-  for (int left = 0; left < n; left += columns)
-    for (int top = left; top < n; top += rows)
+  parallel_for((n + columns - 1) / columns, 16.0 * n * n, [=](Index strip) {
+    for (int left = strip * columns, top = left; top < n; top += rows)
       for (int j = left; j < std::min(left + columns, n); ++j)
         for (int i = std::max(top, j + 1); i < std::min(top + rows, n); ++i) f(i, j);
+  });
 }
 
 // Completes a symmetric or Hermitian matrix from one triangle.

@@ -1,57 +1,85 @@
-"""Loads the binary, and hands it the addresses of the BLAS and LAPACK that SciPy ships."""
+"""Loads the binary and registers its kernels with XLA.
 
+That happens on import, so that an executable that was compiled in another process finds them.
+"""
+
+import contextlib
 import ctypes
 import functools
+import hashlib
 import itertools
+import logging
 import os
-import threading
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 
-import jax
-
-from thunks._kernels.native.build import FOLDER, library
+from thunks._compat.lowering import register_cpu_handler
 
 PREFIX = "thunks_"  # of the names under which XLA knows the kernels
 
-_lock = threading.Lock()
-_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_TURNED_OFF = "THUNKS_NATIVE=0 is set"
+_REINSTALL = "Install thunks again with a C++17 compiler. `pip install -v` shows the build's errors"
 
 
-def why_unavailable() -> str | None:
-    """Why the native back end is not in use, or None if it is. The first call loads it."""
-    with _lock:
-        return _load()
+def library() -> Path:
+    """The binary that was built from these sources. CMakeLists.txt names it in the same way."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.cc"), *here.glob("*.h")], key=str)
+    digest = hashlib.sha1(b"".join(map(Path.read_bytes, sources)).hex().encode()).hexdigest()
+    # An editable install keeps what it built in a second folder of the package.
+    folders = [Path(folder, "lib") for folder in sys.modules[__package__].__path__]
+    built = [path for folder in folders for path in folder.glob("kernels-*.so")]
+    for path in built:
+        if path.stem == f"kernels-{digest}":
+            return path
+    raise FileNotFoundError("it is older than its sources" if built else "it was not built")
 
 
-@functools.cache
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """OpenBLAS reads this as it loads, and would otherwise start a thread for each core."""
+    name = "OPENBLAS_NUM_THREADS"
+    theirs = os.environ.get(name)
+    os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(name) if theirs is None else os.environ.update({name: theirs})
+
+
 def _load() -> str | None:
     if os.environ.get("THUNKS_NATIVE") == "0":
-        return "THUNKS_NATIVE=0 is set"
-    if not (path := library()).exists():
-        state = "is older than its sources" if any(FOLDER.glob("*.so")) else "was not built"
-        return f"the extension {state}. With a C++ compiler, run: python {FOLDER / 'build.py'}"
+        return _TURNED_OFF
     try:
-        binary = ctypes.CDLL(str(path))
+        with _one_blas_thread():
+            binary = ctypes.CDLL(str(library()))
     except OSError as error:
-        return f"the extension does not load: {error}"
-
-    from scipy.linalg import cython_blas, cython_lapack  # slow to import
-
-    capsules = cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__
-    if not _name(capsules["dpotrf"]).startswith(b"void (char *, int *"):
-        return "SciPy's LAPACK does not take 32-bit integers"
-    binary.thunks_define.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int]
-    for name, capsule in capsules.items():
-        signature = _name(capsule)
-        binary.thunks_define(name.encode(), _pointer(capsule, signature), signature.count(b",") + 1)
+        return f"the extension does not load: {error}. {_REINSTALL}"
 
     binary.thunks_kernel.restype = ctypes.c_char_p
     for kernel in itertools.takewhile(bool, map(binary.thunks_kernel, itertools.count())):
-        target = PREFIX + kernel.decode()
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(binary.thunks_handler))
-        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+        try:
+            register_cpu_handler(PREFIX + kernel.decode(), binary.thunks_handler)
+        except RuntimeError as error:
+            return f"XLA refuses the extension ({error}). {_REINSTALL}"
     return None
+
+
+_reason = _load()
+
+
+def why_unavailable() -> str | None:
+    """Why the native back end is not in use, or None if it is."""
+    return _reason
+
+
+@functools.cache
+def is_available() -> bool:
+    """For a kernel that would use it. Says once why not, since pip hides a failed build."""
+    if _reason not in (None, _TURNED_OFF):
+        logging.getLogger("thunks").warning(
+            "thunks uses its slower, portable back end, because %s. THUNKS_NATIVE=0 hides this.",
+            _reason,
+        )
+    return _reason is None

@@ -1,5 +1,5 @@
 // LU factors and what is computed from them. The factors are stored by columns, as Fortran's.
-#include "kernel.h"
+#include "blas.h"
 
 namespace thunks {
 namespace {
@@ -19,16 +19,43 @@ template <class T> void exchange(T* data, Index stride, Matrix<int> pivots, bool
   }
 }
 
+// Panel by panel. One thread updates and factorizes the next panel while the others update the
+// rest of the matrix, so that they do not wait for it.
+template <class T> void factorize(int n, T* a, int* pivots) {
+  int block = threads_for(work<T>(n, n, n) / 12) == 1 ? n : std::clamp(n / 256 * 16, 32, 256);
+  auto panel = [=](int k) {
+    int size = std::min(block, n - k), info;
+    fortran<T>("getrf", n - k, size, at(a, n, k, k), n, pivots + k, &info);
+    for (int i = k; i < k + size; ++i) pivots[i] += k;
+  };
+  auto swap_rows = [=](Span columns, int first, int end) {
+    fortran<T>("laswp", columns.size, at(a, n, 0, columns.first), n, first + 1, end, pivots, 1);
+  };
+  panel(0);
+  for (int k = 0, next = block; next < n; k = next, next += block) {
+    int width = 3 * block, rest = std::min(next + block, n);
+    parallel_for(1 + (n - rest + width - 1) / width, work<T>(n - k, n - next, block), [=](Index i) {
+      int first = i ? rest + int(i - 1) * width : next, size = i ? std::min(width, n - first) : rest - next;
+      swap_rows({first, size}, k, next);
+      Blas<T>::trsm('L', 'L', 'N', 'U', block, size, 1, at(a, n, k, k), n, at(a, n, k, first), n);
+      Blas<T>::gemm('N', 'N', n - next, size, block, -1, at(a, n, next, k), n, at(a, n, k, first), n,
+                    1, at(a, n, next, first), n);
+      if (i == 0) panel(next);
+    });
+  }
+  parallel_for((n - 1) / block, 16.0 * n * n, [=](Index i) {
+    swap_rows({int(i) * block, block}, int(i + 1) * block, n);
+  });
+}
+
 // The factors of Aᵀ would need no transpose, but would pivot on columns, which is less accurate
 // where they differ in scale. A zero pivot is no failure: the determinant is zero.
 template <class T> void getrf(Call& call) {
   auto lu = call.result<T>(0, 0), diagonal = call.result<T>(1);
   auto pivots = call.result<int>(2), permutation = call.result<int>(3);
-  int n = lu.rows, info = 0;
+  int n = lu.rows;
   transpose(lu);
-  auto factorize = [&] { fortran<T>("getrf", n, n, lu.data, n, pivots.data, &info); };
-  if (n < 100) factorize();  // which OpenBLAS does on one thread
-  else on_large_stack(factorize);
+  factorize(n, lu.data, pivots.data);
   for (int i = 0; i < n; ++i) diagonal[i] = lu(i, i), permutation[i] = i, --pivots[i];
   if (!are_in_range(pivots)) return call.fail();
   exchange(permutation.data, 1, pivots, false);
@@ -52,7 +79,7 @@ template <class T> void getrs(Call& call) {
     if (x.size() == n)
       fortran<T>("trsv", half, transpose ? 'T' : 'N', diagonal, n, lu.data, n, x.data, 1);
     else
-      fortran<T>("trsm", rows ? 'L' : 'R', half, transpose == rows ? 'T' : 'N', diagonal, x.cols,
+      Blas<T>::trsm(rows ? 'L' : 'R', half, transpose == rows ? 'T' : 'N', diagonal, x.cols,
                  x.rows, T(1), lu.data, n, x.data, x.cols);
   }
   if (transpose) permute();
@@ -66,16 +93,16 @@ template <class T> void getri(Call& call) {
   int n = z.rows, block = std::min(n, std::clamp(n / 128 * 16, 64, 256)), info = 0;
   for (int i = 0; i < n; ++i) info |= z(i, i) == T(0);
   if (info || !are_in_range(pivots)) return call.fail();
-  fortran<T>(n > 64 ? "trtri" : "trti2", 'U', 'N', n, z.data, n, &info);  // trti2 wakes no threads
+  invert_upper(n, z.data, n);
   Matrix<T> l{call.scratch<T>(Index(block) * n), block, n};
   for (int start = (n - 1) / block * block; start >= 0; start -= block) {
     int size = std::min(block, n - start), stop = start + size;
     for (int j = start; j < stop; ++j)
       for (int i = j + 1; i < n; ++i) l(j - start, i) = z(j, i), z(j, i) = 0;
     if (stop < n)
-      fortran<T>("gemm", 'N', 'N', n, size, n - stop, T(-1), &z(stop, 0), n, &l(0, stop), n, T(1),
+      Blas<T>::gemm('N', 'N', n, size, n - stop, T(-1), &z(stop, 0), n, &l(0, stop), n, T(1),
                  &z(start, 0), n);
-    fortran<T>("trsm", 'R', 'L', 'N', 'U', n, size, T(1), &l(0, start), n, &z(start, 0), n);
+    Blas<T>::trsm('R', 'L', 'N', 'U', n, size, T(1), &l(0, start), n, &z(start, 0), n);
   }
   exchange(z.data, n, pivots, true);
   if (!call.flag("transpose")) transpose(z);

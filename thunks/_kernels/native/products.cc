@@ -1,5 +1,5 @@
 // BLAS. Fortran sees each matrix transposed, so X Y is asked for as Yᵀ Xᵀ.
-#include "kernel.h"
+#include "blas.h"
 
 namespace thunks {
 namespace {
@@ -14,9 +14,17 @@ template <class T> struct Product {
         transpose_x(call.flag("transpose_x")), transpose_y(call.flag("transpose_y")) {}
 
   void block(int top, int left, int rows, int cols) const {
-    fortran<T>("gemm", transpose_y ? 'T' : 'N', transpose_x ? 'T' : 'N', cols, rows,
+    Blas<T>::gemm(transpose_y ? 'T' : 'N', transpose_x ? 'T' : 'N', cols, rows,
                transpose_x ? x.rows : x.cols, T(1), transpose_y ? &y(left, 0) : &y(0, left), y.cols,
                transpose_x ? &x(0, top) : &x(top, 0), x.cols, T(0), &z(top, left), z.cols);
+  }
+
+  void triangle(bool lower) const {
+    for_lower_tiles(z.rows, work<T>(z.rows, z.rows, transpose_x ? x.rows : x.cols) / 2, [&](Span i, Span j) {
+      if (!lower) std::swap(i, j);
+      if (i.first == j.first) triangle(i.first, i.size, lower);
+      else block(i.first, j.first, i.size, j.size);
+    });
   }
 
   // Halving keeps the blocks large. The smallest ones, on the diagonal, are computed whole.
@@ -38,14 +46,14 @@ THUNKS_KERNEL(gemm);
 
 template <class T> void gemmt(Call& call) {
   Product<T> product(call);
-  product.triangle(0, product.z.rows, call.flag("lower"));
+  product.triangle(call.flag("lower"));
   keep_triangle(product.z, call.flag("lower"), call.flag("strict"));
 }
 THUNKS_KERNEL(gemmt);
 
 template <class T> void gemms(Call& call) {
   Product<T> product(call);
-  product.triangle(0, product.z.rows, false);
+  product.triangle(false);
   mirror(product.z, false, call.flag("hermitian"));
 }
 THUNKS_KERNEL(gemms);
@@ -56,11 +64,7 @@ template <class T> void syrk(Call& call) {
   auto a = call.operand<T>(0), c = call.result<T>(0);
   bool transpose = call.flag("transpose"), hermitian = is_complex<T> && call.flag("hermitian");
   int n = c.rows, k = transpose ? a.rows : a.cols;
-  if (hermitian)
-    fortran<T>("herk", 'L', transpose ? 'N' : 'C', n, k, Real<T>(1), a.data, a.cols, Real<T>(0),
-               c.data, n);
-  else
-    fortran<T>("syrk", 'L', transpose ? 'N' : 'T', n, k, T(1), a.data, a.cols, T(0), c.data, n);
+  Blas<T>::syrk(hermitian, 'L', transpose ? 'N' : 'T', n, k, 1, a.data, a.cols, 0, c.data, n);
   if (hermitian && transpose)
     for (Index i = 0; i < n; ++i)
       for (Index j = i; j < n; ++j) c(i, j) = conjugate(c(i, j));
@@ -73,8 +77,8 @@ template <class T> void syr2k(Call& call) {
   auto a = call.operand<T>(0), b = call.operand<T>(1), c = call.result<T>(0);
   bool transpose = call.flag("transpose"), hermitian = is_complex<T> && call.flag("hermitian");
   int n = c.rows, k = transpose ? a.rows : a.cols;
-  fortran<T>(hermitian ? "her2k" : "syr2k", 'L', transpose ? 'N' : hermitian ? 'C' : 'T', n, k,
-             T(1), a.data, a.cols, b.data, b.cols, T(0), c.data, n);
+  Blas<T>::syr2k(hermitian, 'L', transpose ? 'N' : 'T', n, k, 1, a.data, a.cols, b.data, b.cols, 0,
+                 c.data, n);
   if (hermitian && transpose)
     for (Index i = 0; i < n; ++i)
       for (Index j = i; j < n; ++j) c(i, j) = conjugate(c(i, j));
@@ -85,9 +89,8 @@ THUNKS_KERNEL(syr2k);
 // A B, or with `rows` B A.
 template <class T> void symm(Call& call) {
   auto a = call.operand<T>(0), b = call.operand<T>(1), c = call.result<T>(0);
-  fortran<T>(is_complex<T> && call.flag("hermitian") ? "hemm" : "symm",
-             call.flag("rows") ? 'L' : 'R', uplo(call.flag("lower")), c.cols, c.rows, T(1), a.data,
-             a.cols, b.data, b.cols, T(0), c.data, c.cols);
+  Blas<T>::symm(call.flag("hermitian"), call.flag("rows") ? 'L' : 'R', uplo(call.flag("lower")),
+                c.cols, c.rows, 1, a.data, a.cols, b.data, b.cols, 0, c.data, c.cols);
 }
 THUNKS_KERNEL(symm);
 
@@ -105,7 +108,7 @@ template <class T> void symmetrize(Call& call) {
 THUNKS_KERNEL(symmetrize);
 
 // op(A) B or op(A)⁻¹ B, in place. With `rows`, the buffer holds Bᵀ.
-template <class T> void triangular(Call& call, const char* of_matrix, const char* of_vector) {
+template <class T> void triangular(Call& call, decltype(Blas<T>::trmm) of_matrix, const char* of_vector) {
   auto a = call.operand<T>(0), b = call.result<T>(0, 1);
   bool rows = call.flag("rows"), transpose = call.flag("transpose");
   char half = uplo(call.flag("lower")), diagonal = call.flag("unit_diagonal") ? 'U' : 'N';
@@ -113,14 +116,14 @@ template <class T> void triangular(Call& call, const char* of_matrix, const char
   if (b.size() == n)
     fortran<T>(of_vector, half, transpose ? 'N' : 'T', diagonal, n, a.data, n, b.data, 1);
   else
-    fortran<T>(of_matrix, rows ? 'L' : 'R', half, transpose != rows ? 'T' : 'N', diagonal, b.cols,
+    of_matrix(rows ? 'L' : 'R', half, transpose != rows ? 'T' : 'N', diagonal, b.cols,
                b.rows, T(1), a.data, n, b.data, b.cols);
 }
 
-template <class T> void trmm(Call& call) { triangular<T>(call, "trmm", "trmv"); }
+template <class T> void trmm(Call& call) { triangular<T>(call, Blas<T>::trmm, "trmv"); }
 THUNKS_KERNEL(trmm);
 
-template <class T> void trsm(Call& call) { triangular<T>(call, "trsm", "trsv"); }
+template <class T> void trsm(Call& call) { triangular<T>(call, Blas<T>::trsm, "trsv"); }
 THUNKS_KERNEL(trsm);
 
 // Independent sums, so that the compiler may use vector instructions.

@@ -1,16 +1,10 @@
 // The one handler that XLA calls. It finds the kernel, and runs it on each element of the batch.
 // It uses XLA's C interface alone, and only the oldest part, so one binary serves every jaxlib.
-#include <pthread.h>
-
-#include <atomic>
-#include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "kernel.h"
@@ -19,17 +13,9 @@
 namespace thunks {
 namespace {
 
-struct Routine {
-  void* address;
-  int arguments;
-};
 using Functions = std::map<XLA_FFI_DataType, Kernel::Function>;
 
-// Both are filled as the library loads, and only read afterwards.
-auto& routines() {
-  static auto* table = new std::unordered_map<std::string, Routine>;
-  return *table;
-}
+// Filled as the library loads, and only read afterwards.
 auto& kernels() {
   static auto* table = new std::map<std::string, Functions, std::less<>>;
   return *table;
@@ -64,13 +50,17 @@ class Batch final : public Call {
     return count;
   }
 
-  // The longest side of any operand.
-  Index side() const {
-    Index longest = 1;
-    for (int i = 0; i < frame_.args.size; ++i)
-      for (int axis = rank_; axis < whole(i, false).rank; ++axis)
-        longest = std::max<Index>(longest, whole(i, false).dims[axis]);
-    return longest;
+  // A guess at one element's work: a call's overhead, and a product or a pass for each operand.
+  double work() const {
+    double total = 1 << 13;
+    for (int i = 0; i < frame_.args.size; ++i) {
+      const XLA_FFI_Buffer& b = whole(i, false);
+      double entries = 1, shortest = b.rank - rank_ < 2 ? 0 : b.dims[rank_];
+      for (int axis = rank_; axis < b.rank; ++axis)
+        entries *= b.dims[axis], shortest = std::min<double>(shortest, b.dims[axis]);
+      total += entries * (shortest + 64);
+    }
+    return total;
   }
 
   void run(Index first, Index last) {
@@ -138,67 +128,24 @@ class Batch final : public Call {
   std::size_t blocks_used_ = 0;
 };
 
-// Chunks of a batch, taken by whichever thread comes. The caller takes them too, and waits only
-// for those that were started, so a busy pool cannot stall it.
-struct Shared {
-  const XLA_FFI_CallFrame* frame;
-  Index size, chunk;
-  std::atomic<Index> next{0};
-  Index done = 0;
-  std::exception_ptr error;
-  std::mutex mutex;
-  std::condition_variable changed;
-
-  void work() {
-    for (Index first; (first = next.fetch_add(chunk)) < size;) {
-      Index last = std::min(first + chunk, size);
-      std::exception_ptr caught;
-      try {
-        Batch(*frame).run(first, last);
-      } catch (...) {
-        caught = std::current_exception();
-      }
-      std::lock_guard lock(mutex);
-      if (caught) error = caught;
-      if ((done += last - first) == size) changed.notify_all();
-    }
-  }
-};
-
-bool succeeded(const XLA_FFI_Api& api, XLA_FFI_Error* error) {
-  XLA_FFI_Error_Destroy_Args args{XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
-  if (error) api.XLA_FFI_Error_Destroy(&args);
-  return !error;
-}
-
-// BLAS uses threads of its own on large matrices. A batch of small ones is spread over XLA's.
+// Whole elements are shared out first. The few that are left over share the threads between them.
 void execute(const XLA_FFI_CallFrame& frame) {
-  constexpr Index largest_serial_side = 64, work_of_a_chunk = 1 << 19;
+  OnPool pool(frame);
   Batch batch(frame);
-  Index side = batch.side(), size = batch.size();
-  if (side > largest_serial_side) return batch.run(0, size);
+  Index size = batch.size();
+  double work = batch.work();
+  int threads = threads_for(size * work);
+  if (size == 1 || threads == 1) return batch.run(0, size);
 
-  Index chunk = work_of_a_chunk / (side * side * side + 2048);
-  int64_t threads = 1;
-  XLA_FFI_ThreadPool_NumThreads_Args count{XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr,
-                                           frame.ctx, &threads};
-  if (size < 4 * chunk || !succeeded(*frame.api, frame.api->XLA_FFI_ThreadPool_NumThreads(&count)))
-    return batch.run(0, size);
-
-  auto shared = std::make_shared<Shared>();
-  shared->frame = &frame, shared->size = size, shared->chunk = chunk;
-  using Share = std::shared_ptr<Shared>;
-  auto task = [](void* share) { (*std::unique_ptr<Share>(static_cast<Share*>(share)))->work(); };
-  for (Index i = 1; i < std::min<Index>(threads, size / chunk / 2); ++i) {
-    auto share = new Share(shared);
-    XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr,
-                                          frame.ctx, task, share};
-    if (!succeeded(*frame.api, frame.api->XLA_FFI_ThreadPool_Schedule(&args))) delete share;
-  }
-  shared->work();
-  std::unique_lock lock(shared->mutex);
-  shared->changed.wait(lock, [&] { return shared->done == size; });
-  if (shared->error) std::rethrow_exception(shared->error);
+  auto share_out = [&](Index first, Index count) {
+    Index chunks = std::min<Index>(count, 16 * threads);
+    parallel_for(chunks, count * work, [&](Index i) {
+      Batch(frame).run(first + i * count / chunks, first + (i + 1) * count / chunks);
+    });
+  };
+  Index left_over = threads_for(work) > 1 ? size % threads : 0;
+  share_out(0, size - left_over);
+  share_out(size - left_over, left_over);
 }
 
 }  // namespace
@@ -212,46 +159,11 @@ Kernel::Kernel(const char* name, Function s, Function d, Function c, Function z)
                      {XLA_FFI_DataType_C64, c}, {XLA_FFI_DataType_C128, z}};
 }
 
-void* routine(char prefix, const char* name, int arguments) {
-  std::string full = prefix + std::string(name);
-  auto found = routines().find(full);
-  if (found == routines().end()) raise("SciPy does not have", full.c_str());
-  if (found->second.arguments != arguments) raise("wrong number of arguments to", full.c_str());
-  return found->second.address;
-}
-
-void on_large_stack(void (*function)(void*), void* argument) {
-  struct Task {
-    void (*function)(void*);
-    void* argument;
-    std::exception_ptr error;
-  } task{function, argument, nullptr};
-  auto start = [](void* pointer) -> void* {
-    auto& task = *static_cast<Task*>(pointer);
-    try {
-      task.function(task.argument);
-    } catch (...) {
-      task.error = std::current_exception();
-    }
-    return nullptr;
-  };
-  pthread_t thread;
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 32 << 20);
-  int failed = pthread_create(&thread, &attributes, start, &task);
-  pthread_attr_destroy(&attributes);
-  if (failed) raise("could not start a", "thread");
-  pthread_join(thread, nullptr);
-  if (task.error) std::rethrow_exception(task.error);
-}
-
 }  // namespace thunks
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
-EXPORT void thunks_define(const char* name, void* address, int arguments) {
-  thunks::routines()[name] = {address, arguments};
+// The version of XLA's interface in the headers that this was built with.
+extern "C" {
+__attribute__((visibility("default"))) int thunks_ffi_version[] = {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
 }
 
 // The name of a kernel, or null after the last.
@@ -263,9 +175,10 @@ EXPORT const char* thunks_kernel(int i) {
 EXPORT XLA_FFI_Error* thunks_handler(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     // XLA refuses a handler that claims a newer version than its own.
-    int minor = std::min(XLA_FFI_API_MINOR, frame->api->api_version.minor_version);
+    auto [major, built] = thunks_ffi_version;
+    int minor = std::min(built, frame->api->api_version.minor_version);
     auto metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
-    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, minor};
+    metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, major, minor};
     metadata->traits = 0;
     metadata->state_type_id = XLA_FFI_UNKNOWN_TYPE_ID;
     return nullptr;

@@ -2,7 +2,7 @@
 //
 // LAPACK's trsyl goes entry by entry, has no discrete form, and replaces every pivot that is small
 // beside the whole matrix, which spoils a graded one.
-#include "kernel.h"
+#include "blas.h"
 
 namespace thunks {
 namespace {
@@ -26,7 +26,7 @@ template <class T> Block<T> whole(Matrix<T> a) { return {a.data, a.rows, a.cols,
 // C = alpha A B, plus C if `adds`.
 template <class T> void multiply(Real<T> alpha, Block<T> a, Block<T> b, bool adds, Block<T> c) {
   if (Index(c.rows) * c.cols * a.cols > 256)
-    return fortran<T>("gemm", 'N', 'N', c.cols, c.rows, a.cols, T(alpha), b.data, b.stride, a.data,
+    return Blas<T>::gemm('N', 'N', c.cols, c.rows, a.cols, T(alpha), b.data, b.stride, a.data,
                       a.stride, T(adds), c.data, c.stride);
   for (int i = 0; i < c.rows; ++i)
     for (int j = 0; j < c.cols; ++j) {

@@ -1,5 +1,5 @@
 // The rounding errors of computed eigenvalues and singular values, as spectral.py defines them.
-#include "kernel.h"
+#include "blas.h"
 
 namespace thunks {
 namespace {
@@ -16,7 +16,7 @@ template <class T> void value_errors(Call& call) {
   auto times = [&](auto* left, auto* right) {
     using S = std::remove_pointer_t<decltype(left)>;
     Matrix<S> y{call.scratch<S>(u.size()), m, k};
-    fortran<S>("gemm", trans, 'N', k, m, n, S(1), right, v.cols, left, n, S(0), y.data, k);
+    Blas<S>::gemm(trans, 'N', k, m, n, S(1), right, v.cols, left, n, S(0), y.data, k);
     return y;
   };
   auto magnitudes = [&](Matrix<T> x, R factor) {
