@@ -140,7 +140,6 @@ def test_a_nearly_singular_sylvester_equation():
 
 
 @slow
-@pytest.mark.xfail(strict=True, reason="expm takes an imaginary matrix for triangular")
 def test_expm_of_an_imaginary_matrix():
     flip = np.array([[0.0, 1], [1, 0]])
     assert_close(

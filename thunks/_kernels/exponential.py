@@ -143,9 +143,11 @@ def _derivative(pade: Pade, e: Array) -> Array:
 def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[Array, Any]:
     """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
     x = pade.x
-    is_triangular = ~(
-        jnp.tril(x, -1).any((-2, -1), keepdims=True) & jnp.triu(x, 1).any((-2, -1), keepdims=True)
+    # Not `x.any()`, which reads only the real parts.
+    below, above = (
+        t.any((-2, -1), keepdims=True) for t in (jnp.tril(x != 0, -1), jnp.triu(x != 0, 1))
     )
+    is_triangular = ~(below & above)
     is_known = is_triangular & (identity_like(x) != 0)
 
     def refresh(r: Array, done: Array) -> Array:
