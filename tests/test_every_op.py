@@ -61,7 +61,7 @@ def test_derivatives_of_unrolled_factorizations(name, rng):
     check_rule(function(name), *arguments(name, rng, complex, n=3), modes="rev")
 
 
-@pytest.mark.parametrize("name", ["trsm", "logdet_pd", "eigvalsh", "sqrtm"])
+@pytest.mark.parametrize("name", ["trsm", "logdet_pd", "det", "eigvalsh", "sqrtm"])
 def test_kernels_let_the_tester_use_double_precision(name, rng):
     def mixed(*args):
         return function(name)(*(x.astype("float32") for x in args))

@@ -23,6 +23,7 @@ _BODIES = {
     "custom_vmap_call": "call",
 }
 _DEFINED_IN_JAX = "thunks_derivative", "thunks_forward"  # their `impl` can be traced
+_READ_BITS = {"frexp": jnp.frexp, "signbit": jnp.signbit}  # their traces fit only one precision
 _FOREIGN = "callback", "ffi_call", "pallas_call", "thunks_memoize"
 
 
@@ -37,10 +38,6 @@ def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
 def is_foreign(eqn: Equation) -> bool:
     """Whether its results come from code that JAX cannot run in another precision."""
     return bool(eqn.outvars) and any(word in eqn.primitive.name for word in _FOREIGN)
-
-
-def is_random(eqn: Equation) -> bool:
-    return eqn.primitive.name == "random_bits"
 
 
 def is_callback(eqn: Equation) -> bool:
@@ -86,6 +83,10 @@ class Walker:
 
     def _step(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
+        if name == "jit" and params["name"] in _READ_BITS and _has_bitcast(params["jaxpr"].jaxpr):
+            ys = jax.tree.leaves(_READ_BITS[params["name"]](*map(_promote, operands)))
+            is_float = {jnp.issubdtype(v.aval.dtype, jnp.floating) for v in eqn.outvars}
+            return [y for y in ys if jnp.issubdtype(y.dtype, jnp.floating) in is_float]  # if used
         if name in _BODIES:
             return self(params[_BODIES[name]], *operands)
         if name == "custom_linear_solve":  # its operands: the constants of four functions, then b
@@ -99,6 +100,10 @@ class Walker:
             jaxpr, consts = self._traced[eqn]
             return self(jaxpr, *consts, *operands)
         return self._apply(eqn, operands)
+
+
+def _has_bitcast(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name == "bitcast_convert_type" for eqn in equations(jaxpr))
 
 
 def in_double(jaxpr: Any, *args: Any) -> list[Any]:
