@@ -53,7 +53,7 @@ set_target_properties(kernels PROPERTIES
   CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 target_include_directories(kernels SYSTEM PRIVATE "${jaxlib}/include")
-# The last two change no result, and let loops vectorize.
-target_compile_options(kernels PRIVATE -Wall -Wextra -fno-math-errno -fno-trapping-math)
+# The last three only let loops vectorize.
+target_compile_options(kernels PRIVATE -Wall -Wextra -fopenmp-simd -fno-math-errno -fno-trapping-math)
 target_link_libraries(kernels PRIVATE "${openblas}" Threads::Threads ${CMAKE_DL_LIBS})
 install(DIRECTORY "${lib}" DESTINATION thunks/_kernels/native)

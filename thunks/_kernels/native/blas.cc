@@ -7,9 +7,33 @@ namespace thunks {
 namespace {
 
 // A product with a vector waits for memory, so each entry costs as much as this many in a gemm.
-constexpr int memory_bound = 12;
+constexpr int memory_bound = 24;
 
 template <class T> bool conjugates(bool hermitian) { return is_complex<T> && hermitian; }
+
+// y += alpha A x and v += alpha Aᴴ u, with one pass over A.
+template <class T>
+FOR_EACH_VECTOR_WIDTH void both_ways(int m, int n, T alpha, const T* a, int lda, const T* x,
+                                     T* __restrict y, const T* u, T* v) {
+  int j = 0;
+  if constexpr (!is_complex<T>)
+    for (; j + 4 <= n; j += 4) {
+      const T *a0 = at(a, lda, 0, j), *a1 = a0 + lda, *a2 = a1 + lda, *a3 = a2 + lda;
+      T x0 = alpha * x[j], x1 = alpha * x[j + 1], x2 = alpha * x[j + 2], x3 = alpha * x[j + 3];
+      T v0 = 0, v1 = 0, v2 = 0, v3 = 0;
+#pragma omp simd reduction(+ : v0, v1, v2, v3)
+      for (int i = 0; i < m; ++i) {
+        y[i] += a0[i] * x0 + a1[i] * x1 + a2[i] * x2 + a3[i] * x3;
+        v0 += a0[i] * u[i], v1 += a1[i] * u[i], v2 += a2[i] * u[i], v3 += a3[i] * u[i];
+      }
+      v[j] += alpha * v0, v[j + 1] += alpha * v1, v[j + 2] += alpha * v2, v[j + 3] += alpha * v3;
+    }
+  for (; j < n && m; j += 8) {  // few enough columns to be read again from the cache
+    int size = std::min(8, n - j);
+    fortran<T>("gemv", 'N', m, size, alpha, at(a, lda, 0, j), lda, x + j, 1, T(1), y, 1);
+    fortran<T>("gemv", 'C', m, size, alpha, at(a, lda, 0, j), lda, u, 1, T(1), v + j, 1);
+  }
+}
 
 // C = alpha X Y* + beta C on one triangle, and with `twice` plus the adjoint of alpha X Y*.
 // X is op(A), and Y is op(B).
@@ -110,12 +134,8 @@ void Blas<T>::hemv(char uplo, int n, T alpha, const T* a, int lda, const T* x, i
     T *sum = &sums[i * n], one = 1;
     fortran<T>(name, 'L', end - first, alpha, at(a, lda, first, first), lda, x + first, 1, one,
                sum + first, 1);
-    for (int j = first, width = 16; j < end && end < n; j += width) {  // read again from the cache
-      int size = std::min(width, end - j);
-      const T* strip = at(a, lda, end, j);
-      fortran<T>("gemv", 'N', n - end, size, alpha, strip, lda, x + j, 1, one, sum + end, 1);
-      fortran<T>("gemv", 'C', n - end, size, alpha, strip, lda, x + end, 1, one, sum + j, 1);
-    }
+    both_ways(n - end, end - first, alpha, at(a, lda, end, first), lda, x + first, sum + end, x + end,
+              sum + first);
   });
   for (int j = 0; j < n; ++j) y[j] = beta == T(0) ? T(0) : beta * y[j];
   for (Index i = 0; i < count; ++i)

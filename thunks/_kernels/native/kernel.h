@@ -81,6 +81,13 @@ struct Kernel {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// Compiles a function several times, and chooses among them as the library loads.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_VECTOR_WIDTH
+#endif
+
 // The name of a function in our copy of OpenBLAS, which the build renames where it can.
 #ifdef __linux__
 #define OPENBLAS(name) thunks_##name
