@@ -6,17 +6,20 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "thunks"
-# The folders that each may import, beyond `_compat` and the single modules at the top.
+# The folders that each may import, beyond `_compat`, `_base` and `_thunk.py`.
 BELOW = {
     "_compat": "",
-    "_linear": "",
+    "_base": "",
+    "_jaxprs": "",
     "_kernels": "",
-    "_rules": "_linear",
-    "_caching": "_linear",
-    "testing": "",
-    "blas": "_kernels _rules",
-    "linalg": "_kernels _rules",
-    "_rewrite": "_linear _kernels _rules blas linalg",
+    "_rules": "_jaxprs",
+    "_ops": "_rules",
+    "_caching": "_jaxprs _rules",
+    "testing": "_jaxprs",
+    "blas": "_kernels _rules _ops",
+    "linalg": "_jaxprs _kernels _rules _ops",
+    "_lazy": "_jaxprs _kernels _rules linalg",
+    "_rewrite": "_jaxprs _kernels _rules _ops blas linalg _lazy",
 }
 
 
@@ -31,7 +34,7 @@ def imported(folder):
 @pytest.mark.parametrize("name", [path.parent.name for path in PACKAGE.glob("*/__init__.py")])
 def test_imports_point_one_way(name):
     used = {parts[1] for parts in imported(PACKAGE / name) if parts[0] == "thunks"}
-    assert used & set(BELOW) <= {name, "_compat", *BELOW[name].split()}
+    assert used & set(BELOW) <= {name, "_compat", "_base", *BELOW[name].split()}
 
 
 def test_nothing_private_is_taken_from_jax():

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar, overload
 
 import jax
 
-from thunks._slot import MISSING, Slot
+from thunks._base.slot import MISSING, Slot
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

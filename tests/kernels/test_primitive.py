@@ -11,8 +11,8 @@ from jax.sharding import AxisType
 from tests.helpers import assert_close, count_primitives, normal
 from tests.kernels.backends import native_calls, needs_native
 from thunks import blas
-from thunks._config import __version__, show_config
 from thunks._kernels import native
+from thunks._kernels.config import __version__, show_config
 from thunks._kernels.native import loader
 from thunks._kernels.primitive import kernel
 from thunks._kernels.substitution import solve_triangular, trsm

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from thunks._linear._record import collect_notes
+from thunks._rules.linear._record import collect_notes
 
 
 def decisions(f, *args):

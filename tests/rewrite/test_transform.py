@@ -17,7 +17,7 @@ import thunks
 from tests.helpers import assert_close, normal
 from tests.rewrite.helpers import decisions
 from thunks import with_rules
-from thunks._linear._record import collect_notes
+from thunks._rules.linear._record import collect_notes
 
 x = np.linspace(0.1, 0.4, 4)
 sine_as_cosine = partial(with_rules, rules={lax.sin_p: jnp.cos})

@@ -9,10 +9,10 @@ from typing import Any, Generic, Self, TypeVar, overload
 import jax
 from jax.tree_util import PyTreeDef
 
+from thunks._base.registry import register
+from thunks._base.slot import Slot, arrays_in, holds_tracers
 from thunks._compat import Tracer, eval_context, flatten, is_eager
 from thunks._compat.settings import Settings, settings
-from thunks._registry import register
-from thunks._slot import Slot, arrays_in, holds_tracers
 
 T = TypeVar("T")
 

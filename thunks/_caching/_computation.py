@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import jax
 
+from thunks._base.flat import Arrays
+from thunks._base.slot import Sealed
 from thunks._caching import _bytes
 from thunks._caching._fingerprint import Fingerprint
 from thunks._caching._origin import Origin
@@ -14,8 +16,6 @@ from thunks._caching._snapshot import snapshot
 from thunks._caching._table import CacheInfo
 from thunks._compat import Aval, Jaxpr, eval_jaxpr, trace
 from thunks._compat.settings import Settings
-from thunks._flat import Arrays
-from thunks._slot import Sealed
 
 
 class Store(Protocol):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from thunks._base.flat import Arrays, restrict, scatter, select
 from thunks._caching._computation import Computation
 from thunks._compat import Aval, Jaxpr, Literal, eval_jaxpr, trace
-from thunks._flat import Arrays, restrict, scatter, select
 
 Mask = tuple[bool, ...]
 

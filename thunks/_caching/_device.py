@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from thunks._base.flat import Arrays
 from thunks._caching import _bytes
 from thunks._caching._computation import Computation
 from thunks._caching._derivatives import linearize
 from thunks._caching._table import CacheInfo
 from thunks._compat import eval_context
 from thunks._compat.settings import Settings, numerical_settings
-from thunks._flat import Arrays
 
 
 class _Table(list[Any]):

@@ -24,7 +24,7 @@ from thunks._compat import (
     trace,
 )
 from thunks._compat.settings import Numerical, numerical_settings
-from thunks._linear import Derivative
+from thunks._rules.linear import Derivative
 
 
 class Fingerprint:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from thunks._base.flat import Arrays
 from thunks._caching import _bytes
 from thunks._caching._computation import Computation
 from thunks._caching._folder import Folder
 from thunks._caching._table import CacheInfo, Table
 from thunks._compat import io_callback
 from thunks._compat.settings import Numerical, Settings, numerical_settings
-from thunks._flat import Arrays
 
 
 @dataclass(slots=True)

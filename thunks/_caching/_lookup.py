@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from thunks._base.flat import Arrays, restrict, scatter, select
 from thunks._caching._computation import Computation
 from thunks._caching._derivatives import Direction, ForwardPass
 from thunks._compat import (
@@ -26,8 +27,7 @@ from thunks._compat import (
 )
 from thunks._compat.equations import outward_effects
 from thunks._compat.settings import settings
-from thunks._flat import Arrays, restrict, scatter, select
-from thunks._linear import Derivative, derivative_p
+from thunks._rules.linear import Derivative, derivative_p
 
 _lookup_p = Primitive("thunks_memoize")
 _lookup_p.multiple_results = True

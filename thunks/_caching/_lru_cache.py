@@ -10,12 +10,12 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 import jax
 import numpy as np
 
+from thunks._base.functions import name_of
+from thunks._base.registry import register
+from thunks._base.slot import holds_tracers
 from thunks._caching._table import CacheInfo, Table
 from thunks._compat import register_backend_cache
 from thunks._compat.settings import settings
-from thunks._functions import name_of
-from thunks._registry import register
-from thunks._slot import holds_tracers
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from thunks._base.functions import name_of, signature_of
+from thunks._base.registry import register
+from thunks._base.slot import Sealed
 from thunks._caching._computation import Store
 from thunks._caching._device import DeviceStore
 from thunks._caching._folder import Folder
@@ -19,9 +22,6 @@ from thunks._caching._table import CacheInfo, Table
 from thunks._caching._tracing import Call, Program, Traced, host_program, prepare, trace_program
 from thunks._compat import is_eager, valid_jaxtype
 from thunks._compat.settings import settings
-from thunks._functions import name_of, signature_of
-from thunks._registry import register
-from thunks._slot import Sealed
 
 
 class Options(NamedTuple):

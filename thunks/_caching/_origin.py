@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from thunks._base.functions import without_partial
+from thunks._base.slot import Sealed
 from thunks._compat import Aval
 from thunks._compat.settings import settings
-from thunks._functions import without_partial
-from thunks._slot import Sealed
 
 Statics = tuple[tuple[int | str, Any, str], ...]  # each one's position or keyword, value and repr
 

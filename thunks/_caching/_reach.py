@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from thunks._base.functions import without_partial
+from thunks._base.slot import Sealed, arrays_in
 from thunks._compat import Tracer, trace
-from thunks._functions import without_partial
-from thunks._slot import Sealed, arrays_in
 
 _LONG = 10_000
 _SIZED = list, tuple, dict, set

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from thunks._compat import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr, trace
-from thunks._linear import Derivative
+from thunks._rules.linear import Derivative
 
 
 def snapshot(value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from thunks._slot import Sealed, Slot
+from thunks._base.slot import Sealed, Slot
 
 
 class CacheInfo(NamedTuple):

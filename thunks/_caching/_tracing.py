@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 
+from thunks._base.flat import Arrays, scatter, select
+from thunks._base.functions import name_of
 from thunks._caching._computation import Computation, Store
 from thunks._caching._fingerprint import Fingerprint
 from thunks._caching._origin import Origin, Statics
 from thunks._compat import Aval, Jaxpr, Tracer, communicates, eval_jaxpr, flatten, trace, vary_as
 from thunks._compat.equations import has_checks
 from thunks._compat.settings import records_errors, under_current_settings
-from thunks._flat import Arrays, scatter, select
-from thunks._functions import name_of
 
 
 class Call(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from thunks._base.flat import Arrays, Mask, select
 from thunks._compat import Jaxpr, Literal, apply_equation, interpret, jaxprs_in_params, zeros
 from thunks._compat.flows import Flow
-from thunks._flat import Arrays, Mask, select
 
 T = TypeVar("T")
 

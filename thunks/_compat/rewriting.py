@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from thunks._base.functions import without_partial
 from thunks._compat import Aval, ClosedJaxpr, Jaxpr, Literal, Primitive, eval_jaxpr, trace
 from thunks._compat.jaxprs import is_foreign
-from thunks._functions import without_partial
 
 Equation = Any
 Program = Any  # a jaxpr, with or without its constants

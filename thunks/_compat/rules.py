@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import set_current_trace
 from jax.extend.core.primitives import custom_jvp_call_p, remat_p
 
+from thunks._base.flat import Arrays, Mask, restrict, select
 from thunks._compat import (
     Jaxpr,
     Primitive,
@@ -24,7 +25,6 @@ from thunks._compat import (
     wrapped,
 )
 from thunks._compat.traces import current_trace, is_staging, named_batch_axes
-from thunks._flat import Arrays, Mask, restrict, select
 
 Function = Callable[..., Arrays]
 # (operands, their tangents, whether the call was staged) -> (results, their tangents)

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
+from thunks._base.functions import accepted, name_of, signature_of
 from thunks._compat import Primitive, rewriting
 from thunks._compat.rewriting import Equation
-from thunks._functions import accepted, name_of, signature_of
 from thunks._rewrite._matching import Function, equation_of, is_wrapper, match
 from thunks._rewrite._rule import Producers, Rule, Verdict
 

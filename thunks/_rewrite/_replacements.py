@@ -16,7 +16,7 @@ from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, mirror
 from thunks._kernels.products import HIGHEST, matmul
-from thunks._op import Pullback, operands
+from thunks._ops.op import Pullback, operands
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._eigh import eigenpairs
 from thunks.linalg._svd import _triples

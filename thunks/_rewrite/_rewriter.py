@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from thunks._base.registry import register
 from thunks._compat import Jaxpr, apply_equation, eval_jaxpr, rewriting, vary_as, with_spec
 from thunks._compat.rewriting import Equation, Program
-from thunks._linear._record import Replacement
-from thunks._registry import register
 from thunks._rewrite._rule import Rule, Verdict
+from thunks._rules.linear._record import Replacement
 
 Log = list[Replacement]
 

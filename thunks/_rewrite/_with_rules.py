@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+from thunks._base.flat import Template
+from thunks._base.functions import name_of
 from thunks._compat import Tracer, trace
-from thunks._flat import Template
-from thunks._functions import name_of
-from thunks._linear._record import note
 from thunks._rewrite._given import given_rule
 from thunks._rewrite._rewriter import Rewriter
 from thunks._rewrite._shipped import Shipped
+from thunks._rules.linear._record import note
 from thunks.linalg._ties import policy
 
 P = ParamSpec("P")

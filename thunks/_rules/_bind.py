@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from thunks._base.flat import Arrays, Template
 from thunks._compat import Tracer, valid_jaxtype
-from thunks._flat import Arrays, Template
 from thunks._rules._call import Argument, Call
 from thunks._thunk import Thunk
 

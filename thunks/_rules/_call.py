@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from thunks._base.flat import Arrays, Template, select
+from thunks._base.functions import accepted
 from thunks._compat import Aval, cotangent_type, has_tangent, valid_jaxtype
-from thunks._flat import Arrays, Template, select
-from thunks._functions import accepted
-from thunks._linear._derivative import Map
 from thunks._rules._closures import substitute
+from thunks._rules.linear._derivative import Map
 
 T = TypeVar("T")
 

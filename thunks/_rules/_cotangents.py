@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from thunks._base.flat import Arrays, Mask
 from thunks._compat import SymbolicZero, Tracer, cotangent_type, flatten, valid_jaxtype, vary_as
-from thunks._flat import Arrays, Mask
-from thunks._linear._record import Record, ThunkUse, is_collecting, note
 from thunks._rules._call import Call
+from thunks._rules.linear._record import Record, ThunkUse, is_collecting, note
 from thunks._thunk import CachedThunk, Thunk, force, site, watch
 
 Pullback = Callable[[Any], Any]

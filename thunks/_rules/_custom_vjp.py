@@ -8,9 +8,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from thunks._base.functions import name_of, signature_of
+from thunks._base.registry import register
 from thunks._compat.rules import JAXCustomVJP
-from thunks._functions import name_of, signature_of
-from thunks._registry import register
 from thunks._rules._bind import bind
 from thunks._rules._closures import HoldsFunctions
 from thunks._rules._defjvp import JVPRule

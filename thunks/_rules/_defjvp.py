@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from thunks._base.flat import Arrays, select
 from thunks._compat import SymbolicZero, zeros
-from thunks._flat import Arrays, select
 from thunks._rules._call import Call, Outputs, pair
 
 

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from thunks._base.flat import Arrays, Mask, present, scatter, select
+from thunks._base.slot import holds_tracers
 from thunks._compat import Aval, cotangent_type, has_tangent, with_children, zeros
 from thunks._compat.traces import sharing_dispatch_entries
-from thunks._flat import Arrays, Mask, present, scatter, select
-from thunks._linear._derivative import Map
-from thunks._linear._program import Program
-from thunks._linear._record import collect_notes, note
 from thunks._rules._call import Call, ForwardPass, Outputs, pair
 from thunks._rules._cotangents import Pullback, run_pullback
-from thunks._slot import holds_tracers
+from thunks._rules.linear._derivative import Map
+from thunks._rules.linear._program import Program
+from thunks._rules.linear._record import collect_notes, note
 
 # With symbolic zeros, a pullback with up to this many outputs is traced for each subset of them.
 _MOST_OUTPUTS = 4

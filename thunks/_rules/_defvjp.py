@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.dtypes import float0
 
+from thunks._base.flat import Arrays, Mask, Template, scatter, select
+from thunks._base.functions import accepted
+from thunks._base.slot import arrays_in
 from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, cotangent_type, valid_jaxtype, zeros
-from thunks._flat import Arrays, Mask, Template, scatter, select
-from thunks._functions import accepted
 from thunks._rules._call import Call, ForwardPass, Outputs, pair
 from thunks._rules._cotangents import run_pullback
 from thunks._rules._remat import forward_or_plain
-from thunks._slot import arrays_in
 
 
 class VJPRule(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._compat import Tracer, communicates, eval_jaxpr, is_ref, trace, valid_jaxtype, zeros
 from thunks._compat.rules import (
     allow_refs,
@@ -29,15 +30,14 @@ from thunks._compat.traces import (
     is_open,
     named_batch_axes,
 )
-from thunks._flat import Arrays, Mask, present, scatter, select
-from thunks._linear import Derivative, derivative_p
-from thunks._linear._derivative import Origin, push_from
 from thunks._rules._call import Call, ForwardPass, Outputs
 from thunks._rules._closures import tracers_in
 from thunks._rules._defjvp import JVPRule
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
 from thunks._rules._shard_map import summed_over_devices
+from thunks._rules.linear import Derivative, derivative_p
+from thunks._rules.linear._derivative import Origin, push_from
 
 
 class Rules(NamedTuple):

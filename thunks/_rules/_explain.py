@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from thunks._base.flat import Mask, Template, scatter, select
+from thunks._base.functions import name_of
 from thunks._compat import Aval, Jaxpr, Literal, cotangent_type, jaxprs, jaxprs_in_params, trace
 from thunks._compat.rewriting import afresh
-from thunks._flat import Mask, Template, scatter, select
-from thunks._functions import name_of
-from thunks._linear import Derivative, derivative_p
-from thunks._linear._record import Record, Replacement, ThunkUse, collect_notes
+from thunks._rules.linear import Derivative, derivative_p
+from thunks._rules.linear._record import Record, Replacement, ThunkUse, collect_notes
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import lu_factor, lu_solve
 
+from thunks._base.flat import Arrays
 from thunks._compat import Tracer, vary_as
-from thunks._flat import Arrays
 
 Function = Callable[[Arrays], Arrays]  # between lists shaped like the unknowns
 

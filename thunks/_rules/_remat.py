@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from thunks._base.flat import Arrays, restrict, select
 from thunks._compat import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, pe, trace
-from thunks._flat import Arrays, restrict, select
-from thunks._linear._batching import map_rows
+from thunks._rules.linear._batching import map_rows
 
 _forward_p = Primitive("thunks_forward")
 _forward_p.multiple_results = True

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from thunks._base.functions import accepted, name_of, signature_of
 from thunks._compat import SymbolicZero, flatten
-from thunks._functions import accepted, name_of, signature_of
 from thunks._rules._cotangents import Pullback, missing_derivative
 from thunks._rules._custom_vjp import custom_vjp
 from thunks._thunk import Thunk, force

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._compat import Jaxpr, communicates, trace, varying_axes
 from thunks._compat.flows import Flow
 from thunks._compat.jaxprs import is_callback
 from thunks._compat.linearity import SUMS
-from thunks._flat import Arrays, Mask, present, scatter, select
-from thunks._linear._program import Program
 from thunks._rules._call import Call, ForwardPass
+from thunks._rules.linear._program import Program
 
 _CALLBACK = (
     "{}: inside shard_map, {} comes from a callback and differs between devices, but JAX types a "

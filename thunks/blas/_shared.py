@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from thunks._op import Pullback
+from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.norms import into_range, norm
 from thunks._kernels.products import Precision
-from thunks._op import op, operands
+from thunks._ops.op import op, operands
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 from thunks.blas._shared import Ruled, named

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from thunks._flags import boolean
 from thunks._kernels.cholesky import CholeskyFactors, cholesky_pullback
 from thunks._kernels.matrices import adjoint, fold
-from thunks._op import Pullback, op
+from thunks._ops.flags import boolean
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices, square
 from thunks.linalg._factorization import Factorization, Seal, method, sealed

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import plus_adjoint
-from thunks._op import operands
+from thunks._ops.op import operands
 
 
 def matrices(name: str, **arguments: tuple[Any, str]) -> list[Any]:

@@ -9,7 +9,7 @@ from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors, RankRevealingFactors
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import matmul
-from thunks._op import Pullback, op
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import add_to_diagonal, square
 from thunks.linalg._lu import LU

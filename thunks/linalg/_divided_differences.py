@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from thunks._compat import flatten
 from thunks._kernels.branches import repair
 from thunks._kernels.products import matmul
-from thunks._op import Pullback
+from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 

@@ -12,7 +12,7 @@ from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import geev, to_complex
-from thunks._op import Pullback, op
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import diagonal, square
 from thunks.linalg._factorization import solver

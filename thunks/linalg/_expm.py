@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.exponential import Pade, approximate, exponential, frechet
-from thunks._op import Pullback, op
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import matrices
 

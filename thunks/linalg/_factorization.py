@@ -19,7 +19,7 @@ from thunks._compat.traces import is_staging
 from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.products import matmul
-from thunks._op import op
+from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks._thunk import CachedThunk
 from thunks.linalg._common import diagonal, hermitian_part, solve_for

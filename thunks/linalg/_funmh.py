@@ -19,7 +19,7 @@ from jax.tree_util import Partial
 
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul, symmetric_product
-from thunks._op import Pullback
+from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 from thunks.linalg._common import diagonal, hermitian_part

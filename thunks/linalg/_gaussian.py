@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.products import matmul
-from thunks._op import Pullback, op
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg._common import hermitian_part, matrices

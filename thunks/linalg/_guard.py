@@ -26,7 +26,7 @@ from thunks._compat import zeros
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul
-from thunks._op import Pullback
+from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks.linalg import _ties
 from thunks.linalg._common import diagonal, hermitian_part

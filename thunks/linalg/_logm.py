@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.roots import trlog, trlog_derivative
 from thunks._kernels.schur import Schur
-from thunks._op import op
+from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg._common import matrices
 from thunks.linalg._expm import expm

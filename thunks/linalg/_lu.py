@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from thunks._flags import letter
 from thunks._kernels.lu import LUFactors
-from thunks._op import op
+from thunks._ops.flags import letter
+from thunks._ops.op import op
 from thunks.linalg._common import square
 from thunks.linalg._factorization import Factorization, Seal, method, sealed
 from thunks.linalg._solve import SlogdetResult, factorize, inverse, log_determinant

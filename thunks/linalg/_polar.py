@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._flags import boolean
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
-from thunks._op import Pullback, op
+from thunks._ops.flags import boolean
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _ties
 from thunks.linalg._common import hermitian_part, matrices

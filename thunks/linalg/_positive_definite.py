@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.cholesky import CholeskyFactors, inverse_pullback
-from thunks._op import Pullback, op
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, solve_for, square
 from thunks.linalg._factorization import solver

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._flags import boolean
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.riccati import System, congruent, stabilizing_solution
 from thunks._kernels.sylvester import SeriesOrSchur
 from thunks._kernels.widened import Widened
-from thunks._op import Pullback, op
+from thunks._ops.flags import boolean
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import hermitian_part, matrices
 from thunks.linalg._solve import solve

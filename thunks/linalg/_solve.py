@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.products import matmul
-from thunks._op import Pullback, op
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import solve_for, square
 from thunks.linalg._factorization import solver

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from thunks._kernels import spectral
-from thunks._op import op, op_of_function, operands
+from thunks._ops.op import op, op_of_function, operands
 from thunks.linalg._common import square
 from thunks.linalg._eigh import Basis, eigenpairs
 from thunks.linalg._funmh import matrix_function

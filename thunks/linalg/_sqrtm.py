@@ -5,7 +5,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.products import matmul
 from thunks._kernels.roots import principal_root
-from thunks._op import op
+from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg._common import matrices
 from thunks.linalg._equations import solve_again

@@ -9,11 +9,11 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from thunks._flags import boolean
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
-from thunks._op import Pullback, op
+from thunks._ops.flags import boolean
+from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _eigh, _guard, _ties
 from thunks.linalg._common import add_to_diagonal, diagonal, matrices, square, unread

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from thunks._base.functions import name_of, signature_of
 from thunks._compat import Aval
 from thunks._compat.jaxprs import Equation, equations
-from thunks._functions import name_of, signature_of
 from thunks.testing._problem import Arrays, Function, Leaf, Problem, coarsest_eps, wide
 from thunks.testing._structure import by_position, projection
 from thunks.testing._verdict import Reservations, RuleError

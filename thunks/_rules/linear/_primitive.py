@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
+from thunks._base.flat import Arrays, Mask, restrict, scatter, select
 from thunks._compat import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
-from thunks._flat import Arrays, Mask, restrict, scatter, select
-from thunks._linear._batching import batch
-from thunks._linear._derivative import Derivative, Map, push_from
+from thunks._rules.linear._batching import batch
+from thunks._rules.linear._derivative import Derivative, Map, push_from
 
 derivative_p = Primitive("thunks_derivative")
 derivative_p.multiple_results = True

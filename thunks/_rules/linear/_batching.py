@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
+from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._compat import Aval, Primitive, batching, cotangent_type, trace, unmapped_aval
-from thunks._flat import Arrays, Mask, present, scatter, select
-from thunks._linear._derivative import NOT_LINEAR, Derivative, Map
-from thunks._linear._program import Program, transpose
+from thunks._rules.linear._derivative import NOT_LINEAR, Derivative, Map
+from thunks._rules.linear._program import Program, transpose
 
 
 def batch(

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from thunks._base.flat import Arrays
 from thunks._compat import Aval, cotangent_type
-from thunks._flat import Arrays
-from thunks._linear._program import Program
+from thunks._rules.linear._program import Program
 
 Map = Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents or cotangents) -> the other ones
 

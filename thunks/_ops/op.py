@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from thunks._flat import Template
-from thunks._registry import register
+from thunks._base.flat import Template
+from thunks._base.registry import register
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

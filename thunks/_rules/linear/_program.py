@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from thunks._base.flat import Arrays, present, scatter, select
 from thunks._compat import CALLS, Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
 from thunks._compat.linearity import Terms, eval_with_zeros, terms_of, zero_results
-from thunks._flat import Arrays, present, scatter, select
 
 
 @dataclass(frozen=True)

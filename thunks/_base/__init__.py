@@ -1,0 +1,1 @@
+"""Plain tools that every other package uses: flat lists, names, and caches."""

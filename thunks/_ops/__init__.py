@@ -1,0 +1,1 @@
+"""What `blas` and `linalg` write their ops with."""
