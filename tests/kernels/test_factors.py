@@ -20,8 +20,9 @@ from tests.helpers import (
     with_spectrum,
 )
 from tests.kernels.backends import DTYPES, both, native_calls, needs_native
-from thunks._kernels import cholesky, lu, qr, substitution, sylvester
+from thunks._kernels import cholesky, kronecker, lu, qr, substitution
 from thunks._kernels.portable import products
+from thunks.linalg._sylvester import Kronecker
 
 N = 70  # more than one of each native kernel's panels
 every_dtype = pytest.mark.parametrize(
@@ -115,9 +116,9 @@ def test_both_back_ends_find_the_same_equations_singular(discrete, rng):
     gaps = np.array([0, 1e-17, 1e-11, 1])
     a = np.stack([with_eigenvalues(rng, [2, 3, 4], complex) for _ in gaps])
     b = np.stack([with_eigenvalues(rng, [(0.5 if discrete else -2) + gap, 5]) for gap in gaps]) + 0j
-    factors = sylvester.Kronecker.of(a, b, discrete).lu
+    factors = Kronecker.of(a, b, discrete).lu
     c = normal(rng, (4, 3, 2), complex)
-    native, portable = both(sylvester.kronecker_solve, a, b, c, *factors, discrete=discrete)
+    native, portable = both(kronecker.kronecker_solve, a, b, c, *factors, discrete=discrete)
     assert np.isnan(native[:2]).all() and np.isnan(portable[:2]).all()
     assert_close(native[2], portable[2], 1e-10)
     assert_close(native[3], portable[3])

@@ -7,8 +7,8 @@ import scipy.linalg as sl
 
 from tests.helpers import adjoint, assert_close, count_primitives, normal, with_eigenvalues
 from thunks import linalg
-from thunks._kernels.roots import principal_root
-from thunks._kernels.sylvester import SeriesOrSchur
+from thunks.linalg._sqrtm import principal_root
+from thunks.linalg._sylvester import SeriesOrSchur
 from thunks.testing import check_rule
 
 N = 9  # too large for the Kronecker form

@@ -8,7 +8,7 @@ import scipy.stats
 
 from tests.helpers import assert_close, mostly_slow, normal
 from thunks import linalg
-from thunks._kernels.exponential import SMALLEST_ADAPTIVE
+from thunks.linalg._pade import SMALLEST_ADAPTIVE
 from thunks.testing import check_rule
 
 

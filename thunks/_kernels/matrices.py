@@ -68,3 +68,16 @@ def largest(a: Array) -> Array:
     """The largest magnitude in each matrix, or NaN. On a CPU, `max` skips NaN in a large array."""
     has_nan = jnp.isnan(a).any((-2, -1), keepdims=True)
     return jnp.where(has_nan, jnp.nan, abs(a).max((-2, -1), keepdims=True, initial=0))
+
+
+def one_norm(a: Array) -> Array:
+    return largest(abs(a).sum(-2, keepdims=True))
+
+
+def power_of_two(k: Array) -> Array:
+    return 2**k  # exact, unlike `exp2`
+
+
+def with_diagonal(a: Array, d: Array) -> Array:
+    """`a` with `d` on its diagonal. A real matrix takes the real parts."""
+    return jnp.where(identity_like(a) != 0, (d if jnp.iscomplexobj(a) else d.real)[..., None], a)

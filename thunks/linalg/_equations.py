@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
-from thunks._kernels.sylvester import Solver, solve_equation
 from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg._common import matrices
+from thunks.linalg._sylvester import Solver, solve_equation
 
 
 def solve_again(_: object, c: Array, *, value: Array, solver: Solver, transpose: bool) -> Array:

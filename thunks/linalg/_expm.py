@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from thunks._kernels.exponential import Pade, approximate, exponential, frechet
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import matrices
+from thunks.linalg._pade import Pade, approximate, exponential, frechet
 
 
 @custom_vjp(name="expm")

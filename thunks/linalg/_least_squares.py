@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import adjoint, identity_like, largest
 from thunks._kernels.products import gram, matmul
-from thunks._kernels.pseudoinverse import Pseudoinverse
 from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg._common import hermitian_part, matrices, solve_for
+from thunks.linalg._pseudoinverse import Pseudoinverse
 
 Product = Callable[[Array], Array]
 

@@ -9,14 +9,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.riccati import System, congruent, stabilizing_solution
-from thunks._kernels.sylvester import SeriesOrSchur
 from thunks._kernels.widened import Widened
 from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import hermitian_part, matrices
 from thunks.linalg._solve import solve
+from thunks.linalg._stabilizing import System, congruent, stabilizing_solution
+from thunks.linalg._sylvester import SeriesOrSchur
 
 
 # The gain is optimal, so its own change drops out of the residual's. With the closed loop

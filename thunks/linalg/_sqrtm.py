@@ -1,14 +1,66 @@
 """The principal square root of a general matrix."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.lu import LUFactors
+from thunks._kernels.matrices import identity_like, largest, with_diagonal
 from thunks._kernels.products import matmul
-from thunks._kernels.roots import principal_root
+from thunks._kernels.schur import Schur, eigenvalues, trsqrt
 from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg._common import matrices
+from thunks.linalg._doubling import converge, exceeds_rounding, row_sums, squared_norm
 from thunks.linalg._equations import solve_again
+from thunks.linalg._sylvester import Kronecker, SeriesOrSchur, Solver
+
+LARGEST_DIRECT = 5  # up to here, the Kronecker form gives a root's derivatives fastest
+
+
+def _by_iteration(a: Array) -> tuple[Array, Array]:
+    """The principal root by cyclic reduction, a stable form of Newton's method, and if it failed.
+
+    The smaller an eigenvalue, the more steps it takes and the more its root cancels. The limit on
+    the steps keeps that loss within the rounding errors of a Schur decomposition.
+    """
+    scale = largest(a).astype(a.dtype)
+    scale *= jnp.sqrt(squared_norm(a / scale) / a.shape[-1]).astype(a.dtype)
+    eye, limit = identity_like(a), 6 if jnp.finfo(a.dtype).bits == 64 else 5
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        y, z = state
+        y = -matmul(y, LUFactors.of(z).solve(y))
+        return y, z + 2 * y
+
+    start = eye - a / scale, 2 * (eye + a / scale)
+    (_, z), _, failed = converge(step, lambda state: squared_norm(state[0]), start, limit)
+    x = z * (jnp.sqrt(scale) / 4)
+    return x, failed | exceeds_rounding(matmul(x, x) - a, row_sums(x, x))
+
+
+def _by_schur(a: Array) -> tuple[Array, Schur]:
+    t, v, w = Schur.of(a)
+    if not jnp.iscomplexobj(a):  # rounding alone can make a zero eigenvalue negative
+        values, noise = eigenvalues(t), 32 * jnp.finfo(t.dtype).eps * largest(t)[..., 0]
+        drift = abs((w.mT * matmul(a, v)).sum(-2) - values.real)  # the Schur form's own error
+        is_zero = (values.imag == 0) & (abs(values.real) <= noise + 2 * drift)
+        t = with_diagonal(t, jnp.where(is_zero, abs(values.real), values.real))
+    form = Schur(trsqrt(t), v, w)
+    return form.from_basis(form.t), form
+
+
+def principal_root(a: Array) -> tuple[Array, Solver]:
+    """The root X, by iteration if that proves accurate, and a solver for X Y + Y X = C."""
+    if a.shape[-1] in (0, 1):
+        x = jnp.where(jnp.isfinite(a), jnp.sqrt(a), jnp.nan)
+        return x, Kronecker.of(x, x, discrete=False)
+    guess, failed = _by_iteration(a)
+    x, form = lax.cond(failed, lambda: _by_schur(a), lambda: (guess, Schur.blank(a)))
+    if a.shape[-1] in range(LARGEST_DIRECT + 1):
+        return x, Kronecker.of(x, x, discrete=False)
+    return x, SeriesOrSchur.of(x, x, discrete=False, twin="N", known=(failed, form))
+
 
 # X² = A gives the Sylvester equation X Ẋ + Ẋ X = Ȧ.
 _sqrtm = implicit(

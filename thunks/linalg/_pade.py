@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like, largest
+from thunks._kernels.matrices import identity_like, one_norm, power_of_two
 from thunks._kernels.primitive import Kernel, kernel
 from thunks._kernels.products import matmul
 
@@ -65,10 +65,6 @@ def _lowered(degree: Array | None, m: int, norm: Array) -> Array | None:
     return None if degree is None else jnp.where(norm <= theta, degree.clip(max=m), degree)
 
 
-def one_norm(a: Array) -> Array:
-    return largest(abs(a).sum(-2, keepdims=True))
-
-
 def _root_of_norm(p: int, first: Array, *rest: Array) -> Array:
     """A bound on the p-th root of a product's norm, in O(n²) flops."""
     sums = abs(first).sum(-2, keepdims=True)
@@ -79,10 +75,6 @@ def _root_of_norm(p: int, first: Array, *rest: Array) -> Array:
     for factor in rest:
         sums = matmul(sums, abs(factor))
     return scale ** (1 / p) * one_norm(sums) ** (1 / p)
-
-
-def power_of_two(k: Array) -> Array:
-    return 2**k  # exact, unlike `exp2`
 
 
 def approximate(a: Array) -> Pade:

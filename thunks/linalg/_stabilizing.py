@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels.exponential import power_of_two
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import adjoint, identity_like, largest
+from thunks._kernels.matrices import adjoint, identity_like, largest, power_of_two
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul, plus_adjoint
 from thunks._kernels.schur import Schur, eigenvalues, gebal, gges
-from thunks._kernels.sylvester import by_schur
+from thunks.linalg._sylvester import by_schur
 
 
 def product(*factors: Array | None) -> Array:

@@ -3,7 +3,6 @@
 Each also solves the transposed equation, which has Aᵀ and Bᵀ, from the same factors.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -12,33 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels import native
-from thunks._kernels.iterations import Series, exceeds_rounding, row_sums
-from thunks._kernels.lu import LUFactors, getrs
+from thunks._kernels.kronecker import as_one_column, is_singular, kronecker_solve, left_side
+from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, largest, orient
-from thunks._kernels.portable import products as portable
-from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, trsyl
+from thunks.linalg._doubling import Series, exceeds_rounding, row_sums
 
 MOST_UNKNOWNS_DIRECT = 49  # up to here, one LU factorization of the Kronecker form is faster
-
-Product = Callable[[Array, Array], Array]
-
-
-def _split(a: Array, b: Array) -> tuple[Array, Array, Array, Array]:
-    """The diagonal of A as a column and that of B as a row, and what remains of each matrix."""
-    p, q = jnp.diagonal(a, 0, -2, -1)[..., None], jnp.diagonal(b, 0, -2, -1)[..., None, :]
-    return p, q, jnp.where(identity_like(a) != 0, 0, a), jnp.where(identity_like(b) != 0, 0, b)
-
-
-def left_side(a: Array, b: Array, x: Array, discrete: bool, matmul: Product = matmul) -> Array:
-    """The two diagonals meet before they multiply X, so no digit is lost where they cancel."""
-    p, q, a, b = _split(a, b)
-    xb = matmul(x, b)
-    if discrete:
-        return (p * q - 1) * x + p * xb + matmul(a, xb + x * q)
-    return (p + q) * x + xb + matmul(a, x)
 
 
 class Kronecker(NamedTuple):
@@ -57,12 +37,7 @@ class Kronecker(NamedTuple):
         return Kronecker(LUFactors.of(system))
 
     def solve(self, c: Array, transpose: bool = False) -> Array:
-        return _as_one_column(partial(self.lu.solve, transpose=transpose), c)
-
-
-def _as_one_column(solve: Callable[[Array], Array], c: Array) -> Array:
-    x = solve(c.reshape(*c.shape[:-2], c.shape[-2] * c.shape[-1], 1))
-    return x.reshape(*x.shape[:-2], *c.shape[-2:])
+        return as_one_column(partial(self.lu.solve, transpose=transpose), c)
 
 
 def by_schur(a: Schur, b: Schur, c: Array, discrete: bool) -> Array:
@@ -181,58 +156,6 @@ def _refined(solver: SeriesOrSchur, c: Array) -> Array:
 Solver = Kronecker | SeriesOrSchur
 
 
-def _is_singular(
-    a: Array,
-    b: Array,
-    c: Array,
-    x: Array,
-    discrete: bool,
-    adjoint_solve: Callable[[Array], Array],
-    matmul: Product = matmul,
-) -> Array:
-    """Whether the residual and rounding errors could change ‖X‖ by an eighth, to first order.
-
-    For a singular equation, the residual alone changes it by all of it. Each coefficient of the
-    Kronecker form is rounded in proportion to itself. So a graded equation is not singular, and
-    nor is one whose diagonals nearly cancel, since that sum is exact. Their product is not, and it
-    counts as 1 if three roundings could make it so.
-    """
-    size = largest(x)
-    size = jnp.where(size > 0, size, 1).astype(x.dtype)
-    c, x = c / size, x / size
-    z, (p, q, a_rest, b_rest) = adjoint_solve(x.conj()), _split(a, b)
-    left, right = (matmul(x, b), matmul(a, x)) if discrete else (x, x)
-    total = partial(jnp.sum, axis=(-2, -1), keepdims=True)
-    diagonal = abs(p * q - 1) + 3 / 16 * abs(p * q) if discrete else abs(p + q)
-    rounding = (
-        total(abs(a_rest * matmul(z, left.mT)))
-        + total(abs(b_rest * matmul(right.mT, z)))
-        + total(diagonal * abs(z * x))
-    )
-    residual = abs(total(z * (c - left_side(a, b, x, discrete, matmul))))
-    return ~(8 * (residual + jnp.finfo(x.dtype).eps * rounding) <= total(abs(x) ** 2))
-
-
-@kernel("mm,nn,mn,kk,k,k,k", like=lambda a, b, c, *_, discrete: c, tiny=1)
-def kronecker_solve(a: Array, b: Array, c: Array, *factors: Array, discrete: bool) -> Array:
-    """X from the factors of the Kronecker form, or NaN if the equation is singular."""
-    columns, _, *order = factors
-
-    def solve(c: Array, transpose: bool = True) -> Array:
-        return _as_one_column(partial(getrs.portable, columns, *order, transpose=transpose), c)
-
-    x = solve(c, transpose=False)
-    is_singular = _is_singular(a, b, c, x, discrete, solve, portable.matmul)
-    return jnp.where(is_singular, jnp.nan, x)
-
-
-@kronecker_solve.defnative
-def _(a: Array, b: Array, c: Array, *factors: Array, discrete: bool) -> Array:
-    lu = LUFactors(*factors)
-    operands, results = [a, b, c, lu.columns, lu.pivots], [(c.shape[-2:], c.dtype)]
-    return native.call("kronecker_solve", operands, results, discrete=discrete)[0]
-
-
 def solve_equation(a: Array, b: Array | None, c: Array, discrete: bool) -> tuple[Array, Solver]:
     """X, which is NaN if the equation is singular, and the solver. A `b` of None is Aᴴ."""
     b, twin = (adjoint(a), "C") if b is None else (b, "")
@@ -242,11 +165,11 @@ def solve_equation(a: Array, b: Array | None, c: Array, discrete: bool) -> tuple
 
     solver = SeriesOrSchur.of(a, b, discrete, twin)
     x, (left, right) = solver.solve(c), solver.forms
-    is_singular = lax.cond(  # a series that converges proves that it is not
+    failed = lax.cond(  # a series that converges proves that it is not
         solver.has_forms,
-        lambda: _is_singular(
+        lambda: is_singular(
             a, b, c, x, discrete, lambda c: by_schur(right, left, c.mT, discrete).mT
         ),
         lambda: ~jnp.isfinite(largest(x)),
     )
-    return jnp.where(is_singular, jnp.nan, x), solver
+    return jnp.where(failed, jnp.nan, x), solver

@@ -11,18 +11,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
-from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like, largest, orient
+from thunks._kernels.matrices import orient
 from thunks._kernels.products import matmul
 
 State = TypeVar("State")
 
 
-def _squared_norm(a: Array) -> Array:
+def squared_norm(a: Array) -> Array:
     return (a * a.conj()).real.sum((-2, -1), keepdims=True)
 
 
-def _converge(
+def converge(
     step: Callable[[State], State],
     error: Callable[[State], Array],
     state: State,
@@ -60,9 +59,9 @@ class Series(NamedTuple):
         sides = (ratios[0].shape[-1] * ratios[-1].shape[-1]) ** 0.5
 
         def error(powers: tuple[Array, ...]) -> Array:
-            return jnp.sqrt(_squared_norm(powers[0]) * _squared_norm(powers[-1]) / sides)
+            return jnp.sqrt(squared_norm(powers[0]) * squared_norm(powers[-1]) / sides)
 
-        _, steps, failed = _converge(_squares, error, ratios, jnp.where(skip, 0, limit))
+        _, steps, failed = converge(_squares, error, ratios, jnp.where(skip, 0, limit))
         return Series(ratios, steps), failed | skip
 
     def sum(self, c: Array, twin: str) -> Array:
@@ -79,27 +78,6 @@ class Series(NamedTuple):
 
 def _squares(powers: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(matmul(p, p) for p in powers)
-
-
-def square_root(a: Array) -> tuple[Array, Array]:
-    """The principal root by cyclic reduction, a stable form of Newton's method, and if it failed.
-
-    The smaller an eigenvalue, the more steps it takes and the more its root cancels. The limit on
-    the steps keeps that loss within the rounding errors of a Schur decomposition.
-    """
-    scale = largest(a).astype(a.dtype)
-    scale *= jnp.sqrt(_squared_norm(a / scale) / a.shape[-1]).astype(a.dtype)
-    eye, limit = identity_like(a), 6 if jnp.finfo(a.dtype).bits == 64 else 5
-
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        y, z = state
-        y = -matmul(y, LUFactors.of(z).solve(y))
-        return y, z + 2 * y
-
-    start = eye - a / scale, 2 * (eye + a / scale)
-    (_, z), _, failed = _converge(step, lambda state: _squared_norm(state[0]), start, limit)
-    x = z * (jnp.sqrt(scale) / 4)
-    return x, failed | exceeds_rounding(matmul(x, x) - a, row_sums(x, x))
 
 
 def row_sums(*factors: Array) -> Array:
