@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from thunks._compat import Primitive, jaxprs, rewriting
+from thunks._jaxprs._matching import same
 
 
 @partial(jax.jit, static_argnames=("n", "m"))
@@ -54,9 +55,9 @@ def test_same_sees_literals_constants_parameters_and_wiring():
         inner = jax.jit(lambda x, y: ((y - x) if swap else (x - y)) ** n * k + np.full(3, c))
         return jax.make_jaxpr(inner)(np.ones(3), np.ones(3))
 
-    assert rewriting.same(trace(), trace())
+    assert same(trace(), trace())
     for change in {"k": 3.0}, {"c": 2.0}, {"n": 3}, {"swap": True}:
-        assert not rewriting.same(trace(), trace(**change))
+        assert not same(trace(), trace(**change))
 
 
 def test_jit_traces_again_in_each_fresh_context():

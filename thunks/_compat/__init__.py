@@ -77,6 +77,11 @@ def wrapped(fn: Callable[..., Any], name: str = "thunks") -> Any:
     return linear_util.wrap_init(fn, debug_info=_debug_info(name))
 
 
+def is_wrapped(x: object) -> bool:
+    """Whether it is a function in that form, as some parameters of equations are."""
+    return isinstance(x, linear_util.WrappedFun)
+
+
 @functools.lru_cache(1024)
 def _debug_info(name: str) -> Any:
     return DebugInfo("thunks", name, None, None)

@@ -13,7 +13,7 @@ import jax
 from thunks._base.functions import accepted, name_of, signature_of
 from thunks._compat import Primitive, rewriting
 from thunks._compat.rewriting import Equation
-from thunks._rewrite._matching import Function, equation_of, is_wrapper, match
+from thunks._jaxprs._matching import Function, equation_of, is_wrapper, match
 from thunks._rewrite._rule import Producers, Rule, Verdict
 
 _GIVEN = "by the rule that was passed"

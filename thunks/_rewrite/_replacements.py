@@ -145,7 +145,11 @@ def _by_sylvester(_: object, b: Array, *, root: Array, transpose: bool) -> Array
 
 
 _root = implicit(
-    lambda a, *, root: root, lambda x, a: matmul(x, x) - a, linear_solve=_by_sylvester, name="sqrtm"
+    lambda a, *, root: root,
+    lambda x, a: matmul(x, x) - a,
+    linear_solve=_by_sylvester,
+    name="sqrtm",
+    check=False,
 )
 
 

@@ -17,10 +17,10 @@ from jax import lax
 
 from thunks._compat import Jaxpr, apply_equation, eval_jaxpr, rewriting
 from thunks._compat.rewriting import Equation
+from thunks._jaxprs._matching import Function, is_wrapper, match
 from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
-from thunks._rewrite._matching import Function, is_wrapper, match
 from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
 from thunks._rewrite._rule import Producers, Rule, Verdict
 
