@@ -9,7 +9,7 @@ import jax
 
 from thunks._base.flat import Arrays, Template
 from thunks._compat import Tracer, valid_jaxtype
-from thunks._rules._call import Argument, Call
+from thunks._rules._call import Argument, BoundCall
 from thunks._thunk import Thunk
 
 
@@ -21,7 +21,7 @@ def bind(
     strict: bool,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> tuple[Call, Arrays]:
+) -> tuple[BoundCall, Arrays]:
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -52,7 +52,7 @@ def bind(
         span = slice(len(operands), len(operands) + len(leaves))
         operands += leaves
         arguments.append(Argument(key, template, span, is_static, i >= count))
-    return Call(name, fun, strict, arguments, defaults, [*map(jax.typeof, operands)]), operands
+    return BoundCall(name, fun, strict, arguments, defaults, [*map(jax.typeof, operands)]), operands
 
 
 def _split_static(value: Any) -> tuple[Template, Arrays]:

@@ -28,7 +28,7 @@ class Argument(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class BoundCall:
     """Everything about a call but its operands, so that it may outlive the trace that made it.
 
     The operands are the arrays in the differentiable arguments and the tracers in the static ones,
@@ -100,7 +100,7 @@ class Outputs(NamedTuple):
     inexact: list[bool]
 
     @staticmethod
-    def of(call: Call, value: Any) -> tuple["Outputs", Arrays]:
+    def of(call: BoundCall, value: Any) -> tuple["Outputs", Arrays]:
         leaves, tree = jax.tree.flatten(value)
         for leaf in leaves:
             if not valid_jaxtype(leaf):
@@ -116,7 +116,7 @@ class Outputs(NamedTuple):
         return [cotangent_type(a) for a in select(self.avals, self.inexact)]
 
 
-def pair(call: Call, result: Any, rule: str, second: str) -> tuple[Any, Any]:
+def pair(call: BoundCall, result: Any, rule: str, second: str) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"{call.name}: {rule} must return a pair, but returned {jax.tree.structure(result)}. "

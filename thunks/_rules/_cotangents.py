@@ -11,14 +11,14 @@ import jax.numpy as jnp
 
 from thunks._base.flat import Arrays, Mask
 from thunks._compat import SymbolicZero, Tracer, cotangent_type, flatten, valid_jaxtype, vary_as
-from thunks._rules._call import Call
+from thunks._rules._call import BoundCall
 from thunks._rules.linear._record import Record, ThunkUse, is_collecting, note
 from thunks._thunk import CachedThunk, Thunk, force, site, watch
 
 Pullback = Callable[[Any], Any]
 
 
-def run_pullback(call: Call, wanted: Mask, pullback: Pullback, dy: Any) -> Arrays:
+def run_pullback(call: BoundCall, wanted: Mask, pullback: Pullback, dy: Any) -> Arrays:
     """The cotangent of each wanted operand, with `None` for zero."""
     harvest = _Harvest(call, wanted, jax.tree.leaves(dy))
     with watch() if is_collecting() else contextlib.nullcontext() as forcings:
@@ -40,7 +40,7 @@ def run_pullback(call: Call, wanted: Mask, pullback: Pullback, dy: Any) -> Array
 class _Harvest:
     """Walks each cotangent beside its argument's tree, and forces the thunks of wanted leaves."""
 
-    call: Call
+    call: BoundCall
     wanted: Mask
     dys: Arrays
     found: dict[int, jax.Array] = field(default_factory=dict)
@@ -101,7 +101,7 @@ def missing_derivative(function: str, label: str, reason: object) -> NotImplemen
     )
 
 
-def _one_for_each_argument(call: Call, cotangents: Any) -> Sequence[Any]:
+def _one_for_each_argument(call: BoundCall, cotangents: Any) -> Sequence[Any]:
     is_sequence = isinstance(cotangents, tuple | list)
     if is_sequence and len(cotangents) == len(call.differentiable):
         return cotangents
@@ -119,7 +119,7 @@ def _describe(x: Any) -> str:
     return "None" if x is None else "an array" if valid_jaxtype(x) else f"a {type(x).__name__}"
 
 
-def _check_shape(call: Call, i: int, dx: Any, may_sum: bool) -> None:
+def _check_shape(call: BoundCall, i: int, dx: Any, may_sum: bool) -> None:
     shape, may_sum = call.avals[i].shape, may_sum and not call.strict
     if dx.shape == shape:
         return
@@ -139,7 +139,7 @@ def _check_shape(call: Call, i: int, dx: Any, may_sum: bool) -> None:
     )
 
 
-def _project(call: Call, i: int, dx: Any) -> jax.Array:
+def _project(call: BoundCall, i: int, dx: Any) -> jax.Array:
     """Undoes what broadcasting and promotion did to operand `i`."""
     target = cotangent_type(call.avals[i])
     if isinstance(dx, jax.Array) and jax.typeof(dx) == target:

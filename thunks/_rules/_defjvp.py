@@ -8,14 +8,16 @@ import jax.numpy as jnp
 
 from thunks._base.flat import Arrays, select
 from thunks._compat import SymbolicZero, zeros
-from thunks._rules._call import Call, Outputs, pair
+from thunks._rules._call import BoundCall, Outputs, pair
 
 
 class JVPRule(NamedTuple):
     rule: Callable[..., Any]
     symbolic_zeros: bool
 
-    def __call__(self, call: Call, operands: Arrays, dxs: Arrays) -> tuple[Outputs, Arrays, Arrays]:
+    def __call__(
+        self, call: BoundCall, operands: Arrays, dxs: Arrays
+    ) -> tuple[Outputs, Arrays, Arrays]:
         """The value, and the tangents of those outputs that have one."""
         zero = SymbolicZero if self.symbolic_zeros else zeros
         dxs = [zero(a.to_tangent_aval()) if dx is None else dx for dx, a in zip(dxs, call.avals)]

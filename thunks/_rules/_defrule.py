@@ -16,11 +16,11 @@ from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._base.slot import holds_tracers
 from thunks._compat import Aval, cotangent_type, has_tangent, with_children, zeros
 from thunks._compat.traces import sharing_dispatch_entries
-from thunks._rules._call import Call, ForwardPass, Outputs, pair
+from thunks._rules._call import BoundCall, ForwardPass, Outputs, pair
 from thunks._rules._cotangents import Pullback, run_pullback
 from thunks._rules.linear._derivative import Map
-from thunks._rules.linear._program import Program
 from thunks._rules.linear._record import collect_notes, note
+from thunks._rules.linear._traced import TracedMap
 
 # With symbolic zeros, a pullback with up to this many outputs is traced for each subset of them.
 _MOST_OUTPUTS = 4
@@ -33,7 +33,7 @@ class PullbackRule(NamedTuple):
     symbolic_zeros: bool
     takes_wanted: bool
 
-    def __call__(self, call: Call, operands: Arrays, wanted: Mask) -> ForwardPass:
+    def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass:
         value, pullback = self._invoke(call, operands, wanted)
         outputs, ys = Outputs.of(call, value)
         avals = outputs.cotangent_avals
@@ -75,7 +75,7 @@ class PullbackRule(NamedTuple):
         residuals = [x for _, x in kept.values()]
         return ForwardPass(outputs, ys, residuals, self._guard(pull, wanted), is_traced)
 
-    def _invoke(self, call: Call, operands: Arrays, wanted: Mask) -> tuple[Any, Pullback]:
+    def _invoke(self, call: BoundCall, operands: Arrays, wanted: Mask) -> tuple[Any, Pullback]:
         args = call.positional(operands)
         if self.takes_wanted:
             flags = (
@@ -108,7 +108,7 @@ def _trace(run: Run, avals: Sequence[Aval], used: Mask) -> tuple[Arrays, Map] | 
 
     try:
         with collect_notes() as notes:
-            program, consts = Program.trace(of_used, select(avals, used))
+            traced, consts = TracedMap.trace(of_used, select(avals, used))
     except (NameError, NotImplementedError) as error:
         return [], functools.partial(_fail, _without_frames(error))
     except Exception:  # the backward pass meets it again, on real values, if it comes this way
@@ -116,7 +116,7 @@ def _trace(run: Run, avals: Sequence[Aval], used: Mask) -> tuple[Arrays, Map] | 
 
     def replay(consts: Arrays, dys: Arrays) -> Arrays:
         note(notes[-1])
-        return program(consts, select(dys, used))
+        return traced(consts, select(dys, used))
 
     return consts, replay
 

@@ -10,7 +10,7 @@ from thunks._base.flat import Arrays, Mask, Template, scatter, select
 from thunks._base.functions import accepted
 from thunks._base.slot import arrays_in
 from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, cotangent_type, valid_jaxtype, zeros
-from thunks._rules._call import Call, ForwardPass, Outputs, pair
+from thunks._rules._call import BoundCall, ForwardPass, Outputs, pair
 from thunks._rules._cotangents import run_pullback
 from thunks._rules._remat import forward_or_plain
 
@@ -21,7 +21,7 @@ class VJPRule(NamedTuple):
     symbolic_zeros: bool
     optimize_remat: bool
 
-    def __call__(self, call: Call, operands: Arrays, wanted: Mask) -> ForwardPass:
+    def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass:
         layouts: list[tuple[Outputs, Template]] = []
 
         def forward(*operands: Any) -> Arrays:
@@ -55,7 +55,7 @@ class VJPRule(NamedTuple):
 
         return ForwardPass(outputs, ys, [*residuals, *select(operands, call.is_static)], pull)
 
-    def _arguments(self, call: Call, operands: Arrays, wanted: Mask) -> list[Any]:
+    def _arguments(self, call: BoundCall, operands: Arrays, wanted: Mask) -> list[Any]:
         if not self.symbolic_zeros:
             return call.positional(operands)
         marked = [*map(CustomVJPPrimal, operands, wanted)]

@@ -30,7 +30,7 @@ from thunks._compat.traces import (
     is_open,
     named_batch_axes,
 )
-from thunks._rules._call import Call, ForwardPass, Outputs
+from thunks._rules._call import BoundCall, ForwardPass, Outputs
 from thunks._rules._closures import tracers_in
 from thunks._rules._defjvp import JVPRule
 from thunks._rules._defrule import PullbackRule
@@ -45,7 +45,7 @@ class Rules(NamedTuple):
     forward: JVPRule | None
 
 
-def apply(call: Call, operands: Arrays, rules: Rules) -> Any:
+def apply(call: BoundCall, operands: Arrays, rules: Rules) -> Any:
     """The function's value, with the rules attached."""
     try:
         return _Application(call, rules).run(operands)
@@ -60,7 +60,7 @@ def apply(call: Call, operands: Arrays, rules: Rules) -> Any:
 class _Application:
     """One call, which JAX may evaluate, stage and differentiate in any order and more than once."""
 
-    call: Call
+    call: BoundCall
     rules: Rules
     outputs: Outputs | None = None  # as the function or a rule first gave them
     read: tuple[int, ...] = ()  # the operands in the closure that the function itself reads
@@ -204,7 +204,7 @@ def _describe(outputs: Outputs) -> str:
     return f"{outputs.tree} of {[f'{a.dtype}{list(a.shape)}' for a in outputs.avals]}"
 
 
-def _closed_over(call: Call, rules: Rules) -> list[tuple[str, Any]]:
+def _closed_over(call: BoundCall, rules: Rules) -> list[tuple[str, Any]]:
     return tracers_in(call.fun, rules, [a.template.leaves for a in call.arguments])
 
 
@@ -213,7 +213,7 @@ def _is_moving_elsewhere(tracer: Any) -> bool:
     return not is_open(tracer) and carries_tangent(tracer)
 
 
-def _closure_error(call: Call, name: str, tracer: Any) -> TypeError:
+def _closure_error(call: BoundCall, name: str, tracer: Any) -> TypeError:
     value = f"`{name}`" if name else f"a value of type {jax.typeof(tracer).str_short()}"
     return TypeError(
         f"{call.name} closes over {value}, which is being differentiated, and its rule cannot give "
@@ -222,7 +222,7 @@ def _closure_error(call: Call, name: str, tracer: Any) -> TypeError:
 
 
 def _derivative(
-    call: Call, wanted: Mask, result: ForwardPass, forward: JVPRule | None, is_staged: bool
+    call: BoundCall, wanted: Mask, result: ForwardPass, forward: JVPRule | None, is_staged: bool
 ) -> Derivative:
     count, pull, outputs = len(result.residuals), result.pull, result.outputs
     positions, axes = select(range(len(wanted)), wanted), named_batch_axes()

@@ -16,8 +16,8 @@ from thunks._compat import Jaxpr, communicates, trace, varying_axes
 from thunks._compat.flows import Flow
 from thunks._compat.jaxprs import is_callback
 from thunks._compat.linearity import SUMS
-from thunks._rules._call import Call, ForwardPass
-from thunks._rules.linear._program import Program
+from thunks._rules._call import BoundCall, ForwardPass
+from thunks._rules.linear._traced import TracedMap
 
 _CALLBACK = (
     "{}: inside shard_map, {} comes from a callback and differs between devices, but JAX types a "
@@ -26,7 +26,7 @@ _CALLBACK = (
 )
 
 
-def summed_over_devices(call: Call, wanted: Mask, forward: ForwardPass) -> ForwardPass:
+def summed_over_devices(call: BoundCall, wanted: Mask, forward: ForwardPass) -> ForwardPass:
     if not (axes := frozenset().union(*map(varying_axes, [*call.avals, *forward.outputs.avals]))):
         return forward
     for axis in axes - frozenset.intersection(axes, *map(varying_axes, forward.outputs.avals)):
@@ -37,17 +37,15 @@ def summed_over_devices(call: Call, wanted: Mask, forward: ForwardPass) -> Forwa
 
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:
         given = select(dys, used := present(dys))
-        program, consts = Program.trace(
+        traced, consts = TracedMap.trace(
             lambda xs: pull_parts(residuals, scatter(xs, used)), [*map(jax.typeof, given)]
         )
-        jaxpr, positions = program.jaxpr, select(range(len(wanted)), wanted)
+        jaxpr, positions = traced.jaxpr, select(range(len(wanted)), wanted)
         for axis in axes:
-            for i, fact in zip(
-                select(positions, program.nonzero), _facts(jaxpr, len(consts), axis)
-            ):
+            for i, fact in zip(select(positions, traced.nonzero), _facts(jaxpr, len(consts), axis)):
                 if axis not in varying_axes(call.avals[i]):
                     _check(fact, call.name, call.labels[i], axis)
-        dxs = zip(program(consts, given), positions)
+        dxs = zip(traced(consts, given), positions)
         return [None if dx is None else _sum(dx, call.avals[i]) for dx, i in dxs]
 
     return forward._replace(pull=pull)

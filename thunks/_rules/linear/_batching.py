@@ -10,7 +10,7 @@ import jax
 from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._compat import Aval, Primitive, batching, cotangent_type, trace, unmapped_aval
 from thunks._rules.linear._derivative import NOT_LINEAR, Derivative, Map
-from thunks._rules.linear._program import Program, transpose
+from thunks._rules.linear._traced import TracedMap, transpose
 
 
 def batch(
@@ -87,11 +87,11 @@ def batch(
             base.residual_count,
             [cotangent_type(a) for a in select(base.out_avals, used)],
         )
-        program, consts = Program.trace(
+        traced, consts = TracedMap.trace(
             lambda xs: base.pull(xs[:split], scatter(xs[split:], used)),
             [*base.residual_avals, *avals],
         )
-        return program.is_zero_at_zero(len(consts) + split)
+        return traced.is_zero_at_zero(len(consts) + split)
 
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:
         if partly_shared and any(present(dys)):

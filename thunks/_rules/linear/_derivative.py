@@ -8,7 +8,7 @@ import jax
 
 from thunks._base.flat import Arrays
 from thunks._compat import Aval, cotangent_type
-from thunks._rules.linear._program import Program
+from thunks._rules.linear._traced import TracedMap
 
 Map = Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents or cotangents) -> the other ones
 
@@ -65,7 +65,7 @@ def push_from(pull: Map, name: str, out_avals: Sequence[Aval], label: Callable[[
 
     def is_linear(i: int, residuals: Arrays, dxs: Arrays) -> bool:
         try:
-            alone, consts = Program.trace(lambda dys: [pull(residuals, dys)[i]], avals)
+            alone, consts = TracedMap.trace(lambda dys: [pull(residuals, dys)[i]], avals)
             alone.transposed(consts, [dxs[i]])
         except Exception:
             return False
@@ -74,11 +74,11 @@ def push_from(pull: Map, name: str, out_avals: Sequence[Aval], label: Callable[[
     def push(residuals: Arrays, dxs: Arrays) -> Arrays:
         everything = range(len(dxs))
         try:
-            program, consts = Program.trace(lambda dys: pull(residuals, dys), avals)
+            traced, consts = TracedMap.trace(lambda dys: pull(residuals, dys), avals)
         except jax.errors.JAXTypeError as error:
             raise refusal(everything) from error
         try:
-            return program.transposed(consts, dxs)
+            return traced.transposed(consts, dxs)
         except Exception as error:  # a primitive's rule may raise anything
             culprits = [i for i in everything if not is_linear(i, residuals, dxs)]
             raise refusal(culprits or everything) from error

@@ -12,14 +12,14 @@ from thunks._compat.linearity import Terms, eval_with_zeros, terms_of, zero_resu
 
 
 @dataclass(frozen=True)
-class Program:
+class TracedMap:
     """It holds no array: what the function closed over comes back beside it, as `consts`."""
 
     jaxpr: Jaxpr
     nonzero: list[bool]  # which results the jaxpr computes
 
     @staticmethod
-    def trace(fn: Callable[[Arrays], Arrays], avals: Sequence[Aval]) -> tuple["Program", Arrays]:
+    def trace(fn: Callable[[Arrays], Arrays], avals: Sequence[Aval]) -> tuple["TracedMap", Arrays]:
         nonzero: list[bool] = []
 
         def dense(*xs: jax.Array) -> Arrays:
@@ -27,7 +27,7 @@ class Program:
             return select(ys, nonzero)
 
         jaxpr, consts = trace(dense, avals)
-        return Program(jaxpr, nonzero), consts
+        return TracedMap(jaxpr, nonzero), consts
 
     def __call__(self, consts: Arrays, xs: Arrays) -> Arrays:
         """The results, without the work that a zero among `xs` makes needless."""
@@ -35,7 +35,7 @@ class Program:
             return scatter(eval_jaxpr(self.jaxpr, (), *consts, *xs), self.nonzero)
         if not any(given) and self.is_zero_at_zero(len(consts), CALLS):
             return [None] * len(self.nonzero)
-        pruned, read = Program.trace(
+        pruned, read = TracedMap.trace(
             lambda xs: eval_with_zeros(self.jaxpr, [*consts, *scatter(xs, given)]),
             select([v.aval for v in self.jaxpr.invars[len(consts) :]], given),
         )
@@ -68,5 +68,5 @@ class Program:
 
 def transpose(linear: Callable[[Arrays], Arrays], avals: Sequence[Aval], dys: Arrays) -> Arrays:
     """`jax.linear_transpose` for a function that may return `None` for zero."""
-    program, consts = Program.trace(linear, avals)
-    return program.transposed(consts, dys)
+    traced, consts = TracedMap.trace(linear, avals)
+    return traced.transposed(consts, dys)
