@@ -24,7 +24,8 @@ x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("i")), rows, ro
 
 
 def require_rows(y, expected):
-    np.testing.assert_allclose(y.addressable_data(0), expected[y.addressable_shards[0].index])
+    rows = expected[y.addressable_shards[0].index]
+    np.testing.assert_allclose(y.addressable_data(0), rows, equal_nan=False)
 
 
 gradient = jax.jit(jax.grad(lambda cov, x: thunks.linalg.gaussian_logpdf(x, 0.0, cov).sum()))
