@@ -1,9 +1,13 @@
+import collections
 import contextlib
 import copy
 import dataclasses
 import gc
+import logging
+import operator
 import pickle
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -170,6 +174,70 @@ def test_assigning_and_deleting(cls):
         assert obj.square == 7
         del obj.square
         assert obj.square == 0
+
+
+class Reader:
+    def __init__(self, data, read):
+        self.data, self.read, self.logger = data, read, logging.getLogger(__name__)
+
+    @thunks.cached_property
+    def value(self):
+        runs.append(1)
+        return float(self.read(self.data))
+
+
+def assign(index):
+    return lambda data: operator.setitem(data, index, 3)
+
+
+def read_only_view(x):
+    (view := x.view()).flags.writeable = False
+    return view
+
+
+# Each reads 2, and 3 after the edit.
+EDITS = {
+    "list": ([1, 1], sum, lambda data: data.append(1)),
+    "deque": (collections.deque([2]), sum, assign(0)),
+    "set": ({0, 1}, len, lambda data: data.add(2)),
+    "dict": ({"k": jnp.array(2)}, lambda data: data["k"], assign("k")),
+    "bytearray": (bytearray([2]), sum, assign(0)),
+    "NumPy array": (np.array([0.0, 1.0, 2.0])[::2], sum, assign(1)),
+    "NumPy scalar array": (np.array(2.0), float, assign(())),
+    "array of objects": (np.array([2], object), sum, assign(0)),
+    "read-only view": (read_only_view(np.array([2])), sum, lambda data: data.base.fill(3)),
+    "object": (Slotted(2), lambda data: data.x, lambda data: setattr(data, "x", 3)),
+    "deep": (types.SimpleNamespace(k=([2],)), lambda d: d.k[0][0], lambda d: assign(0)(d.k[0])),
+    "shared": ([two := [2], [3], two], lambda d: d[2][0], lambda d: operator.setitem(d, 2, d[1])),
+}
+
+
+@pytest.mark.parametrize(("data", "read", "edit"), EDITS.values(), ids=EDITS)
+def test_an_edit_inside_an_attribute_starts_afresh(data, read, edit):
+    obj = Reader(data, read)
+    assert obj.value == 2
+    obj.logger.getChild(str(id(data))).debug("another logger is no edit")
+    assert (obj.value, len(runs)) == (2, 1)
+    edit(data)
+    assert (obj.value, obj.value, len(runs)) == (3, 3, 2)
+
+
+@classes
+def test_an_edit_inside_a_leaf_starts_afresh(cls):
+    obj = cls(x := np.array(2.0))
+    assert obj.square == 4
+    x[...] = 3
+    assert obj.square == 9
+
+
+def test_an_object_that_is_in_its_own_list_dies():
+    obj = Reader([], len)
+    obj.data.append(obj)
+    assert obj.value == 1
+    ref = weakref.ref(obj)
+    del obj
+    gc.collect()
+    assert ref() is None
 
 
 def test_an_object_that_counts_and_refers_to_itself():

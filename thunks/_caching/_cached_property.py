@@ -7,21 +7,22 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar, overload
 
 import jax
-from jax.tree_util import PyTreeDef
 
 from thunks._base.registry import register
-from thunks._base.slot import Slot, arrays_in, holds_tracers
-from thunks._compat import Tracer, eval_context, flatten, is_eager
+from thunks._base.slot import Slot, holds_tracers
+from thunks._caching._contents import Contents
+from thunks._compat import eval_context, is_eager
 from thunks._compat.settings import Settings, settings
 
 T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class _Entry:
-    sources: list[Any]  # what the values were computed from
-    owner: weakref.ref[Any]  # removes this entry when the object dies
-    slots: dict[Settings, Slot[Any]] = field(default_factory=dict)
+class _Entry(Generic[T]):
+    slot: Slot[T] = field(default_factory=Slot)
+    # The object after the method ran, since what the method itself assigns is no reason to run it
+    # again. It is `None` until then, so that other threads wait for that run.
+    contents: Contents | None = None
 
 
 class cached_property(Generic[T]):
@@ -29,8 +30,8 @@ class cached_property(Generic[T]):
 
     The value is kept beside the object, not in it, so its leaves, structure, equality, pickle and
     copies are unchanged, and frozen classes work. It dies with the object, unless it refers back
-    to the object. Replacing a leaf, a static field or a plain object's attribute makes it start
-    afresh, and so does `del obj.name`. Each of JAX's settings has its own value.
+    to the object. Assigning an attribute or editing one in place makes it start afresh, and so
+    does `del obj.name`. Each of JAX's settings has its own value.
 
     Args:
         fn: The method, which takes only `self`.
@@ -50,12 +51,13 @@ class cached_property(Generic[T]):
         if not callable(fn):
             raise TypeError(f"cached_property: `fn` is a {type(fn).__name__}. Decorate a method.")
         self._fn = fn
-        self._entries: dict[int, _Entry] = {}
+        # By the object's id, with the weak reference that removes them when it dies.
+        self._entries: dict[int, tuple[dict[Settings, _Entry[T]], weakref.ref[object]]] = {}
         self.__doc__ = fn.__doc__
         self._attribute: str | None = None
         register(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._fn,)
 
     def _name_on(self, instance: object) -> str | None:
@@ -68,28 +70,30 @@ class cached_property(Generic[T]):
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
     def __get__(self, instance: object, owner: type | None = None) -> T: ...
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> T | Self:
         if instance is None:
             return self
         if (attribute := self._name_on(instance)) in getattr(instance, "__dict__", ()):
             return vars(instance)[attribute]  # type: ignore[index]
         name = f"{type(instance).__name__}.{getattr(self._fn, '__name__', 'property')}"
 
-        sources, is_pytree = _sources(instance)
-        if any(isinstance(x, jax.Ref) for x in sources):  # which may change unseen
+        entries, now = self._entries_of(instance, name), settings()
+        entry = entries.get(now) or entries.setdefault(now, _Entry())
+        before, contents = entry.contents, Contents(instance)
+        if contents.has_refs:  # which may change unseen
             return self._fn(instance)
-        entry = self._entry(instance, sources, name)
+        if before and not before.is_same_as(contents):
+            entry = entries[now] = _Entry()
 
         def compute() -> T:
             in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
             is_concrete = not (is_eager() or in_shard_map or holds_tracers(instance))
             with eval_context() if is_concrete else contextlib.nullcontext():  # outlives the trace
                 value = self._fn(instance)
-            if not is_pytree:  # what the method itself assigns is no reason to run it again
-                entry.sources = [*map(_hold, _sources(instance)[0])]
+            entry.contents = Contents(instance)
             return value
 
-        return entry.slots.setdefault(settings(), Slot()).get(compute, name)
+        return entry.slot.get(compute, name)
 
     def __set__(self, instance: object, value: T) -> None:
         """An assigned value is served in place of the computed one, until it is deleted."""
@@ -103,9 +107,9 @@ class cached_property(Generic[T]):
         getattr(instance, "__dict__", {}).pop(self._name_on(instance), None)
         self._entries.pop(id(instance), None)
 
-    def _entry(self, instance: object, sources: list[Any], name: str) -> _Entry:
+    def _entries_of(self, instance: object, name: str) -> dict[Settings, _Entry[T]]:
         key, entries = id(instance), self._entries
-        if (entry := entries.get(key)) is None:
+        if (found := entries.get(key)) is None:
             try:
                 owner = weakref.ref(instance, lambda _: entries.pop(key, None))
             except TypeError:
@@ -113,41 +117,9 @@ class cached_property(Generic[T]):
                     f"{name}: cached_property needs an object that supports weak references. Add "
                     "'__weakref__' to its __slots__, or use a dataclass in place of a NamedTuple."
                 ) from None
-            entry = entries.setdefault(key, _Entry([*map(_hold, sources)], owner))
-        if len(sources) != len(entry.sources) or not all(map(_is_same, sources, entry.sources)):
-            entry = entries[key] = _Entry([*map(_hold, sources)], entry.owner)
-        return entry
+            found = entries.setdefault(key, ({}, owner))
+        return found[0]
 
     def clear_cache(self) -> None:
         """Forgets this property's value on every object."""
         self._entries.clear()
-
-
-def _sources(instance: object) -> tuple[list[Any], bool]:
-    """A pytree's structure and leaves; another object's attributes, and the tracers in them."""
-    leaves, tree = flatten(instance)
-    if tree.node_data() is not None:
-        return [tree, *leaves], True
-    state: Any = object.__getstate__(instance)  # its `__dict__`, or that and its slots
-    parts = state if isinstance(state, tuple) else [state]
-    attributes = [x for part in parts if part for item in part.items() for x in item]
-    tracers = [] if is_eager() else [x for x in arrays_in(instance) if isinstance(x, Tracer)]
-    return [*attributes, *tracers], False
-
-
-class _Weak(weakref.ref[Any]):
-    """An attribute may refer back to its object, which a strong reference would keep alive."""
-
-
-def _hold(x: object) -> object:
-    return _Weak(x) if type(x).__weakrefoffset__ and not isinstance(x, PyTreeDef) else x
-
-
-def _is_same(x: object, held: object) -> bool:
-    if isinstance(held, _Weak):
-        return x is not None and x is held()
-    if x is held or type(x) is not type(held):
-        return x is held
-    if isinstance(x, float | complex):
-        return repr(x) == repr(held)  # which tells 0.0 from -0.0
-    return isinstance(x, int | str | PyTreeDef) and x == held
