@@ -1,11 +1,16 @@
 """The list of this library's in-memory caches."""
 
 import weakref
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
-T = TypeVar("T")
 
-_caches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+class Clearable(Protocol):
+    def clear_cache(self) -> None: ...
+
+
+T = TypeVar("T", bound=Clearable)
+
+_caches: weakref.WeakValueDictionary[int, Clearable] = weakref.WeakValueDictionary()
 
 
 def register(cache: T) -> T:

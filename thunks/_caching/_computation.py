@@ -11,9 +11,9 @@ from thunks._base.flat import Arrays
 from thunks._base.slot import Sealed
 from thunks._caching import _bytes
 from thunks._caching._fingerprint import Fingerprint
+from thunks._caching._lru import CacheInfo
 from thunks._caching._origin import Origin
 from thunks._caching._snapshot import snapshot
-from thunks._caching._table import CacheInfo
 from thunks._compat import Aval, Jaxpr, eval_jaxpr, trace
 from thunks._compat.settings import Settings
 

@@ -20,12 +20,12 @@ from thunks._base.flat import Arrays
 from thunks._caching import _bytes
 from thunks._caching._computation import Computation
 from thunks._caching._derivatives import linearize
-from thunks._caching._table import CacheInfo
+from thunks._caching._lru import CacheInfo
 from thunks._compat import eval_context
 from thunks._compat.settings import Settings, numerical_settings
 
 
-class _Table(list[Any]):
+class _DeviceTable(list[Any]):
     """The references, and a tag for each computation. Tags also tell rows from empty ones."""
 
     tags: dict[Hashable, int]
@@ -36,8 +36,10 @@ class DeviceStore:
         self._maxsize = maxsize
         # A table lives as long as a computation that uses it. A function that closes over a tracer
         # has a new computation for each call, so the newest tables are kept for it.
-        self._tables: weakref.WeakValueDictionary[Hashable, _Table] = weakref.WeakValueDictionary()
-        self._newest: collections.deque[_Table] = collections.deque(maxlen=8)
+        self._tables: weakref.WeakValueDictionary[Hashable, _DeviceTable] = (
+            weakref.WeakValueDictionary()
+        )
+        self._newest: collections.deque[_DeviceTable] = collections.deque(maxlen=8)
         self._lock = threading.RLock()  # a call donates the table's buffers
 
     def prepare(self, c: Computation) -> Arrays:
@@ -61,10 +63,10 @@ class DeviceStore:
                 self._newest.append(table)
             return table
 
-    def _new_table(self, c: Computation) -> _Table:
+    def _new_table(self, c: Computation) -> _DeviceTable:
         n, in_size, residuals = self._maxsize, _bytes.size(c.in_avals), _residual_size(c)
         with eval_context():
-            table = _Table(
+            table = _DeviceTable(
                 jax.new_ref(jnp.zeros(shape, dtype))
                 for shape, dtype in [
                     (2, np.uint32),  # hits and misses, whose sum is the clock
@@ -84,7 +86,7 @@ class DeviceStore:
             return c.derived["step"](*args)
 
     def _tag(self, c: Computation) -> np.uint32:
-        assert isinstance(c.state, _Table)
+        assert isinstance(c.state, _DeviceTable)
         with self._lock:
             tags = c.state.tags
             return np.uint32(tags.setdefault((c.key, numerical_settings()), len(tags) + 1))

@@ -3,18 +3,18 @@
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from thunks._base.flat import Arrays
 from thunks._caching import _bytes
 from thunks._caching._computation import Computation
-from thunks._caching._folder import Folder
-from thunks._caching._table import CacheInfo, Table
+from thunks._caching._lru import LRU, CacheInfo
+from thunks._caching.disk._folder import Folder
 from thunks._compat import io_callback
 from thunks._compat.settings import Numerical, Settings, numerical_settings
 
@@ -45,11 +45,13 @@ def _copies(arrays: Arrays) -> Arrays:
 
 
 class HostStore:
-    def __init__(self, table: Table, folder: Folder | None, keeps_arrays: bool) -> None:
-        """With `keeps_arrays`, an eager hit is quicker, and its entry takes twice the memory."""
-        self._table, self._folder, self._keeps_arrays = table, folder, keeps_arrays
+    def __init__(self, maxsize: int | None, max_bytes: int | None, folder: Folder | None) -> None:
+        self._table: LRU[_Entry] = LRU(maxsize, max_bytes)
+        self._folder = folder
+        # Kept arrays make an eager hit quicker, but double an entry's memory.
+        self._keeps_arrays = max_bytes is None
 
-    def prepare(self, c: Computation) -> Sequence[Any]:
+    def prepare(self, c: Computation) -> Sequence[jax.Ref]:
         if self._folder:
             self._folder.check(c)
         return ()
@@ -87,12 +89,12 @@ class HostStore:
         """The callbacks only move bytes: running JAX inside one can hang."""
         settings = numerical_settings()
 
-        def find(arguments: Any) -> np.ndarray:
+        def find(arguments: ArrayLike) -> np.ndarray:
             entry = self._find(_Request(c, settings, np.asarray(arguments).tobytes()))
             self._table.count(hit=entry is not None)
             return np.frombuffer(entry.data + b"\1" if entry else bytes(c.out_size + 1), np.uint8)
 
-        def insert(arguments: Any, results: Any) -> None:
+        def insert(arguments: ArrayLike, results: ArrayLike) -> None:
             request = _Request(c, settings, np.asarray(arguments).tobytes())
             self._insert(request, np.asarray(results).tobytes())
 
@@ -125,8 +127,7 @@ class HostStore:
             plain = _Request(base, request.settings, request.arguments)
             if not self._table.get(plain.key):
                 self._remember(plain, data[: base.out_size])
-        self._table.put(request.key, entry := _Entry(data), len(data))
-        return entry
+        return self._table.add(request.key, _Entry(data), len(data))
 
     def info(self) -> CacheInfo:
         return self._table.info()

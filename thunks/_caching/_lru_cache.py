@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
@@ -12,8 +12,8 @@ import numpy as np
 
 from thunks._base.functions import name_of
 from thunks._base.registry import register
-from thunks._base.slot import holds_tracers
-from thunks._caching._table import CacheInfo, Table
+from thunks._base.slot import Slot, holds_tracers
+from thunks._caching._lru import LRU, CacheInfo
 from thunks._compat import register_backend_cache
 from thunks._compat.settings import settings
 
@@ -69,11 +69,11 @@ def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
         )
     limit = None if maxsize is None else max(0, int(maxsize))
 
-    def decorate(fn: Callable[..., Any]) -> Any:
+    def decorate(fn: Callable[..., object]) -> object:
         cache = (_Guarded if trace_context_in_key else _Plain)(fn, limit)
 
         @functools.wraps(fn)
-        def cached(*args: Any, **kwargs: Any) -> Any:
+        def cached(*args: Hashable, **kwargs: Hashable) -> object:
             return cache.call(*args, **kwargs)
 
         clear = cache.clear_cache
@@ -87,11 +87,11 @@ def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
 class _Cache(abc.ABC):
     """The state of one cached function. A pickled copy starts empty."""
 
-    def __init__(self, fn: Callable[..., Any], maxsize: int | None) -> None:
+    def __init__(self, fn: Callable[..., object], maxsize: int | None) -> None:
         self._fn, self._maxsize, self._name = fn, maxsize, name_of(fn)
         register_backend_cache(register(self), f"thunks.lru_cache of {self._name}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._fn, self._maxsize)
 
     @abc.abstractmethod
@@ -103,7 +103,7 @@ class _Cache(abc.ABC):
 
 
 class _Plain(_Cache):
-    def __init__(self, fn: Callable[..., Any], maxsize: int | None) -> None:
+    def __init__(self, fn: Callable[..., object], maxsize: int | None) -> None:
         self.call = functools.lru_cache(maxsize)(fn)
         super().__init__(fn, maxsize)
 
@@ -115,14 +115,14 @@ class _Plain(_Cache):
 
 
 class _Guarded(_Cache):
-    def __init__(self, fn: Callable[..., Any], maxsize: int | None) -> None:
-        self._table = Table(maxsize)
+    def __init__(self, fn: Callable[..., object], maxsize: int | None) -> None:
+        self._table: LRU[Slot[object]] = LRU(maxsize)
         super().__init__(fn, maxsize)
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: object, **kwargs: object) -> object:
         table, ran = self._table, []
 
-        def compute() -> Any:
+        def compute() -> object:
             ran.append(True)
             return self._fn(*args, **kwargs)
 
@@ -138,8 +138,9 @@ class _Guarded(_Cache):
             value = slot.get(compute, self._name)
         finally:
             table.count(hit=not ran)
+        # JAX's leak checker would object to a tracer that is kept in a key.
         if ran and not (jax.config.jax_check_tracer_leaks and holds_tracers(key)):  # type: ignore[attr-defined]
-            table.put(key, slot)
+            table.add(key, slot)
         return value
 
     def cache_info(self) -> CacheInfo:
@@ -149,7 +150,7 @@ class _Guarded(_Cache):
         self._table.clear()
 
 
-def _spelling(x: Any) -> object:
+def _spelling(x: Any) -> Hashable:
     """What equality overlooks: 1 and 1.0 make different arrays, and so do 0.0 and -0.0."""
     if isinstance(x, int | str):
         return type(x)

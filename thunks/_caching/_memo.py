@@ -1,69 +1,47 @@
 """What stands behind one memoized function: its store, and its traces."""
 
-import itertools
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from thunks._base.functions import name_of, signature_of
 from thunks._base.registry import register
-from thunks._base.slot import Sealed
 from thunks._caching._computation import Store
 from thunks._caching._device import DeviceStore
-from thunks._caching._folder import Folder
 from thunks._caching._host import HostStore
 from thunks._caching._lookup import lookup
+from thunks._caching._lru import LRU, CacheInfo
 from thunks._caching._origin import Statics, qualified_name
 from thunks._caching._reach import Reach
-from thunks._caching._table import CacheInfo, Table
-from thunks._caching._tracing import Call, Program, Traced, host_program, prepare, trace_program
+from thunks._caching._tracing import (
+    AbstractCall,
+    Prepared,
+    TracedCall,
+    prepare,
+    trace_call,
+    trace_host_call,
+)
+from thunks._caching.disk._folder import Folder
 from thunks._compat import is_eager, valid_jaxtype
 from thunks._compat.settings import settings
 
 
+# A key on disk takes apart any memoized function that untraced code holds. So the names `Options`
+# and `Memo`, their module, and what `Memo.__reduce__` returns are part of format 1.
 class Options(NamedTuple):
     place: str | Path
     maxsize: int | None
     max_bytes: int | None
     version: str | None
     static: tuple[str, ...]
-    result_shape: Any
+    result_shape: object
     residuals: bool
 
 
-class _Traces(Sealed):
-    """Like `Table`, but a hit hashes its key once and takes no lock."""
-
-    def __init__(self, limit: int | None) -> None:
-        self._limit, self._clock, self._lock = limit, itertools.count(), threading.RLock()
-        self._traces: dict[Hashable, Traced] = {}
-
-    def get(self, key: Hashable) -> Traced | None:
-        if traced := self._traces.get(key):
-            traced.last_used = next(self._clock)
-        return traced
-
-    def add(self, key: Hashable, traced: Traced) -> Traced:
-        with self._lock:
-            if self._limit and len(self._traces) >= self._limit:
-                self._drop(min(self._traces.items(), key=lambda item: item[1].last_used)[0])
-            traced.last_used = next(self._clock)
-            return self._traces.setdefault(key, traced)
-
-    def clear(self) -> None:
-        with self._lock:
-            for key in [*self._traces]:
-                self._drop(key)
-
-    def _drop(self, key: Hashable) -> None:
-        self._traces.pop(key).computation.derived.clear()  # which refer back to it
-
-
 class Memo:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(self, fn: Callable[..., object], options: Options) -> None:
         self._fn, self._options = fn, options
         self._signature = signature_of(fn)
         self._positions = self._static_positions()
@@ -73,13 +51,11 @@ class Memo:
             self._store: Store = DeviceStore(maxsize or 1)
         else:
             folder = Folder(place, qualified_name(fn)) if isinstance(place, Path) else None
-            self._store = HostStore(Table(maxsize, max_bytes), folder, max_bytes is None)
-        # A trace holds executables. Dropping it loses no entry on the host.
-        limit = None if max_bytes is None else 32
-        self._traces = _Traces(limit if maxsize is None else min(max(maxsize, 8), 256))
+            self._store = HostStore(maxsize, max_bytes, folder)
+        self._traces: LRU[Prepared] = LRU(_most_traces(options), on_drop=Prepared.release)
         register(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Memo, (self._fn, self._options)
 
     def _thunks_identity(self) -> object:
@@ -100,13 +76,13 @@ class Memo:
             if key in static and p.kind < p.VAR_POSITIONAL
         }
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         statics: Statics = ()
         if kwargs:
             bound = self._signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
         if static := self._options.static:
-            given: list[tuple[int | str, Any]] = [
+            given: list[tuple[int | str, object]] = [
                 *((i, x) for i, x in enumerate(args) if i in self._positions),
                 *((k, kwargs.pop(k)) for k in static if k in kwargs),
             ]
@@ -116,36 +92,41 @@ class Memo:
         now, eager = settings(), is_eager()
         try:
             key = tree, (*map(jax.typeof, leaves),), statics, now
-            traced = self._traces.get(key)
+            prepared = self._traces.get(key)
         except TypeError as error:
             arguments = self._signature.bind_partial(*args, **kwargs).arguments
             raise _bad_argument(name_of(self._fn), arguments, error) from None
 
-        if traced is None or not eager:
-            call = Call(self._fn, *key[:3])
-            if program := self._program(call, traced):
-                if program.has_refs:  # JAX's record of errors, which a hit would not update
-                    return program(leaves)
-                if (closed_over := program.closed_over) or traced is None:
-                    options, leaves = self._options, [*closed_over, *leaves]
-                    traced = prepare(call, program, self._store, options.version, options.residuals)
-                    traced = traced if closed_over else self._traces.add(key, traced)
-        assert traced is not None
-        c = traced.computation
-        return traced.unflatten(self._store.eager(c, now, leaves) if eager else lookup(c, *leaves))
+        # Only under a transformation can the function have come to close over a tracer.
+        if prepared is None or not eager:
+            call = AbstractCall(self._fn, *key[:3])
+            if traced := self._new_trace(call, prepared):
+                if traced.has_refs:  # JAX's record of errors, which a hit would not update
+                    return traced(leaves)
+                if closed_over := traced.closed_over:  # so the trace serves this call alone
+                    prepared, leaves = self._prepare(call, traced), [*closed_over, *leaves]
+                elif prepared is None:
+                    prepared = self._traces.add(key, self._prepare(call, traced))
+        assert prepared is not None
+        c = prepared.computation
+        results = self._store.eager(c, now, leaves) if eager else lookup(c, *leaves)
+        return prepared.unflatten(results)
 
-    def _program(self, call: Call, known: Traced | None) -> Program | None:
+    def _prepare(self, call: AbstractCall, traced: TracedCall) -> Prepared:
+        return prepare(call, traced, self._store, self._options.version, self._options.residuals)
+
+    def _new_trace(self, call: AbstractCall, known: Prepared | None) -> TracedCall | None:
         """A new trace, unless there is one and the function has not closed over a tracer since."""
         if (result_shape := self._options.result_shape) is None:
             if known and self._reach.has_tracers(call.fn, call.statics, known.seconds) is False:
                 return None
-            return trace_program(call)
+            return trace_call(call)
         if self._reach.has_tracers(call.fn, call.statics):
             raise TypeError(
                 f"memoize: {name_of(call.fn)} closes over a traced value, which a function with a "
                 "result_shape cannot be keyed on. Pass the value as an argument."
             )
-        return None if known else host_program(call, result_shape)
+        return None if known else trace_host_call(call, result_shape)
 
     def cache_info(self) -> CacheInfo:
         return self._store.info()
@@ -156,7 +137,14 @@ class Memo:
         self._store.clear(disk)
 
 
-def _bad_argument(name: str, arguments: dict[str, Any], error: Exception) -> TypeError:
+def _most_traces(options: Options) -> int | None:
+    """A trace holds executables, so a limit on the entries bounds the traces too."""
+    if options.maxsize is not None:
+        return min(max(options.maxsize, 8), 256)
+    return None if options.max_bytes is None else 32
+
+
+def _bad_argument(name: str, arguments: dict[str, object], error: Exception) -> TypeError:
     for key, value in arguments.items():
         for leaf in jax.tree.leaves(value):
             if not valid_jaxtype(leaf):

@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 import numpy as np
 
+from thunks._caching._lru import CacheInfo
 from thunks._caching._memo import Memo, Options
-from thunks._caching._table import CacheInfo
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -1,20 +1,21 @@
 """What tells two computations apart when their jaxprs do not show all of their code."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from thunks._base.functions import without_partial
+from thunks._base.objects import walk
 from thunks._base.slot import Sealed
 from thunks._compat import Aval
 from thunks._compat.settings import settings
 
-Statics = tuple[tuple[int | str, Any, str], ...]  # each one's position or keyword, value and repr
+Statics = tuple[tuple[int | str, object, str], ...]  # position or keyword, value and repr
 
 
-def qualified_name(fn: Any) -> str:
+def qualified_name(fn: Callable[..., object]) -> str:
     fn = without_partial(fn)
     named = fn if hasattr(fn, "__qualname__") else type(fn)
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
@@ -36,7 +37,7 @@ class Origin(Sealed):
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., object],
         version: str | None,
         tree: Any,
         statics: Statics,
@@ -56,14 +57,8 @@ class Origin(Sealed):
         self.x64 = jax.enable_x64.value and not shows_x64
 
     @property
-    def static(self) -> list[Any]:
+    def static(self) -> list[object]:
         """The static arguments, and the static data in the others."""
         structure, statics = self.call
-        return [*(x for _, x, _ in statics), *_node_data(structure.tree)]
-
-
-def _node_data(tree: Any) -> Iterator[Any]:
-    if (node := tree.node_data()) is not None:
-        yield node[1]
-        for child in tree.children():
-            yield from _node_data(child)
+        nodes = [tree.node_data() for tree in walk(structure.tree, lambda tree: tree.children())]
+        return [*(x for _, x, _ in statics), *(node[1] for node in nodes if node is not None)]

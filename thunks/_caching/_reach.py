@@ -4,7 +4,6 @@ import gc
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 from thunks._base.functions import without_partial
 from thunks._base.slot import Sealed, arrays_in
@@ -24,7 +23,7 @@ class Reach(Sealed):
         self._copies: dict[int, list[object]] = {}  # of the long lists of plain data, by id
 
     def has_tracers(
-        self, fn: Callable[..., Any], statics: object, seconds: float = math.inf
+        self, fn: Callable[..., object], statics: object, seconds: float = math.inf
     ) -> bool | None:
         """Searches the closures, and the globals of `fn`'s module that its code names.
 

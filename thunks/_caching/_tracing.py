@@ -19,7 +19,7 @@ from thunks._compat.equations import has_checks
 from thunks._compat.settings import records_errors, under_current_settings
 
 
-class Call(NamedTuple):
+class AbstractCall(NamedTuple):
     """A function, and all of its arguments but the values of their arrays."""
 
     fn: Callable[..., Any]
@@ -34,7 +34,9 @@ class Call(NamedTuple):
         return self.fn(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
 
 
-class Program(NamedTuple):
+class TracedCall(NamedTuple):
+    """A call as a jaxpr, whose first inputs are its constants."""
+
     jaxpr: Jaxpr
     consts: list[Any]
     out_tree: Any
@@ -55,14 +57,13 @@ class Program(NamedTuple):
 
 
 @dataclass(slots=True)
-class Traced:
+class Prepared:
     """A computation, whose first arguments are the tracers that the function closes over."""
 
     computation: Computation
     out_tree: Any
     has_checks: bool  # then the results are a `checkify.Error`, and the function's own
     seconds: float
-    last_used: int = 0
 
     def unflatten(self, leaves: Arrays) -> Any:
         results = self.out_tree.unflatten(leaves)
@@ -71,26 +72,30 @@ class Traced:
             checkify.check_error(error)
         return results
 
+    def release(self) -> None:
+        """Frees the executables now. Derivatives refer back to the computation, in a cycle."""
+        self.computation.derived.clear()
 
-def trace_program(call: Call) -> Program:
+
+def trace_call(call: AbstractCall) -> TracedCall:
     name, start = name_of(call.fn), time.perf_counter()
     try:
-        program = _trace(lambda *leaves: call(leaves), call.avals)
+        traced = _trace(lambda *leaves: call(leaves), call.avals)
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             f"memoize: JAX cannot trace {name}. If it uses NumPy, pass result_shape=; if it "
             "branches on an argument, list that in static_argnames."
         ) from error
-    is_pure = not (program.has_refs or communicates(program.jaxpr))
-    if not is_pure and not (program.has_refs and records_errors()):
+    is_pure = not (traced.has_refs or communicates(traced.jaxpr))
+    if not is_pure and not (traced.has_refs and records_errors()):
         raise TypeError(
             f"memoize: {name} uses a collective or a mutable reference, so its arguments do not "
             "determine its result. Move that out of the function."
         )
-    return program._replace(seconds=time.perf_counter() - start)
+    return traced._replace(seconds=time.perf_counter() - start)
 
 
-def _trace(fn: Callable[..., Any], avals: Sequence[Aval]) -> Program:
+def _trace(fn: Callable[..., Any], avals: Sequence[Aval]) -> TracedCall:
     out_trees = []
 
     def flat(*leaves: Any) -> Arrays:
@@ -98,21 +103,21 @@ def _trace(fn: Callable[..., Any], avals: Sequence[Aval]) -> Program:
         out_trees.append(out_tree)
         return results
 
-    return Program(*trace(flat, avals, prune=False), out_trees[0])
+    return TracedCall(*trace(flat, avals, prune=False), out_trees[0])
 
 
 def prepare(
-    call: Call, program: Program, store: Store, version: str | None, residuals: bool
-) -> Traced:
-    """Makes a program ready to be looked up in `store`."""
-    jaxpr, consts, out_tree, seconds, on_host = program
+    call: AbstractCall, traced: TracedCall, store: Store, version: str | None, residuals: bool
+) -> Prepared:
+    """Makes a trace ready to be looked up in `store`."""
+    jaxpr, consts, out_tree, seconds, on_host = traced
     is_traced = [isinstance(x, Tracer) for x in consts]
     avals = [*map(jax.typeof, select(consts, is_traced)), *call.avals]
 
     def opened(*xs: Any) -> Any:
-        merged = [c if x is None else x for c, x in zip(program.consts, scatter(xs, is_traced))]
-        results = eval_jaxpr(program.jaxpr, (), *merged, *xs[sum(is_traced) :])
-        return program.out_tree.unflatten(results)
+        merged = [c if x is None else x for c, x in zip(traced.consts, scatter(xs, is_traced))]
+        results = eval_jaxpr(traced.jaxpr, (), *merged, *xs[sum(is_traced) :])
+        return traced.out_tree.unflatten(results)
 
     if is_checked := has_checks(jaxpr):  # a failed check is stored, and so fails on a hit too
         jaxpr, consts, out_tree, *_ = _trace(checkify.checkify(opened), avals)
@@ -130,10 +135,10 @@ def prepare(
     )
     name = name_of(call.fn)
     c = Computation(name, store, jaxpr, consts, fingerprint, origin, residuals, on_host)
-    return Traced(c, out_tree, is_checked, seconds)
+    return Prepared(c, out_tree, is_checked, seconds)
 
 
-def host_program(call: Call, result_shape: Any) -> Program:
+def trace_host_call(call: AbstractCall, result_shape: Any) -> TracedCall:
     """A callback to a function that JAX cannot trace."""
     name, avals = name_of(call.fn), call.avals
     declared, out_tree = flatten(result_shape)
@@ -166,4 +171,4 @@ def host_program(call: Call, result_shape: Any) -> Program:
     def called_back(*leaves: Any) -> Arrays:
         return [vary_as(y, *avals) for y in jax.pure_callback(run, shapes, *leaves)]
 
-    return Program(*trace(called_back, avals), out_tree, on_host=run)
+    return TracedCall(*trace(called_back, avals), out_tree, on_host=run)

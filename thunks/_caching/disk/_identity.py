@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
-from thunks._caching._values import NoValue, Value, closure_of, is_literal
+from thunks._base.objects import closure_of, code_in, package_of
+from thunks._caching.disk._digest import Digest, NoValue, is_literal
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_WRAPPERS = "jax", "jaxlib", "functools", "thunks"  # whose objects compute what they wrap
+WRAPPERS = "jax", "jaxlib", "functools", "thunks"  # whose objects compute what they wrap
 # Whose objects hold the numbers of processes and threads, which differ on every run.
 _HANDLES = "concurrent", "multiprocessing", "subprocess", "threading", "tempfile"
 _IMMUTABLE = 1 << 8  # among a type's flags
 _LOGS = list, set, collections.deque
 
 
-class Identity(Value):
+class Identity(Digest):
     """A function or class that another module than `home` exports is known by its name.
 
     An object that has no value raises `NoValue` if the user's own function holds it. Among globals,
@@ -65,14 +66,14 @@ class Identity(Value):
             return self._digest(x._thunks_identity())
         if isinstance(x, ctypes.CDLL):
             return x._name
-        package = type(x).__module__.partition(".")[0]
-        if package in _WRAPPERS and hasattr(x, "__wrapped__"):
+        package = package_of(x)
+        if package in WRAPPERS and hasattr(x, "__wrapped__"):
             return self._digest(x.__wrapped__)
         if package in _HANDLES and not self._is_strict:
             return None
         return super()._parts(x)
 
-    def _unpicklable(self, x: Any) -> object:
+    def _unpicklable(self, x: object) -> object:
         try:
             return super()._unpicklable(x), self._leniently(getattr(x, "__dict__", None))
         except NoValue:
@@ -106,7 +107,7 @@ def _is_exported(x: FunctionType | type) -> bool:
 def is_library(fn: FunctionType, home: str | None) -> bool:
     module = str(fn.__globals__.get("__name__"))
     is_installed = fn.__code__.co_filename.startswith(_LIBRARIES)
-    return module != home and (is_installed or module.partition(".")[0] in _WRAPPERS)
+    return module != home and (is_installed or module.partition(".")[0] in WRAPPERS)
 
 
 def is_only_written(fn: FunctionType, name: str, value: object) -> bool:
@@ -118,7 +119,7 @@ def is_only_written(fn: FunctionType, name: str, value: object) -> bool:
 @functools.lru_cache(1024)
 def _uses(code: CodeType) -> tuple[list[str], dict[str, set[str]]]:
     """The globals that it loads, and for every variable, what it does with it."""
-    loads = [*_loads(code)]
+    loads = [load for inner in code_in(code) for load in _loads(inner)]
     uses = collections.defaultdict(set)
     for name, _, use in loads:
         uses[name].add(use)
@@ -141,6 +142,3 @@ def _loads(code: CodeType) -> Iterator[tuple[str, bool, str]]:
         else:
             use = "read"
         yield step.argval, is_global, use
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _loads(inner)

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from thunks._caching import _bytes, _keys
+from thunks._caching import _bytes
 from thunks._caching._computation import Computation
-from thunks._caching._earlier import Key
+from thunks._caching.disk import _keys
+from thunks._caching.disk._earlier import DiskKey
 from thunks._compat.settings import Numerical
 
 FORMAT = 1
@@ -36,9 +37,9 @@ class Folder:
                 "unnoticed on disk. Pass version=, and change it whenever the results change."
             )
         if c.fingerprint.is_opaque:
-            _keys.look(c)
+            _keys.identities(c)
 
-    def _file(self, key: Key, arguments: bytes) -> Path:
+    def _file(self, key: DiskKey, arguments: bytes) -> Path:
         name = hashlib.sha256(repr(key.parts).encode() + arguments).hexdigest()
         return self._path / f"{name}.v{FORMAT}.npz"
 
