@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.typing import ArrayLike
 
 import thunks
 from thunks import CachedThunk, Thunk
+from thunks._ops.op import op
 
 X = jnp.ones((4, 8))
 
@@ -89,3 +91,22 @@ def test_no_rules_and_bad_input():
         thunks.explain(jnp.sin, 1.0, argnums=1)
     with pytest.raises(TypeError, match=r"explain: .*no floating-point"):
         thunks.explain(jnp.sin, 1)
+
+
+def test_a_rule_takes_the_name_of_the_outermost_public_op():
+    model = make("defrule")
+
+    @op
+    def inner(a: ArrayLike):
+        return model(a, a, {"c": a, "d": a})
+
+    @op
+    def outer(a: ArrayLike):
+        return inner(a)
+
+    @op
+    def _private(a: ArrayLike):
+        return jax.vmap(outer)(a) + model(a, a, {"c": a, "d": a})
+
+    report = thunks.explain(lambda a: jax.checkpoint(inner)(_private(a)).sum(), X)
+    assert [rule.name.rpartition(".")[2] for rule in report.rules] == ["outer", "model", "inner"]

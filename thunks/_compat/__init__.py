@@ -167,6 +167,15 @@ def with_spec(x: jax.Array, *spec: Any) -> jax.Array:
     return jax.reshard(x, jax.NamedSharding(sharding.mesh, jax.P(*spec)))
 
 
+def as_weak_as(x: jax.Array, aval: Aval) -> jax.Array:
+    """`x`, weakly typed if and only if `aval` is. That decides how it promotes later."""
+    if jax.typeof(x).weak_type == aval.weak_type:
+        return x
+    return jax.lax.convert_element_type_p.bind(  # type: ignore[no-any-return]
+        x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+    )
+
+
 def varying_axes(aval: Aval) -> frozenset[Any]:
     """The `shard_map` axes along which a value differs between devices."""
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else frozenset()

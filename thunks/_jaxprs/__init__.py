@@ -26,7 +26,7 @@ from thunks._jaxprs._building import (
     trace_call,
 )
 from thunks._jaxprs._interpreter import Flow, interpret
-from thunks._jaxprs._matching import equation_of, is_call_of, is_wrapper, match
+from thunks._jaxprs._matching import Function, equation_of, is_call_of, is_wrapper, match
 from thunks._jaxprs._table import (
     Branches,
     Call,
@@ -56,6 +56,7 @@ __all__ = [
     "ClosesOverTracer",
     "Equation",
     "Flow",
+    "Function",
     "Loop",
     "Program",
     "Solve",

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from jax import Array
+
 from thunks._compat import Jaxpr, Literal
 from thunks._compat.programs import Atom, Equation, Program, opened
 from thunks._jaxprs._table import Branches, Call, Loop, wiring
@@ -22,14 +24,15 @@ def interpret(
     args: Sequence[T],
     step: Callable[[Equation, list[T]], Sequence[T]],
     constant: Callable[[Atom, Any], T] = lambda _, value: value,
+    consts: Sequence[Array] = (),
 ) -> list[T]:
     """The program's results, with `step(equation, operands)` for each equation.
 
     `constant(atom, value)` stands for each literal and constant. With `apply` as the step, this
-    evaluates the program.
+    evaluates the program. `consts` are for a jaxpr that does not carry its own.
     """
-    jaxpr, consts = opened(program)
-    values: dict[Atom, T] = {v: constant(v, x) for v, x in zip(jaxpr.constvars, consts)}
+    jaxpr, own = opened(program)
+    values: dict[Atom, T] = {v: constant(v, x) for v, x in zip(jaxpr.constvars, consts or own)}
     values.update(zip(jaxpr.invars, args, strict=True))
 
     def read(atom: Atom) -> T:

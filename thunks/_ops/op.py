@@ -12,6 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from thunks._base.flat import Template
 from thunks._base.registry import register
+from thunks._compat.jitted import jit_facts
+from thunks._rules.linear._record import OP_NAMES
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -58,7 +60,8 @@ class Op(Generic[P, R]):
 def op(fn: Callable[P, R]) -> Op[P, R]:
     """Puts `fn` under `jit`, so that eager calls trace its rule once rather than each time.
 
-    The arguments not annotated as `ArrayLike` are static.
+    The arguments not annotated as `ArrayLike` are static. Unless its name is private, `explain`
+    reports the rules that it calls under that name.
     """
     signature = inspect.signature(fn)
     static = [key for key, p in signature.parameters.items() if p.annotation not in _ARRAYS]
@@ -82,6 +85,8 @@ def op(fn: Callable[P, R]) -> Op[P, R]:
         )
 
     jitted = register(jax.jit(placed, static_argnames=static))
+    if not fn.__name__.startswith("_"):
+        OP_NAMES[jit_facts(jitted).source] = fn.__qualname__
     return Op(fn, jitted, functools.partial(_check_call, fn.__name__, signature, static))
 
 

@@ -5,16 +5,19 @@ import functools
 import inspect
 import re
 from ast import literal_eval
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from thunks import _jaxprs as jaxprs
 from thunks._base.functions import accepted, name_of, signature_of
-from thunks._compat import Primitive, rewriting
-from thunks._compat.rewriting import Equation
-from thunks._jaxprs._matching import Function, equation_of, is_wrapper, match
+from thunks._compat import Primitive
+from thunks._compat.jitted import is_jitted, jit_facts
+from thunks._jaxprs import Equation, Function, equation_of, is_wrapper, match
 from thunks._rewrite._rule import Producers, Rule, Verdict
+
+Leaves = list[tuple[list[str | int], jax.Array]]  # each with the steps of its path
 
 _GIVEN = "by the rule that was passed"
 _STEP = re.compile(r"\[('[^']*'|\d+)\]|\.?(\w+)")  # of a path such as "model.layers[0]['w']"
@@ -37,25 +40,25 @@ def given_rule(key: Any, replacement: Function) -> Rule:
         return Verdict(name, _GIVEN, lambda: bound)
 
     def for_function(eqn: Equation, _: Producers) -> Verdict | None:
-        body = None if rewriting.has_own_rule(eqn) else rewriting.callee(eqn)
-        if body is None or rewriting.source(body) != rewriting.jit_facts(key)[0]:
+        body = None if jaxprs.has_own_rule(eqn) else jaxprs.callee(eqn)
+        if body is None or jaxprs.source(body) != jit_facts(key).source:
             return None
         return Verdict(name, _GIVEN, lambda: _find(eqn, key, replacement))
 
     return for_primitive if isinstance(key, Primitive) else for_function
 
 
-def _why_unmatchable(key: Any) -> str | None:
+def _why_unmatchable(key: object) -> str | None:
     if isinstance(key, Primitive):
-        if key.name in rewriting.TRANSPARENT or key.name.startswith("custom_"):
+        if jaxprs.is_open(key) or key.name.startswith("custom_"):
             return "it only runs other code. Name a primitive or a jitted function in that code"
         return None
-    if not isinstance(key, jax.stages.Wrapped) or not hasattr(key, "_jit_info"):
+    if not is_jitted(key):
         return (
             "it is neither a primitive nor a jitted function, and leaves no mark when traced. "
             "Name a primitive or a jitted function that it calls"
         )
-    _, is_inlined, static = rewriting.jit_facts(key)
+    _, is_inlined, static = jit_facts(key)
     if is_inlined:
         return "JAX inlines it. Name the primitive that it calls"
     if static:
@@ -67,8 +70,8 @@ def _why_unmatchable(key: Any) -> str | None:
 
 
 def _find(eqn: Equation, key: Function, replacement: Function) -> Function | str:
-    (body,) = rewriting.programs(eqn)
-    paths = rewriting.argument_names(rewriting.opened(body)[0])
+    (body,) = jaxprs.programs(eqn)
+    paths = jaxprs.argument_names(jaxprs.opened(body)[0])
     function, flat_replacement = (_of_leaves(f, key, paths) for f in (key, replacement))
     if found := match(eqn, [(function, flat_replacement)]):
         return found
@@ -89,15 +92,16 @@ def _find(eqn: Equation, key: Function, replacement: Function) -> Function | str
     )
 
 
-def _of_leaves(f: Function, key: Function, paths: Sequence[str]) -> Callable[..., Any]:
+def _of_leaves(f: Function, key: Function, paths: Sequence[str]) -> Function:
     """`f` as a function of the leaves of the arguments that `key` was called with."""
 
-    def call(*leaves: Any) -> Any:
+    def call(*leaves: jax.Array) -> object:
         if not all(paths):
             return f(*leaves)
         steps = [[literal_eval(i) if i else "." + a for i, a in _STEP.findall(p)] for p in paths]
-        named = {k[1:]: _build(part) for k, part in _grouped([*zip(steps, leaves)]).items()}
-        args: list[Any] = []
+        named: dict[str, Any]
+        named = {str(k)[1:]: _build(part) for k, part in _grouped([*zip(steps, leaves)]).items()}
+        args: list[object] = []
         for name, p in signature_of(key).parameters.items():
             if name != next(iter(named), None) or p.kind is p.KEYWORD_ONLY:
                 break
@@ -111,14 +115,14 @@ def _of_leaves(f: Function, key: Function, paths: Sequence[str]) -> Callable[...
     return call
 
 
-def _grouped(leaves: list[tuple[list[Any], Any]]) -> dict[Any, Any]:
+def _grouped(leaves: Leaves) -> dict[str | int, Leaves]:
     groups = collections.defaultdict(list)
     for (step, *rest), leaf in leaves:
         groups[step].append((rest, leaf))
     return groups
 
 
-def _build(leaves: list[tuple[list[Any], Any]]) -> Any:
+def _build(leaves: Leaves) -> object:
     """The tuples, dicts and named tuples in which the leaves have these paths."""
     if not leaves[0][0]:
         return leaves[0][1]
@@ -126,5 +130,5 @@ def _build(leaves: list[tuple[list[Any], Any]]) -> Any:
     if list(parts) == list(range(len(parts))):
         return tuple(parts.values())
     if all(str(step).startswith(".") for step in parts):
-        return collections.namedtuple("Fields", [step[1:] for step in parts])(*parts.values())  # type: ignore[misc]
+        return collections.namedtuple("Fields", [str(step)[1:] for step in parts])(*parts.values())  # type: ignore[misc]
     return parts

@@ -1,29 +1,29 @@
 """Expressions that take several equations."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from thunks._compat import Literal
-from thunks._compat.rewriting import Equation
+from thunks._compat import Literal, Primitive
+from thunks._jaxprs import Atom, Equation
 from thunks._rewrite._rule import Producers
 
 
 class _Image(NamedTuple):
     """A variable, perhaps transposed and conjugated."""
 
-    of: Any
+    of: Atom
     transposed: bool = False
     conjugated: bool = False
 
 
-def _producer(atom: Any, producers: Producers, primitive: Any) -> Equation | None:
-    eqn = None if isinstance(atom, Literal) else producers.get(atom)
+def _producer(atom: Atom | None, producers: Producers, primitive: Primitive) -> Equation | None:
+    eqn = None if atom is None or isinstance(atom, Literal) else producers.get(atom)
     return eqn if eqn and eqn.primitive is primitive else None
 
 
-def _image(atom: Any, producers: Producers) -> _Image:
+def _image(atom: Atom, producers: Producers) -> _Image:
     if (eqn := _producer(atom, producers, lax.conj_p)) and eqn.invars[0].aval == atom.aval:
         of, transposed, conjugated = _image(eqn.invars[0], producers)
         return _Image(of, transposed, not conjugated)
@@ -35,7 +35,7 @@ def _image(atom: Any, producers: Producers) -> _Image:
     return _Image(atom)
 
 
-def _doubled(atom: Any, producers: Producers) -> Any | None:
+def _doubled(atom: Atom, producers: Producers) -> Atom | None:
     """The `x` of `x / 2`. Newer versions of JAX halve a complex number part by part."""
     if joined := _producer(atom, producers, lax.complex_p):
         real, imag = (
@@ -49,11 +49,11 @@ def _doubled(atom: Any, producers: Producers) -> Any | None:
     return x if _is_number(two, 2) else None
 
 
-def _is_number(atom: Any, value: int) -> bool:
+def _is_number(atom: Atom, value: int) -> bool:
     return isinstance(atom, Literal) and not jnp.ndim(atom.val) and atom.val == value
 
 
-def _is_index(atom: Any, producers: Producers, axis: int) -> bool:
+def _is_index(atom: Atom, producers: Producers, axis: int) -> bool:
     if (plus := _producer(atom, producers, lax.add_p)) and _is_number(plus.invars[1], 0):
         atom = plus.invars[0]
     iota = _producer(atom, producers, lax.iota_p)
@@ -79,7 +79,7 @@ def masked_factor(eqn: Equation, producers: Producers) -> Equation | None:
     return factor if is_lower and _is_number(rest, 0) else None
 
 
-def unsymmetrized(atom: Any, producers: Producers) -> Any | None:
+def unsymmetrized(atom: Atom, producers: Producers) -> Atom | None:
     """The `a` of `(a + aᴴ) / 2`."""
     if not (total := _producer(_doubled(atom, producers), producers, lax.add_p)):
         return None
@@ -89,7 +89,7 @@ def unsymmetrized(atom: Any, producers: Producers) -> Any | None:
     return total.invars[0] if x.of is y.of and differences == (True, is_complex) else None
 
 
-def gram_factor(eqn: Equation, producers: Producers) -> tuple[Any, dict[str, Any]] | None:
+def gram_factor(eqn: Equation, producers: Producers) -> tuple[Atom, dict[str, bool]] | None:
     """For a `dot_general` that is `x xᵀ` or `x xᴴ`, the variable behind `x`, and how."""
     x, y = (_image(v, producers) for v in eqn.invars)
     (left, right), batches = eqn.params["dimension_numbers"]

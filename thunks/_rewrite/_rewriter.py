@@ -6,14 +6,16 @@ other parameters: shardings, names, policies. The result is cached, so `jit` com
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
+from jax import Array
 
+from thunks import _jaxprs as jaxprs
 from thunks._base.registry import register
-from thunks._compat import Jaxpr, apply_equation, eval_jaxpr, rewriting, vary_as, with_spec
-from thunks._compat.rewriting import Equation, Program
+from thunks._compat import Jaxpr, as_weak_as, vary_as, with_spec
+from thunks._jaxprs import Atom, Equation, Function, Program
 from thunks._rewrite._rule import Rule, Verdict
 from thunks._rules.linear._record import Replacement
 
@@ -23,9 +25,10 @@ Log = list[Replacement]
 class Plan(NamedTuple):
     """What can be said of a jaxpr without tracing anything."""
 
-    steps: dict[int, Verdict | None]  # by position: try a replacement, or else look inside
+    steps: dict[Equation, Verdict | None]  # try a replacement, or else look inside
     left: Log  # all that stays, but for what the steps will find
     has_given: bool  # whether one of the caller's own rules applies
+    rewired: Jaxpr | None  # the jaxpr to run, if a replacement reads other operands
 
 
 class Rewriter:
@@ -36,27 +39,29 @@ class Rewriter:
         self._retraced = weakref.WeakKeyDictionary()
         register(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Rewriter"], tuple[Sequence[Rule], Rule]]:
         return Rewriter, (self._given, self._shipped)
 
     def clear_cache(self) -> None:
         self._plans.clear()
         self._retraced.clear()
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> tuple[list[Any], Log]:
+    def run(self, jaxpr: Jaxpr, args: Sequence[Array]) -> tuple[list[Array], Log]:
         log: Log = []
-        return eval_jaxpr(self._edit(jaxpr, log, False), (), *args), log
+        return self._evaluate(jaxpr, log, *args), log
 
-    def _plan(self, jaxpr: Jaxpr) -> Plan:
+    def _plan(self, program: Program) -> Plan:
+        jaxpr = jaxprs.opened(program)[0]
         if (known := self._plans.get(jaxpr)) is not None:
             return known
-        producers: dict[Any, Equation] = {}
-        steps: dict[int, Verdict | None] = {}
+        producers: dict[Atom, Equation] = {}
+        steps: dict[Equation, Verdict | None] = {}
         left: Log = []
+        eqns: list[Equation] = list(jaxpr.eqns)
         has_given = False
-        for i, eqn in enumerate(jaxpr.eqns):
-            inner = [self._plan(rewriting.opened(p)[0]) for p in rewriting.programs(eqn)]
-            enters = eqn.primitive.name in rewriting.TRANSPARENT
+        for i, eqn in enumerate(eqns):
+            inner = [*map(self._plan, jaxprs.programs(eqn))]
+            enters = jaxprs.is_open(eqn.primitive)
             given = next(filter(None, (rule(eqn, producers) for rule in self._given)), None)
             holds_given = enters and any(plan.has_given for plan in inner)
             has_given |= holds_given or given is not None
@@ -67,69 +72,75 @@ class Rewriter:
             if verdict and not verdict.find:
                 left.append(Replacement(verdict.name, False, verdict.reason))
             elif verdict or (enters and any(plan.steps for plan in inner)):
-                steps[i] = verdict
+                if verdict and verdict.operands:
+                    eqns[i] = eqn.replace(invars=list(verdict.operands))
+                steps[eqns[i]] = verdict
             elif enters:
                 left += [entry for plan in inner for entry in plan.left]
             elif any(plan.steps or plan.left for plan in inner):
                 left.append(_sealed(eqn))
-        self._plans[jaxpr] = plan = Plan(steps, left, has_given)
+        is_rewired = any(verdict and verdict.operands for verdict in steps.values())
+        rewired = jaxpr.replace(eqns=eqns) if is_rewired else None
+        self._plans[jaxpr] = plan = Plan(steps, left, has_given, rewired)
         return plan
 
-    def _edit(self, jaxpr: Jaxpr, log: Log, is_nested: bool) -> Jaxpr:
-        """A jaxpr that is good only for evaluating. Doing that completes `log`."""
-        plan, eqns = self._plan(jaxpr), list(jaxpr.eqns)
+    def _evaluate(self, program: Program, log: Log, *args: Array) -> list[Array]:
+        plan = self._plan(program)
         log += plan.left
-        for i, verdict in plan.steps.items():
-            step = functools.partial(self._step, eqns[i], verdict, log, is_nested)
-            eqns[i] = rewriting.calling(
-                eqns[i], step, (verdict and verdict.operands) or eqns[i].invars
-            )
-        return jaxpr.replace(eqns=eqns) if plan.steps else jaxpr
 
-    def _step(
-        self, eqn: Equation, verdict: Verdict | None, log: Log, is_nested: bool, *operands: Any
-    ) -> Sequence[Any]:
-        if verdict and verdict.find:
-            found = verdict.find()
-            if callable(found):
-                log.append(Replacement(verdict.name, True, verdict.reason))
-                return _replace(eqn, verdict.name, found, operands, is_nested)
-            if found:
-                log.append(Replacement(verdict.name, False, found))
+        def step(eqn: Equation, operands: list[Array]) -> list[Array]:
+            if eqn not in plan.steps:
+                return jaxprs.apply(eqn, operands)
+            if (verdict := plan.steps[eqn]) and verdict.find:
+                with jaxprs.context(eqn):
+                    if callable(found := verdict.find()):
+                        log.append(Replacement(verdict.name, True, verdict.reason))
+                        return _replace(eqn, verdict.name, found, operands)
+                if found:
+                    log.append(Replacement(verdict.name, False, found))
+            return self._enter(eqn, operands, log)
 
-        def rewrite(program: Program) -> Program:
-            if eqn.primitive.name == rewriting.RETRACES:
-                return self._edit(program, log, is_nested)
-            return self._retrace(program, log)
+        jaxpr, consts = jaxprs.opened(program)
+        return jaxprs.interpret(plan.rewired or jaxpr, args, step, consts=consts)
 
-        enters = eqn.primitive.name in rewriting.TRANSPARENT
-        params = rewriting.map_programs(rewrite, eqn.params) if enters else eqn.params
-        return apply_equation(eqn, operands, params)
+    def _enter(self, eqn: Equation, operands: list[Array], log: Log) -> list[Array]:
+        bodies = jaxprs.bodies(eqn)
+        if jaxprs.is_traced_when_bound(eqn):
+            return jaxprs.apply(eqn, operands, [functools.partial(self._evaluate, *bodies, log)])
+        with jaxprs.context(eqn):
+            rewritten = [self._retrace(body, log) for body in bodies]
+        return jaxprs.apply(eqn, operands, rewritten or None)
 
     def _retrace(self, program: Program, log: Log) -> Program:
+        if not (plan := self._plan(program)).steps:
+            log += plan.left
+            return program
         if program not in self._retraced:
-            jaxpr, found = rewriting.opened(program)[0], []  # type: tuple[Jaxpr, Log]
-            edited = self._edit(jaxpr, found, True)
-            new = None if edited is jaxpr else rewriting.retrace(program, edited)
-            self._retraced[program] = new if any(r.replaced for r in found) else None, found
+            found: Log = []
+            try:
+                traced = jaxprs.retrace(program, functools.partial(self._evaluate, program, found))
+            except jaxprs.ClosesOverTracer:
+                raise TypeError(
+                    "with_rules: a replacement closes over a traced value, which cannot follow it "
+                    "into jit or control flow. Make the value an argument of the function that is "
+                    "replaced."
+                ) from None
+            self._retraced[program] = traced if any(r.replaced for r in found) else None, found
         new, found = self._retraced[program]
         log += found
         return program if new is None else new
 
 
 def _sealed(eqn: Equation) -> Replacement:
-    body = rewriting.opened(rewriting.programs(eqn)[0])[0]
-    name = rewriting.source(body).partition(" at ")[0] or eqn.primitive.name
-    if rewriting.has_own_rule(eqn):
+    body = jaxprs.opened(jaxprs.programs(eqn)[0])[0]
+    name = jaxprs.source(body).partition(" at ")[0] or eqn.primitive.name
+    if jaxprs.has_own_rule(eqn):
         return Replacement(name, False, "it has a derivative rule of its own")
     return Replacement(name, False, f"with_rules does not look inside {eqn.primitive.name}")
 
 
-def _replace(
-    eqn: Equation, name: str, f: Callable[..., Any], operands: Sequence[Any], is_nested: bool
-) -> list[Any]:
-    # Under `jit`, its constants stay out of the enclosing jaxpr, which has no place for them.
-    results = jax.tree.leaves((jax.jit(f) if is_nested else f)(*operands))
+def _replace(eqn: Equation, name: str, f: Function, operands: Sequence[Array]) -> list[Array]:
+    results = jax.tree.leaves(f(*operands))
     wanted, got = [v.aval for v in eqn.outvars], [*map(jax.typeof, results)]
     if [(a.shape, a.dtype) for a in wanted] != [(a.shape, a.dtype) for a in got]:
         ours, theirs = (", ".join(f"{a.dtype}{list(a.shape)}" for a in xs) for xs in (got, wanted))
@@ -138,6 +149,5 @@ def _replace(
             f"({theirs}). Return the same shapes and dtypes."
         )
     return [
-        vary_as(with_spec(rewriting.as_weak_as(y, a), *a.sharding.spec), a)
-        for y, a in zip(results, wanted)
+        vary_as(with_spec(as_weak_as(y, a), *a.sharding.spec), a) for y, a in zip(results, wanted)
     ]

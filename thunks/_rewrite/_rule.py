@@ -1,11 +1,11 @@
 """What a rule may say about an equation."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from thunks._compat.rewriting import Equation
+from thunks._jaxprs import Atom, Equation, Function
 
-Producers = Mapping[Any, Equation]  # the equation that gives each variable its value
+Producers = Mapping[Atom, Equation]  # the equation that gives each variable its value
 
 
 class Verdict(NamedTuple):
@@ -17,8 +17,8 @@ class Verdict(NamedTuple):
 
     name: str
     reason: str
-    find: Callable[[], Callable[..., Any] | str] | None = None
-    operands: Sequence[Any] | None = None  # by default, the equation's
+    find: Callable[[], Function | str] | None = None
+    operands: Sequence[Atom] | None = None  # if not the equation's. Then `find` must succeed
 
 
 Rule = Callable[[Equation, Producers], Verdict | None]

@@ -4,20 +4,22 @@ Size may choose a kernel, but never an answer. So only a replacement that gives 
 faster, has a least size.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax import lax
 
-from thunks._compat import Jaxpr, apply_equation, eval_jaxpr, rewriting
-from thunks._compat.rewriting import Equation
-from thunks._jaxprs._matching import Function, is_wrapper, match
+from thunks import _jaxprs as jaxprs
+from thunks._base.functions import without_partial
+from thunks._compat import Jaxpr, Primitive
+from thunks._compat.linalg import CHOLESKY_MIRRORS_TANGENTS, LINEAR_ALGEBRA
+from thunks._jaxprs import Atom, Equation, Function, is_wrapper, match
 from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
@@ -26,6 +28,9 @@ from thunks._rewrite._rule import Producers, Rule, Verdict
 
 SMALLEST = 32  # below it a call takes microseconds, and tracing a rule costs more than it saves
 SMALLEST_LATE = 256  # for ops with a higher fixed cost
+
+
+Pairs = list[tuple[Function, Function]]  # each function of JAX's, with its replacement
 
 
 class Gain(NamedTuple):
@@ -44,22 +49,22 @@ _TRIANGLE = Gain("JAX's derivative reads both triangles", at_any_size=True)
 _MISSING = Gain("JAX's has no reverse mode, or none at ties", at_any_size=True)
 
 
-def _each(function: Function, replacement: Function, **choices: Sequence[Any]) -> list[Any]:
+def _each(function: Function, replacement: Function, **choices: Sequence[object]) -> Pairs:
     """The pairs for each value of a static argument."""
     ((key, values),) = choices.items()
-    return [[functools.partial(f, **{key: x}) for f in (function, replacement)] for x in values]
+    return [(partial(function, **{key: x}), partial(replacement, **{key: x})) for x in values]
 
 
-def _pinv_body(a: jax.Array, rtol: Any = None, *, hermitian: bool) -> Any:
+def _pinv_body(a: jax.Array, rtol: jax.Array | None = None, *, hermitian: bool) -> list[jax.Array]:
     """The jitted function under JAX's rule, which has `rtol` as an operand in every version."""
     given = [a] if rtol is None else [a, rtol]
-    call = jax.make_jaxpr(functools.partial(jnp.linalg.pinv, hermitian=hermitian))(*given).eqns[-1]
-    return apply_equation(rewriting.callee(call).eqns[-1], given)  # type: ignore[union-attr]
+    call = jax.make_jaxpr(partial(jnp.linalg.pinv, hermitian=hermitian))(*given).eqns[-1]
+    return jaxprs.apply(jaxprs.callee(call).eqns[-1], given)  # type: ignore[union-attr]
 
 
-def _functions(ties: str) -> dict[str, tuple[Gain, list[Any]]]:
+def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
     """By the name of the function that JAX traces, each spelling of a call with its replacement."""
-    eigvalsh, lstsq = (functools.partial(f, ties=ties) for f in (ours.eigvalsh, ours.lstsq))
+    eigvalsh, lstsq = (partial(f, ties=ties) for f in (ours.eigvalsh, ours.lstsq))
     return {
         "solve": (_KERNEL, [(jnp.linalg.solve, ours.solve)]),
         "inv": (_RULE, [(jnp.linalg.inv, ours.inv)]),
@@ -67,7 +72,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, list[Any]]]:
         "slogdet": (_RULE._replace(is_late=True), [(jnp.linalg.slogdet, ours.slogdet)]),
         "eigvalsh": (
             _TIES,
-            [(functools.partial(jnp.linalg.eigvalsh, UPLO=half), eigvalsh) for half in "LU"],
+            [(partial(jnp.linalg.eigvalsh, UPLO=half), eigvalsh) for half in "LU"],
         ),
         "_lstsq": (_RANK, [(jnp.linalg.lstsq, lstsq)]),
         "_pinv": (_RANK, _each(_pinv_body, ours.pinv, hermitian=[False, True])),
@@ -75,7 +80,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, list[Any]]]:
         "polar": (
             _MISSING,
             _each(jsl.polar, ours.polar_by_qdwh, side=["right", "left"])
-            + _each(functools.partial(jsl.polar, method="svd"), ours.polar, side=["right", "left"]),
+            + _each(partial(jsl.polar, method="svd"), ours.polar, side=["right", "left"]),
         ),
         "_sqrtm": (_MISSING, [(jsl.sqrtm, ours.sqrtm)]),
         "solve_sylvester": (
@@ -100,31 +105,31 @@ class Shipped:
         self._ties, self._functions = ties, _functions(ties)
         self._matches: weakref.WeakKeyDictionary[Jaxpr, Function | None]
         self._matches = weakref.WeakKeyDictionary()
-        self._primitives: dict[Any, Rule] = {
+        self._primitives: dict[Primitive, Rule] = {
             lax.linalg.cholesky_p: _cholesky,
             lax.linalg.triangular_solve_p: _triangular_solve,
             lax.linalg.lu_p: _lu,
-            lax.linalg.eigh_p: functools.partial(_eigh, ties=ties),
-            lax.linalg.svd_p: functools.partial(_svd, ties=ties),
+            lax.linalg.eigh_p: partial(_eigh, ties=ties),
+            lax.linalg.svd_p: partial(_svd, ties=ties),
             lax.dot_general_p: _dot,
             lax.select_n_p: _mask,
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Shipped"], tuple[str]]:
         return Shipped, (self._ties,)
 
     def __call__(self, eqn: Equation, producers: Producers) -> Verdict | None:
         if rule := self._primitives.get(eqn.primitive):
             return rule(eqn, producers)
-        if (body := rewriting.callee(eqn)) is None:
+        if (body := jaxprs.callee(eqn)) is None:
             return _unknown(eqn)
-        traced_name, _, place = rewriting.source(body).partition(" at ")
+        traced_name, _, place = jaxprs.source(body).partition(" at ")
         if traced_name == "diagonal" and place.startswith(_JAX):
             return _diagonal(eqn)
         if traced_name not in self._functions or not (place.startswith(_JAX) and "linalg" in place):
             return None
         gain, pairs = self._functions[traced_name]
-        if traced_name == "_pinv" and rewriting.has_own_rule(eqn):
+        if traced_name == "_pinv" and jaxprs.has_own_rule(eqn):
             return self._under_rule(eqn)
         if traced_name == "slogdet" and eqn.invars and eqn.invars[0].aval.shape[-2:] == (2, 2):
             gain = _DIGITS  # its derivative divides by the determinant itself
@@ -140,30 +145,45 @@ class Shipped:
 
     def _under_rule(self, eqn: Equation) -> Verdict | None:
         """For a `custom_jvp` of JAX's around one call: that call replaced, and the rule dropped."""
-        body, consts = rewriting.opened(rewriting.programs(eqn)[0])
-        if not (verdict := self(call := body.eqns[-1], {})) or not (find_call := verdict.find):
+        (body,) = jaxprs.programs(eqn)
+        call = jaxprs.opened(body)[0].eqns[-1]
+        if not (verdict := self(call, {})) or not (find_call := verdict.find):
             return verdict
 
         def find() -> Function | str:
             if not callable(found := find_call()):
                 return found
-            last = rewriting.calling(call, lambda *xs: [found(*xs)], call.invars)
-            return functools.partial(eval_jaxpr, body.replace(eqns=[*body.eqns[:-1], last]), consts)
+
+            def step(eqn: Equation, xs: list[jax.Array]) -> list[jax.Array]:
+                return [found(*xs)] if eqn is call else jaxprs.apply(eqn, xs)
+
+            return lambda *xs: jaxprs.interpret(body, xs, step)
 
         return verdict._replace(find=find)
 
 
 def _unknown(eqn: Equation) -> Verdict | None:
     name = eqn.primitive.name
-    if name in rewriting.LINEAR_ALGEBRA:
+    if name in LINEAR_ALGEBRA:
         return Verdict(name, "with_rules has no replacement for it")
-    if rewriting.hides_its_code(eqn):
+    if _hides_its_code(eqn):
         return Verdict(name, f"with_rules does not look inside {name}")
     return None
 
 
+def _hides_its_code(eqn: Equation) -> bool:
+    """Whether it is a callback, a foreign call or another library's primitive, with no jaxpr."""
+    module = getattr(without_partial(eqn.primitive.impl), "__module__", None) or ""
+    is_known = module.partition(".")[0] in ("jax", "thunks")
+    return (jaxprs.is_foreign(eqn) or not is_known) and not jaxprs.programs(eqn)
+
+
 def _judge(
-    name: str, gain: Gain, eqn: Equation, find: Callable[[], Any], operands: Any = None
+    name: str,
+    gain: Gain,
+    eqn: Equation,
+    find: Callable[[], Function | str],
+    operands: Sequence[Atom] | None = None,
 ) -> Verdict:
     avals = [v.aval for v in eqn.invars]
     sides = avals[0].shape[-2:] if avals else ()
@@ -180,9 +200,13 @@ def _judge(
 
 
 def _direct(
-    gain: Gain, eqn: Equation, f: Function, operands: Any = None, **options: Any
+    gain: Gain,
+    eqn: Equation,
+    f: Function,
+    operands: Sequence[Atom] | None = None,
+    **options: object,
 ) -> Verdict:
-    replacement = functools.partial(f, **options)
+    replacement = partial(f, **options)
     return _judge(eqn.primitive.name, gain, eqn, lambda: replacement, operands)
 
 
@@ -190,7 +214,7 @@ def _cholesky(eqn: Equation, producers: Producers) -> Verdict:
     if (whole := unsymmetrized(eqn.invars[0], producers)) is not None:
         return _direct(_RULE, eqn, ours.cholesky, [whole], symmetrize=True)
     verdict = _direct(_RULE, eqn, ours.cholesky, symmetrize=False)
-    if verdict.find or rewriting.CHOLESKY_MIRRORS_TANGENTS:
+    if verdict.find or CHOLESKY_MIRRORS_TANGENTS:
         return verdict
     return _direct(_TRIANGLE, eqn, ours.mirrored_cholesky)
 
@@ -212,7 +236,7 @@ def _diagonal(eqn: Equation) -> Verdict | None:
         return None
     if not is_large(*a.shape[-2:], 16) or a.shape[-2] != a.shape[-1]:
         return None
-    pairs = [(functools.partial(jnp.diagonal, axis1=-2, axis2=-1), ours.diagonal)]
+    pairs = [(partial(jnp.diagonal, axis1=-2, axis2=-1), ours.diagonal)]
     return _judge("diagonal", _RULE, eqn, lambda: match(eqn, pairs, rank=2) or "")
 
 
@@ -251,6 +275,6 @@ def _dot(eqn: Equation, producers: Producers) -> Verdict | None:
     (*_, n, _), k = eqn.outvars[0].aval.shape, a.aval.shape[-2 if options["transpose"] else -1]
     if not jnp.issubdtype(a.aval.dtype, jnp.inexact) or not is_large(n, k, n):
         return Verdict("a @ a.T", "nothing is gained at this size and dtype")
-    replacement = functools.partial(ours.gram, precision=eqn.params["precision"], **options)
+    replacement = partial(ours.gram, precision=eqn.params["precision"], **options)
     gain = Gain("half of it mirrors the rest, and one product gives its gradient", True)
     return _judge("a @ a.T", gain, eqn, lambda: replacement, [a])

@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from thunks._base.flat import Template
 from thunks._base.functions import name_of
-from thunks._compat import Tracer, trace
+from thunks._jaxprs import trace_call
 from thunks._rewrite._given import given_rule
 from thunks._rewrite._rewriter import Rewriter
 from thunks._rewrite._shipped import Shipped
@@ -54,25 +53,18 @@ def with_rules(
 
     @functools.wraps(f, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        templates: list[Template] = []
-
-        def call() -> list[Any]:  # the arguments stay as they are, so they may be anything
-            template, traced = Template.split(f(*args, **kwargs), lambda x: isinstance(x, Tracer))
-            templates.append(template)
-            return traced
-
         try:
-            jaxpr, consts = trace(call, [], prune=False)
+            call = trace_call(f, *args, **kwargs)
         except Exception as error:  # if `f` itself is at fault, it raises again below
             problem = f"with_rules: {name_of(f)} cannot be traced ({type(error).__name__})."
             if given:
                 error.add_note(f"{problem} Wrap only the part of it that jax.jit accepts.")
                 raise
         else:
-            results, log = rewriter.run(jaxpr, consts)
+            results, log = rewriter.run(call.jaxpr, call.operands)
             for entry in log:
                 note(entry)
-            return templates.pop().fill(iter(results))
+            return call.result(results)
 
         result = f(*args, **kwargs)
         warnings.warn(

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from thunks import _jaxprs as jaxprs
 from thunks._base.flat import Mask, Template, scatter, select
 from thunks._base.functions import name_of
-from thunks._compat import Aval, Jaxpr, Literal, cotangent_type, jaxprs, jaxprs_in_params, trace
-from thunks._compat.rewriting import afresh
+from thunks._compat import Aval, Literal, cotangent_type, trace
+from thunks._compat.jitted import afresh
 from thunks._rules.linear import Derivative, derivative_p
-from thunks._rules.linear._record import Record, Replacement, ThunkUse, collect_notes
+from thunks._rules.linear._record import OP_NAMES, Record, Replacement, ThunkUse, collect_notes
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class RuleReport:
     """One call of one rule.
 
     Attributes:
-        name: The function's name.
+        name: The function's name, or that of the shipped op that called it.
         cotangents: For each leaf of each argument: "forced" (a thunk that ran), "eager" (wanted,
             and no thunk), "zero", "skipped" (not wanted) or "wasted" (computed but not wanted).
         thunks: Each thunk that was forced, with its `site`, whether it is `cached`, and its
@@ -144,7 +145,7 @@ def explain(
         )
     positions = [i % len(args) for i in positions]
 
-    def is_array(x: Any) -> bool:
+    def is_array(x: object) -> bool:
         return hasattr(x, "shape") and hasattr(x, "dtype")
 
     args = tuple(
@@ -155,7 +156,7 @@ def explain(
     )
     template, arrays = Template.split((args, kwargs), is_array)
 
-    def linearized(*arrays: Any) -> list[Any]:
+    def linearized(*arrays: jax.Array) -> list[jax.Array]:
         args, kwargs = template.fill(iter(arrays))
         moving, xs = Template.split(
             {i: args[i] for i in positions},
@@ -167,7 +168,7 @@ def explain(
                 "differentiate. Pass floats, or choose other argnums."
             )
 
-        def of_moving(*xs: Any) -> Any:
+        def of_moving(*xs: jax.Array) -> object:
             moved = moving.fill(iter(xs))
             return f(*(moved.get(i, arg) for i, arg in enumerate(args)), **kwargs)
 
@@ -176,7 +177,7 @@ def explain(
     with collect_notes() as notes, afresh():  # `with_rules` reports only while it is traced
         jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
     replacements = tuple(x for x in notes if isinstance(x, Replacement))
-    return Report(tuple(_rules_in(jaxpr, 1, False)), replacements)
+    return Report(tuple(_rules_in(jaxpr, 1, False, None)), replacements)
 
 
 def _rehearse(derivative: Derivative, used: Mask) -> Record:
@@ -194,7 +195,15 @@ def _rehearse(derivative: Derivative, used: Mask) -> Record:
     return next(records, Record(derivative.name, {}, ()))
 
 
-def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleReport]:
+def _rules_in(
+    program: jaxprs.Program, repeats: int, recomputed: bool, op: str | None
+) -> Iterator[RuleReport]:
+    """`op` is the outermost shipped op around the program.
+
+    It stands in for the name of a rule's function, but not for a label such as `ties="nan"`.
+    """
+    jaxpr = jaxprs.opened(program)[0]
+    op = op or OP_NAMES.get(jaxprs.source(jaxpr))
     atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     read = {atom for atom in atoms if not isinstance(atom, Literal)}
     for eqn in jaxpr.eqns:
@@ -209,13 +218,13 @@ def _rules_in(jaxpr: Jaxpr, repeats: int, recomputed: bool) -> Iterator[RuleRepo
                 for a in kept.values()
             )
             yield RuleReport(
-                pullback.name,
+                op if op and pullback.name.isidentifier() else pullback.name,
                 dict(record.cotangents),
                 record.thunks,
                 residuals,
                 repeats,
                 recomputed,
             )
-        for body in jaxprs_in_params(eqn.params):
+        for body in jaxprs.programs(eqn):
             times, is_redone = repeats * jaxprs.repeats(eqn), jaxprs.is_checkpoint(eqn)
-            yield from _rules_in(body, times, recomputed or is_redone)
+            yield from _rules_in(body, times, recomputed or is_redone, op)

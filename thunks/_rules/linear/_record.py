@@ -36,6 +36,9 @@ class Replacement:
 
 Note = Record | Replacement
 
+# The names of the public ops, by the source of their jitted functions, for `explain`.
+OP_NAMES: dict[str, str] = {}
+
 _notes: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
 
 
