@@ -1,4 +1,4 @@
-"""What `_compat/settings.py` and `_compat/equations.py` assume about JAX."""
+"""What the caches assume about JAX."""
 
 import gc
 
@@ -9,7 +9,9 @@ from jax import lax
 from jax.experimental import checkify
 
 from tests.caching.jax_settings import changed, trace_settings
-from thunks._compat import equations
+from thunks._caching import _equations as equations
+from thunks._caching._tracing import _has_checks
+from thunks._compat.equations import outward_effects
 from thunks._compat.settings import NUMERICAL, numerical_settings, settings
 
 # These show in the jaxpr, turn a result into an error, or change no more than how it is compiled.
@@ -60,9 +62,9 @@ def test_the_names_of_primitives():
     assert equations.only_reports(last_equation(lambda: jax.debug.callback(print)))
     assert not equations.only_reports(last_equation(lambda: jax.pure_callback(float, shape)))
     assert equations.only_weakens(last_equation(lambda x: x.astype(float), 1.0))
-    assert equations.is_foreign(last_equation(lambda: jax.ffi.ffi_call("name", shape)()))
+    assert equations.only_names_its_code(last_equation(lambda: jax.ffi.ffi_call("name", shape)()))
     exported = last_equation(jax.export.export(jax.jit(lambda: 1))().call)
-    assert equations.is_foreign(equations.defining_params(exported)["call_jaxpr"].eqns[-1])
+    assert equations.only_names_its_code(equations.defining_params(exported)["call_jaxpr"].eqns[-1])
     assert [*equations.defining_params(last_equation(jax.jit(jnp.sin), 1.0))] == ["jaxpr"]
     for f, x in [
         (jax.random.key, 0),
@@ -75,9 +77,9 @@ def test_the_names_of_primitives():
 def test_effects():
     for check, expected in (checkify.check, True), (checkify.debug_check, False):
         jaxpr = jax.make_jaxpr(jax.jit(lambda x, check=check: check(x, "")))(True).jaxpr
-        assert equations.has_checks(jaxpr) == expected
+        assert _has_checks(jaxpr) == expected
     jaxpr = jax.make_jaxpr(lambda x: jax.new_ref(x)[...])(1.0).jaxpr
-    assert jaxpr.effects and not equations.outward_effects(jaxpr)
+    assert jaxpr.effects and not outward_effects(jaxpr)
 
 
 def test_the_collector_tracks_arrays_and_tracers():

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from thunks._base.flat import Arrays
 from thunks._compat import Aval, vary_as, with_spec
+
+Layout = tuple[tuple[int, ...], np.dtype]  # a shape and a dtype
+A = TypeVar("A", np.ndarray, jax.Array)
 
 
 def _is_key(aval: Aval) -> bool:
     return not isinstance(aval.dtype, np.dtype)
 
 
-def layout(aval: Aval) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def layout(aval: Aval) -> Layout:
     """The shape and dtype of the numbers that stand for a value: a random key has its own."""
     if _is_key(aval):
         aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
@@ -26,7 +30,7 @@ def size(avals: Sequence[Aval]) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(layout, avals))
 
 
-def to_bytes(xs: Sequence[Any], avals: Sequence[Aval]) -> bytes:
+def to_bytes(xs: Arrays, avals: Sequence[Aval]) -> bytes:
     return b"".join(
         [
             (np.asarray(jax.random.key_data(x)) if _is_key(a) else np.asarray(x, a.dtype)).tobytes()
@@ -35,7 +39,7 @@ def to_bytes(xs: Sequence[Any], avals: Sequence[Aval]) -> bytes:
     )
 
 
-def split(data: Any, layouts: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Any]:
+def split(data: A, layouts: Sequence[Layout]) -> list[A]:
     """Cuts a NumPy or JAX vector of bytes into arrays."""
     arrays, start = [], 0
     for shape, dtype in layouts:
@@ -45,15 +49,16 @@ def split(data: Any, layouts: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -
     return arrays
 
 
-def pack(xs: Sequence[Any]) -> jax.Array:
+def pack(xs: Arrays) -> jax.Array:
     plain = [jax.random.key_data(x) if _is_key(jax.typeof(x)) else jnp.asarray(x) for x in xs]
     plain = [with_spec(x) for x in plain]
     return jnp.concatenate([jnp.zeros(0, np.uint8), *(x.ravel().view(np.uint8) for x in plain)])
 
 
-def unpack(data: Any, avals: Sequence[Aval]) -> list[jax.Array]:
-    def restore(x: Any, aval: Aval) -> jax.Array:
-        x = jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else jnp.asarray(x)
+def unpack(data: A, avals: Sequence[Aval]) -> list[jax.Array]:
+    def restore(numbers: np.ndarray | jax.Array, aval: Aval) -> jax.Array:
+        x = jnp.asarray(numbers)
+        x = jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else x
         x, sharding = vary_as(x, aval), aval.sharding
         return jax.reshard(x, sharding) if any(sharding.spec) else x
 

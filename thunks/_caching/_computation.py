@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol, TypeVar, cast
 
 import jax
 
@@ -12,14 +12,16 @@ from thunks._base.slot import Sealed
 from thunks._caching import _bytes
 from thunks._caching._fingerprint import Fingerprint
 from thunks._caching._lru import CacheInfo
-from thunks._caching._origin import Origin
+from thunks._caching._origin import CallOrigin
 from thunks._caching._snapshot import snapshot
 from thunks._compat import Aval, Jaxpr, eval_jaxpr, trace
 from thunks._compat.settings import Settings
 
+T = TypeVar("T")
+
 
 class Store(Protocol):
-    def prepare(self, c: "Computation") -> Sequence[Any]:
+    def prepare(self, c: "Computation") -> Sequence[jax.Ref]:
         """The references that `step` updates. Called once, outside any callback."""
 
     def eager(self, c: "Computation", settings: Settings, args: Arrays) -> Arrays:
@@ -37,14 +39,14 @@ class Computation(Sealed):
     name: str
     store: Store
     jaxpr: Jaxpr
-    consts: list[Any]
+    consts: Arrays
     fingerprint: Fingerprint
-    origin: Origin
+    origin: CallOrigin
     keeps_residuals: bool = False
     on_host: Callable[..., Arrays] | None = None  # for a function that JAX cannot trace
-    inherited: Sequence[Any] | None = None  # a derivative shares its function's references
+    inherited: Sequence[jax.Ref] | None = None  # a derivative shares its function's references
     extends: "Computation | None" = None  # one with the same arguments, whose results come first
-    derived: dict[Hashable, Any] = field(default_factory=dict)
+    derived: dict[Hashable, object] = field(default_factory=dict)  # what `once` has made
 
     def __post_init__(self) -> None:
         self.jaxpr, self.consts = snapshot((self.jaxpr, self.consts))
@@ -67,12 +69,18 @@ class Computation(Sealed):
         callees = tuple((o.name, o.version, o.call) for o in fingerprint.callees)
         return fingerprint.digest, settings, origin.call, callees
 
-    def __call__(self, *args: Any) -> Arrays:
+    def __call__(self, *args: jax.Array) -> Arrays:
         """Computes the results afresh."""
         return eval_jaxpr(self.jaxpr, (), *self.consts, *args)
 
     def __repr__(self) -> str:
         return self.name
+
+    def once(self, kind: Hashable, make: Callable[[], T]) -> T:
+        """Keeps what is traced or compiled for this computation, for as long as it lives."""
+        if (found := self.derived.get(kind)) is None:
+            found = self.derived.setdefault(kind, make())
+        return cast(T, found)
 
     def derive(
         self,
@@ -87,10 +95,11 @@ class Computation(Sealed):
                 f"{self.name}: JAX cannot differentiate a function that has a result_shape. Wrap "
                 "it in thunks.custom_vjp, and give that a rule."
             )
-        if kind not in self.derived:
+
+        def make() -> Computation:
             jaxpr, consts = trace(fn, avals)
             fingerprint = Fingerprint(self.fingerprint, kind, jaxpr, consts)
-            self.derived[kind] = Computation(
+            return Computation(
                 self.name,
                 self.store,
                 jaxpr,
@@ -101,4 +110,5 @@ class Computation(Sealed):
                 inherited=self.state,
                 extends=extends,
             )
-        return self.derived[kind]
+
+        return self.once(kind, make)

@@ -1,16 +1,13 @@
 """The derivatives of a computation, as further computations: of a point, then of a direction."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from thunks._base.flat import Arrays, restrict, scatter, select
+from thunks._base.flat import Arrays, Mask, restrict, scatter, select
 from thunks._caching._computation import Computation
 from thunks._compat import Aval, Jaxpr, Literal, eval_jaxpr, trace
-
-Mask = tuple[bool, ...]
 
 
 class Direction:
@@ -22,7 +19,7 @@ class Direction:
         self.in_avals = [a.to_tangent_aval() for a in select(c.in_avals, wanted)]
         self.out_avals = [a.to_tangent_aval() for a in select(c.out_avals, self.inexact)]
 
-    def _of_wanted(self, args: Arrays, used: Sequence[bool]) -> Callable[..., Arrays]:
+    def _of_wanted(self, args: Arrays, used: Mask) -> Callable[..., Arrays]:
         return restrict(
             lambda *args: select(select(self._c(*args), self.inexact), used), args, self._wanted
         )
@@ -30,7 +27,7 @@ class Direction:
     def vjp(self, used: Mask) -> Computation:
         c, wanted, count = self._c, self._wanted, len(self._c.in_avals)
 
-        def vjp(*xs: Any) -> Arrays:
+        def vjp(*xs: jax.Array) -> Arrays:
             pullback = jax.vjp(self._of_wanted(xs[:count], used), *select(xs, wanted))[1]
             return pullback(list(xs[count:]))
 
@@ -39,7 +36,7 @@ class Direction:
     def jvp(self) -> Computation:
         c, wanted, count = self._c, self._wanted, len(self._c.in_avals)
 
-        def jvp(*xs: Any) -> Arrays:
+        def jvp(*xs: jax.Array) -> Arrays:
             fn = self._of_wanted(xs[:count], [True] * len(self.out_avals))
             return jax.jvp(fn, select(xs, wanted), list(xs[count:]))[1]
 
@@ -48,12 +45,6 @@ class Direction:
 
 class ForwardPass(Direction):
     """The point is the residuals, which `forward` returns after the function's results."""
-
-    @staticmethod
-    def of(c: Computation, wanted: Mask) -> "ForwardPass":
-        if ("pass", wanted) not in c.derived:
-            c.derived["pass", wanted] = ForwardPass(c, wanted)
-        return c.derived["pass", wanted]
 
     def __init__(self, c: Computation, wanted: Mask) -> None:
         super().__init__(c, wanted)
@@ -69,7 +60,7 @@ class ForwardPass(Direction):
         self._point = select(self._residuals, self._varies)
         self._is_stored = [v not in self._args for v in self._point]
 
-        def forward(*args: Any) -> Arrays:
+        def forward(*args: jax.Array) -> Arrays:
             ys = eval_jaxpr(jaxpr, (), *consts, *args)
             return [*ys[:count], *select(select(ys[count:], self._varies), self._is_stored)]
 
@@ -94,7 +85,7 @@ class ForwardPass(Direction):
     def vjp(self, used: Mask) -> Computation:
         count = len(self._point)
 
-        def pull(*xs: Any) -> Arrays:
+        def pull(*xs: jax.Array) -> Arrays:
             linear = self._at(xs[:count])
             transposed = jax.linear_transpose(
                 lambda *dxs: select(linear(*dxs), used), *self.in_avals
@@ -113,16 +104,16 @@ class ForwardPass(Direction):
         )
 
 
-def linearize(c: Computation, wanted: Sequence[bool]) -> tuple[Jaxpr, list[Any], Jaxpr]:
+def linearize(c: Computation, wanted: Mask) -> tuple[Jaxpr, Arrays, Jaxpr]:
     """A jaxpr for the results and the residuals, its constants, and the linear map of tangents."""
     inexact = [jnp.issubdtype(a.dtype, jnp.inexact) for a in c.out_avals]
     linear = []
 
-    def with_all_results(*args: Any) -> tuple[Arrays, Arrays]:
+    def with_all_results(*args: jax.Array) -> tuple[Arrays, Arrays]:
         ys = c(*args)
         return select(ys, inexact), ys
 
-    def forward(*args: Any) -> Arrays:
+    def forward(*args: jax.Array) -> Arrays:
         fn, xs = restrict(with_all_results, args, wanted), select(args, wanted)
         _, push, ys = jax.linearize(fn, *xs, has_aux=True)
         jaxpr, residuals = trace(push, [jax.typeof(x).to_tangent_aval() for x in xs])

@@ -9,7 +9,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ from thunks._compat import eval_context
 from thunks._compat.settings import Settings, numerical_settings
 
 
-class _DeviceTable(list[Any]):
+class _DeviceTable(list[jax.Ref]):
     """The references, and a tag for each computation. Tags also tell rows from empty ones."""
 
     tags: dict[Hashable, int]
@@ -81,9 +80,7 @@ class DeviceStore:
 
     def eager(self, c: Computation, settings: Settings, args: Arrays) -> Arrays:
         with self._lock:
-            if "step" not in c.derived:
-                c.derived["step"] = jax.jit(lambda *args: self.step(c, c.state, args))
-            return c.derived["step"](*args)
+            return c.once("step", lambda: jax.jit(lambda *xs: self.step(c, c.state, xs)))(*args)
 
     def _tag(self, c: Computation) -> np.uint32:
         assert isinstance(c.state, _DeviceTable)
@@ -97,7 +94,7 @@ class DeviceStore:
         def compute() -> Arrays:
             return jax.jit(c)(*args)  # which keeps its constants out of an enclosing while_loop
 
-        def widen(data: jax.Array, column: Any) -> jax.Array:
+        def widen(data: jax.Array, column: jax.Ref) -> jax.Array:
             return jnp.pad(data, (0, column.shape[1] - len(data)))
 
         key = _bytes.pack([self._tag(c), *args])

@@ -4,39 +4,34 @@ Stored results are filed under it, so a change to what is written here makes use
 """
 
 import hashlib
-from collections.abc import Mapping
-from typing import Any, cast
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from thunks._caching import _equations
 from thunks._caching._bytes import to_bytes
-from thunks._caching._origin import Origin
-from thunks._compat import (
-    Aval,
-    ClosedJaxpr,
-    Jaxpr,
-    Literal,
-    Tracer,
-    equations,
-    eval_jaxpr,
-    jaxprs,
-    trace,
-)
+from thunks._caching._origin import CallOrigin
+from thunks._compat import ClosedJaxpr, Jaxpr, Literal, Tracer, eval_jaxpr, jaxprs, trace
 from thunks._compat.settings import Numerical, numerical_settings
+from thunks._jaxprs import Atom, Equation, Program, context, interpret, opened
 from thunks._rules.linear import Derivative
 
 
 class Fingerprint:
-    def __init__(self, *parts: Any) -> None:
+    """The digest of programs and their parameters, and a list of the code that it cannot see."""
+
+    def __init__(self, *parts: object) -> None:
         self._hash = hashlib.sha256()
         self._settings = numerical_settings()
-        self._in_context: dict[Any, Numerical] = {}
+        self._in_context: dict[Hashable, Numerical] = {}
         self.is_complete = True  # false once it leaves something out
         # What may be the user's own code: the memoized function that runs it, unless that is this
         # one, and the callback, if it is one.
-        self.unseen: list[tuple[Origin | None, object]] = []
-        self.callees: list[Origin] = []  # the opaque memoized functions that it calls
+        self.unseen: list[tuple[CallOrigin | None, object]] = []
+        self.callees: list[CallOrigin] = []  # the opaque memoized functions that it calls
         self._add(parts)
         if self._settings:
             self._write(self._settings)
@@ -60,9 +55,8 @@ class Fingerprint:
         if isinstance(x, Jaxpr) and x.is_high and not x.constvars:
             avals = [v.aval for v in x.invars]
             self._add(trace(lambda *args: eval_jaxpr(x, (), *args), avals, lower=True))
-        elif isinstance(x, ClosedJaxpr | Jaxpr):
-            self._add(list(getattr(x, "consts", ())))
-            self._add_jaxpr(getattr(x, "jaxpr", x))
+        elif isinstance(x, Program):
+            self._add_program(x)
         elif isinstance(x, Tracer):  # left in a jaxpr that is given its constants as operands
             self._write(x.shape, str(x.dtype))
         elif isinstance(x, jax.Array | np.ndarray | np.generic):
@@ -94,51 +88,48 @@ class Fingerprint:
         else:
             self._write(x)
 
-    def _call(self, *origins: Origin) -> None:
+    def _call(self, *origins: CallOrigin) -> None:
         self.callees += [origin for origin in origins if origin not in self.callees]
 
-    def _add_jaxpr(self, jaxpr: Any) -> None:
-        names: dict[Any, int] = {}
+    def _add_program(self, program: Program) -> None:
+        """Runs it on names. Each variable's name is its number, in the order of definition."""
+        jaxpr, consts = opened(program)
+        numbers = itertools.count()
 
-        def define(variables: Any) -> None:
+        def define(variables: Sequence[Atom]) -> list[object]:
             for v in variables:
-                names[v] = len(names) - aliases
                 self._write(getattr(v.aval, "shape", ()), str(getattr(v.aval, "dtype", "")))
+            return [next(numbers) for _ in variables]
 
-        def use(atoms: Any) -> None:
-            self._add(
-                [
-                    np.asarray(a.val, cast(Aval, a.aval).dtype)
-                    if isinstance(a, Literal)
-                    else names[a]
-                    for a in atoms
-                ]
-            )
+        def constant(atom: Atom, value: object) -> object:
+            aval = atom.aval
+            return np.asarray(value, aval.dtype) if isinstance(atom, Literal) else names[atom]
 
-        aliases = 0
-        define([*jaxpr.constvars, *jaxpr.invars])
-        for eqn in jaxpr.eqns:
-            if equations.only_reports(eqn):
-                continue
-            if equations.only_weakens(eqn):  # so a Python scalar shares entries with an array
-                names[eqn.outvars[0]] = names[eqn.invars[0]]
-                aliases += 1
-                continue
-            if equations.is_foreign(eqn):
-                self.leave_out()
-            count = len(self.unseen)
-            self._add([eqn.primitive.name, equations.defining_params(eqn)])
-            if equations.spells_out_its_functions(eqn):
-                del self.unseen[count:]
-            self._add_context(eqn.ctx)
-            use(eqn.invars)
-            define(eqn.outvars)
-        use(jaxpr.outvars)
+        def step(eqn: Equation, operands: list[object]) -> list[object]:
+            if _equations.only_reports(eqn):
+                return []
+            if _equations.only_weakens(eqn):  # so a Python scalar shares entries with an array
+                return operands
+            self._add_operation(eqn)
+            self._add(operands)
+            return define(eqn.outvars)
 
-    def _add_context(self, context: Any) -> None:
-        """An equation remembers some of the settings that the function itself changed."""
-        if context not in self._in_context:
-            with context.manager:
-                self._in_context[context] = numerical_settings()
-        if self._in_context[context] != self._settings:
-            self._write(self._in_context[context])
+        self._add(list(consts))
+        names: dict[Atom, object] = dict(zip(jaxpr.constvars, define(jaxpr.constvars)))
+        if names and not consts:  # their values are in another parameter
+            program = ClosedJaxpr(jaxpr, [*names.values()])
+        self._add(interpret(program, define(jaxpr.invars), step, constant))
+
+    def _add_operation(self, eqn: Equation) -> None:
+        if _equations.only_names_its_code(eqn):
+            self.leave_out()
+        count = len(self.unseen)
+        self._add([eqn.primitive.name, _equations.defining_params(eqn)])
+        if _equations.spells_out_its_functions(eqn):
+            del self.unseen[count:]
+        # An equation remembers some of the settings that the function itself changed.
+        if eqn.ctx not in self._in_context:
+            with context(eqn):
+                self._in_context[eqn.ctx] = numerical_settings()
+        if self._in_context[eqn.ctx] != self._settings:
+            self._write(self._in_context[eqn.ctx])

@@ -6,13 +6,12 @@ every transformation, so none of them sees a callback or a write to a reference.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from thunks._base.flat import Arrays, restrict, scatter, select
+from thunks._base.flat import Arrays, Mask, restrict, scatter, select
 from thunks._caching._computation import Computation
 from thunks._caching._derivatives import Direction, ForwardPass
 from thunks._compat import (
@@ -33,7 +32,7 @@ _lookup_p = Primitive("thunks_memoize")
 _lookup_p.multiple_results = True
 
 
-def lookup(c: Computation, *args: Any) -> Arrays:
+def lookup(c: Computation, *args: jax.Array) -> Arrays:
     return _lookup_p.bind(*c.state, *args, computation=c)
 
 
@@ -41,19 +40,19 @@ def _split(operands: Arrays, c: Computation) -> tuple[Arrays, Arrays]:
     return operands[: len(c.state)], operands[len(c.state) :]
 
 
-def _step(*operands: Any, computation: Computation) -> Arrays:
+def _step(*operands: jax.Array, computation: Computation) -> Arrays:
     return computation.store.step(computation, *_split(operands, computation))
 
 
-def _impl(*operands: Any, computation: Computation) -> Arrays:
+def _impl(*operands: jax.Array, computation: Computation) -> Arrays:
     return computation.store.eager(computation, settings(), _split(operands, computation)[1])
 
 
-def _abstract_eval(*avals: Aval, computation: Computation) -> tuple[Arrays, Any]:
+def _abstract_eval(*avals: Aval, computation: Computation) -> tuple[list[Aval], set[object]]:
     return computation.out_avals, outward_effects(computation.jaxpr)
 
 
-def _rows(c: Computation, mask: Sequence[bool], *operands: Any) -> Arrays:
+def _rows(c: Computation, mask: Mask, *operands: jax.Array) -> Arrays:
     """One row after another, so that each hits or misses alone and equal rows compute once."""
     row = restrict(functools.partial(_lookup_p.bind, computation=c), operands, mask)
     rows = select(operands, mask)
@@ -61,20 +60,18 @@ def _rows(c: Computation, mask: Sequence[bool], *operands: Any) -> Arrays:
     return [_leading_axis_on(jax.typeof(rows[0]).sharding.spec[0], y) for y in ys]
 
 
-def _leading_axis_on(mesh_axis: Any, x: jax.Array) -> jax.Array:
+def _leading_axis_on(mesh_axis: object, x: jax.Array) -> jax.Array:
     return with_spec(x, mesh_axis, *jax.typeof(x).sharding.spec[1:])
 
 
 def _batch(
-    axis: Any, operands: Arrays, dims: Arrays, *, computation: Computation
-) -> tuple[Any, Any]:
+    axis: object, operands: Arrays, dims: Sequence[int | None], *, computation: Computation
+) -> tuple[Arrays, Sequence[int | None]]:
     if not any(mask := tuple(d is not None for d in dims)):
         results = _lookup_p.bind(*operands, computation=computation)
         return results, [None] * len(results)
     operands = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims)]
-    rows = computation.derived.setdefault(
-        mask, jax.jit(functools.partial(_rows, computation, mask))
-    )
+    rows = computation.once(mask, lambda: jax.jit(functools.partial(_rows, computation, mask)))
     return rows(*operands), [0] * len(computation.out_avals)
 
 
@@ -86,12 +83,12 @@ def _jvp(operands: Arrays, tangents: Arrays, *, computation: Computation) -> tup
     maps = Direction(c, wanted)
     is_moving = bool(maps.in_avals and maps.out_avals)
     if c.keeps_residuals and is_moving:
-        maps = ForwardPass.of(c, wanted)
+        maps = c.once(("pass", wanted), lambda: ForwardPass(c, wanted))
         results, point = maps.split(args, _lookup_p.bind(*operands, computation=maps.forward))
     else:
         results, point = _lookup_p.bind(*operands, computation=c), args
 
-    def apply(linear: Computation, *operands: Any) -> Arrays:
+    def apply(linear: Computation, *operands: jax.Array) -> Arrays:
         if communicates(linear.jaxpr):  # it sums over devices, so no one key determines it
             return linear(*_split(operands, linear)[1])
         return _lookup_p.bind(*operands, computation=linear)

@@ -150,7 +150,7 @@ class _Guarded(_Cache):
         self._table.clear()
 
 
-def _spelling(x: Any) -> Hashable:
+def _spelling(x: Any) -> object:
     """What equality overlooks: 1 and 1.0 make different arrays, and so do 0.0 and -0.0."""
     if isinstance(x, int | str):
         return type(x)

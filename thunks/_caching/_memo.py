@@ -18,11 +18,11 @@ from thunks._caching._reach import Reach
 from thunks._caching._tracing import (
     AbstractCall,
     Prepared,
-    TracedCall,
+    StagedCall,
     prepare,
-    trace_call,
-    trace_host_call,
+    stage,
 )
+from thunks._caching._untraced import stage_on_host
 from thunks._caching.disk._folder import Folder
 from thunks._compat import is_eager, valid_jaxtype
 from thunks._compat.settings import settings
@@ -100,33 +100,33 @@ class Memo:
         # Only under a transformation can the function have come to close over a tracer.
         if prepared is None or not eager:
             call = AbstractCall(self._fn, *key[:3])
-            if traced := self._new_trace(call, prepared):
-                if traced.has_refs:  # JAX's record of errors, which a hit would not update
-                    return traced(leaves)
-                if closed_over := traced.closed_over:  # so the trace serves this call alone
-                    prepared, leaves = self._prepare(call, traced), [*closed_over, *leaves]
+            if staged := self._new_trace(call, prepared):
+                if staged.has_refs:  # JAX's record of errors, which a hit would not update
+                    return staged(leaves)
+                if closed_over := staged.closed_over:  # so the trace serves this call alone
+                    prepared, leaves = self._prepare(call, staged), [*closed_over, *leaves]
                 elif prepared is None:
-                    prepared = self._traces.add(key, self._prepare(call, traced))
+                    prepared = self._traces.add(key, self._prepare(call, staged))
         assert prepared is not None
         c = prepared.computation
         results = self._store.eager(c, now, leaves) if eager else lookup(c, *leaves)
         return prepared.unflatten(results)
 
-    def _prepare(self, call: AbstractCall, traced: TracedCall) -> Prepared:
-        return prepare(call, traced, self._store, self._options.version, self._options.residuals)
+    def _prepare(self, call: AbstractCall, staged: StagedCall) -> Prepared:
+        return prepare(call, staged, self._store, self._options.version, self._options.residuals)
 
-    def _new_trace(self, call: AbstractCall, known: Prepared | None) -> TracedCall | None:
+    def _new_trace(self, call: AbstractCall, known: Prepared | None) -> StagedCall | None:
         """A new trace, unless there is one and the function has not closed over a tracer since."""
         if (result_shape := self._options.result_shape) is None:
             if known and self._reach.has_tracers(call.fn, call.statics, known.seconds) is False:
                 return None
-            return trace_call(call)
+            return stage(call)
         if self._reach.has_tracers(call.fn, call.statics):
             raise TypeError(
                 f"memoize: {name_of(call.fn)} closes over a traced value, which a function with a "
                 "result_shape cannot be keyed on. Pass the value as an argument."
             )
-        return None if known else trace_host_call(call, result_shape)
+        return None if known else stage_on_host(call, result_shape)
 
     def cache_info(self) -> CacheInfo:
         return self._store.info()

@@ -12,6 +12,7 @@ from thunks._base.slot import Sealed
 from thunks._compat import Aval
 from thunks._compat.settings import settings
 
+TreeDef = Any  # a `PyTreeDef`, which type checkers cannot read in JAX 0.10
 Statics = tuple[tuple[int | str, object, str], ...]  # position or keyword, value and repr
 
 
@@ -24,7 +25,7 @@ def qualified_name(fn: Callable[..., object]) -> str:
 class Structure(NamedTuple):
     """A tree structure whose repr is ours, so that it stays the same between JAX versions."""
 
-    tree: Any
+    tree: TreeDef
 
     def __repr__(self) -> str:
         if (node := self.tree.node_data()) is None:
@@ -32,14 +33,14 @@ class Structure(NamedTuple):
         return f"{node[0].__name__}({node[1]!r}, {[*map(Structure, self.tree.children())]})"
 
 
-class Origin(Sealed):
+class CallOrigin(Sealed):
     """The Python side of one traced call: the function, what it is bound to, and static data."""
 
     def __init__(
         self,
         fn: Callable[..., object],
         version: str | None,
-        tree: Any,
+        tree: TreeDef,
         statics: Statics,
         is_opaque: bool,
         avals: list[Aval],

@@ -1,9 +1,8 @@
 """JAX's settings, as the keys of caches."""
 
-import contextlib
 import enum
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 from jax.api_util import debug_info
@@ -29,7 +28,7 @@ NUMERICAL = {
     "jax_use_hlo_logistic_lowering": None,
 }
 
-Numerical = tuple[tuple[str, Any], ...]
+Numerical = tuple[tuple[str, object], ...]
 
 
 class Settings(NamedTuple):
@@ -57,27 +56,8 @@ def records_errors() -> bool:
     return any(getattr(jax.config, f"jax_error_checking_behavior_{k}") != "ignore" for k in kinds)
 
 
-def under_current_settings(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` for a callback, whose thread does not have the caller's settings."""
-    managers: tuple[Any, ...] = (
-        jax.enable_x64,
-        jax.default_matmul_precision,
-        jax.default_prng_impl,
-        jax.threefry_partitionable,
-    )
-    values = [manager.value for manager in managers]
-
-    def wrapped(*args: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for manager, value in zip(managers, values):
-                stack.enter_context(manager(value))
-            return fn(*args)
-
-    return wrapped
-
-
 _ANYTHING = linear_util.wrap_init(is_eager, debug_info=debug_info("thunks", is_eager, (), {}))
-_first_seen: dict[int, Any] = {}
+_first_seen: dict[int, Hashable] = {}
 
 
 @linear_util.cache
@@ -90,7 +70,7 @@ def _settings(_: object, prng: str) -> tuple[Settings, bool]:
     return found, not jax.sharding.get_abstract_mesh().empty
 
 
-def _trace_context() -> tuple[Any, ...]:
+def _trace_context() -> tuple[Hashable, ...]:
     """A cache shows its key, which ends in the context, to whoever explains its misses."""
     keys = []
     probe = linear_util.cache(lambda _: None, explain=lambda *args: keys.append(args[3]))

@@ -21,7 +21,7 @@ import numpy as np
 
 from thunks._base.objects import SCALARS, closure_of, code_in, package_of
 from thunks._caching._computation import Computation
-from thunks._caching._origin import Origin
+from thunks._caching._origin import CallOrigin
 from thunks._caching.disk._digest import Digest, NoValue, is_array, is_literal, is_scalar
 from thunks._caching.disk._identity import WRAPPERS, is_only_written
 from thunks._compat.settings import Numerical
@@ -114,7 +114,7 @@ def earlier_keys(c: Computation, settings: Numerical) -> list[DiskKey]:
     return keys
 
 
-def _state(origin: Origin) -> _State:
+def _state(origin: CallOrigin) -> _State:
     layers = [*_layers(origin.fn)]
     functions = [f for f in layers if isinstance(f, FunctionType)]
     owners = [x for x in map(_owner, layers) if x is not None]

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import NamedTuple
 
 from thunks._caching._computation import Computation
-from thunks._caching._origin import Origin
+from thunks._caching._origin import CallOrigin
 from thunks._caching.disk._digest import NoValue
 from thunks._caching.disk._earlier import DiskKey, earlier_keys
 from thunks._caching.disk._identity import Identity, is_library
@@ -88,14 +88,14 @@ def _identities_now(c: Computation) -> Identities:
     )
 
 
-def _is_users(callback: object, origin: Origin) -> bool:
+def _is_users(callback: object, origin: CallOrigin) -> bool:
     """A library's callback may hold anything, such as Equinox's random bytes. Its caller counts."""
     if isinstance(callback, FunctionType):
         return not is_library(callback, origin.module)
     return callback is not None
 
 
-def _identity(code: object, origin: Origin) -> str:
+def _identity(code: object, origin: CallOrigin) -> str:
     return Identity(code, (origin.static, origin.version, origin.x64), origin.module).digest
 
 
