@@ -7,8 +7,10 @@ import pytest
 from jax import lax
 
 from tests.helpers import assert_close, normal
+from thunks import _jaxprs as jaxprs
 from thunks import blas
-from thunks._compat import jaxprs
+from thunks._compat.errors import lacks_derivative
+from thunks.testing._double import in_double
 
 
 def control(x, z):
@@ -35,7 +37,7 @@ def test_a_trace_runs_in_double_precision(rng):
 
     x, z = normal(rng, (3, 3)), normal(rng, (3, 3), complex)
     jaxpr = jax.make_jaxpr(program)(np.float32(x), np.complex64(z))
-    got = jax.jit(lambda *args: jaxprs.in_double(jaxpr, *args))(x, z)
+    got = jax.jit(lambda *args: in_double(jaxpr, *args))(x, z)
     added = x + np.outer([1, 0, 0], x[1] + x[2])
     for actual, expected in zip(got, [*jax.jit(control)(x, z), added, x @ x, x], strict=True):
         assert_close(actual, expected)
@@ -46,7 +48,7 @@ def test_signs_and_exponents_are_read_in_double_precision(rng):
         return [*jnp.frexp(x), jnp.ldexp(x, 3), jnp.copysign(x, -x), jnp.signbit(x) + 0.0]
 
     x = normal(rng, 5)
-    got = jaxprs.in_double(jax.make_jaxpr(program)(np.float32(x)), x)
+    got = in_double(jax.make_jaxpr(program)(np.float32(x)), x)
     for actual, expected in zip(got, program(x), strict=True):
         assert_close(actual, expected, 1e-15)
 
@@ -70,7 +72,7 @@ def test_missing_derivatives_are_recognized():
     ):
         with pytest.raises((TypeError, ValueError)) as caught:
             jax.jit(derivative).lower(1.0)
-        assert jaxprs.lacks_derivative(caught.value)
+        assert lacks_derivative(caught.value)
 
 
 def test_loops_checkpoints_and_callbacks_are_recognized():

@@ -10,7 +10,8 @@ from jax.extend.core import primitives
 
 from tests.compat.test_traces import seen_under
 from thunks import _compat
-from thunks._compat import linearity, rules
+from thunks._compat import rules
+from thunks._jaxprs import linearity
 
 X = np.ones(2)
 
@@ -94,7 +95,7 @@ def _is_one(x):
     ],
 )
 def test_what_a_zero_makes_zero(f, is_zero):
-    assert linearity.zero_results(jaxpr(f, X, X), [True, False]) == [is_zero]
+    assert linearity.zero_results(jax.make_jaxpr(f)(X, X), [True, False]) == [is_zero]
 
 
 @pytest.mark.parametrize("call", [jax.jit, jax.checkpoint, jax.custom_jvp, jax.custom_vjp])
@@ -103,4 +104,4 @@ def test_calls_are_recognized_by_name(call):
     for method in "defjvp", "defvjp":
         if hasattr(f, method):
             getattr(f, method)(*[print] * (1 + (method == "defvjp")))
-    assert linearity.zero_results(jaxpr(f), [True], _compat.CALLS) == [True]
+    assert linearity.zero_results(jaxpr(f), [True], in_any_call=True) == [True]

@@ -130,5 +130,5 @@ def _build(leaves: Leaves) -> object:
     if list(parts) == list(range(len(parts))):
         return tuple(parts.values())
     if all(str(step).startswith(".") for step in parts):
-        return collections.namedtuple("Fields", [str(step)[1:] for step in parts])(*parts.values())  # type: ignore[misc]
+        return collections.namedtuple("Fields", [str(step)[1:] for step in parts])(*parts.values())  # type: ignore[misc, arg-type]
     return parts

@@ -1,6 +1,6 @@
 """Expressions that take several equations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -89,7 +89,7 @@ def unsymmetrized(atom: Atom, producers: Producers) -> Atom | None:
     return total.invars[0] if x.of is y.of and differences == (True, is_complex) else None
 
 
-def gram_factor(eqn: Equation, producers: Producers) -> tuple[Atom, dict[str, bool]] | None:
+def gram_factor(eqn: Equation, producers: Producers) -> tuple[Atom, dict[str, Any]] | None:
     """For a `dot_general` that is `x xᵀ` or `x xᴴ`, the variable behind `x`, and how."""
     x, y = (_image(v, producers) for v in eqn.invars)
     (left, right), batches = eqn.params["dimension_numbers"]

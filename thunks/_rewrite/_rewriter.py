@@ -106,7 +106,7 @@ class Rewriter:
     def _enter(self, eqn: Equation, operands: list[Array], log: Log) -> list[Array]:
         bodies = jaxprs.bodies(eqn)
         if jaxprs.is_traced_when_bound(eqn):
-            return jaxprs.apply(eqn, operands, [functools.partial(self._evaluate, *bodies, log)])
+            return jaxprs.apply(eqn, operands, [functools.partial(self._evaluate, bodies[0], log)])
         with jaxprs.context(eqn):
             rewritten = [self._retrace(body, log) for body in bodies]
         return jaxprs.apply(eqn, operands, rewritten or None)

@@ -13,9 +13,8 @@ from jax import lax
 
 from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._compat import Jaxpr, communicates, trace, varying_axes
-from thunks._compat.flows import Flow
-from thunks._compat.jaxprs import is_callback
-from thunks._compat.linearity import SUMS
+from thunks._jaxprs import Flow, is_callback
+from thunks._jaxprs.linearity import SUMS
 from thunks._rules._call import BoundCall, ForwardPass
 from thunks._rules.linear._traced import TracedMap
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from thunks._compat.jaxprs import lacks_derivative, lacks_forward_mode
+from thunks._compat.errors import lacks_derivative, lacks_forward_mode
+from thunks.testing._compiled import NoDoubleForm
 from thunks.testing._consistency import Baseline
 from thunks.testing._pose import pose, read
 from thunks.testing._probes import check_against_differences
 from thunks.testing._problem import Arrays, Problem
-from thunks.testing._program import NoDoubleForm
 from thunks.testing._reference import Reference
+from thunks.testing._structure import Structure
 from thunks.testing._verdict import blame
 
 _MODES = {"rev": "reverse", "fwd": "forward"}
@@ -29,7 +30,7 @@ def check_rule(
     only: str | Sequence[str] | None = None,
     order: int | None = None,
     modes: str | Sequence[str] = ("rev", "fwd"),
-    structure: str | Mapping[Any, str | None] | Sequence[str | None] | None = None,
+    structure: Structure = None,
     rtol: float | None = None,
     seed: int = 0,
     reference: Callable[..., Any] | None = None,

@@ -11,9 +11,9 @@ import numpy as np
 
 from thunks._base.functions import name_of, signature_of
 from thunks._compat import Aval
-from thunks._compat.jaxprs import Equation, equations
-from thunks.testing._problem import Arrays, Function, Leaf, Problem, coarsest_eps, wide
-from thunks.testing._structure import by_position, projection
+from thunks._jaxprs import Equation, equations
+from thunks.testing._problem import Array, Arrays, Function, Leaf, Problem, coarsest_eps, wide
+from thunks.testing._structure import Structure, by_position, projection
 from thunks.testing._verdict import Reservations, RuleError
 
 
@@ -21,8 +21,8 @@ from thunks.testing._verdict import Reservations, RuleError
 class Inputs:
     """The arguments of a call, and which of their leaves move."""
 
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
     moving: dict[int, tuple[Leaf, jax.Array]]  # by place among the leaves
     settings: frozenset[int]  # the places of Python numbers that are attributes of a module
 
@@ -30,11 +30,11 @@ class Inputs:
     def xs(self) -> list[jax.Array]:
         return [x for _, x in self.moving.values()]
 
-    def flatten(self, f: Callable[..., Any]) -> Function:
+    def flatten(self, f: Callable[..., object]) -> Function:
         """`f` as a function from the moving leaves to its floating-point outputs."""
         flat, tree = jax.tree.flatten(self.args)
 
-        def fn(*xs: Any) -> list[Any]:
+        def fn(*xs: Array) -> list[jax.Array]:
             given = dict(zip(self.moving, map(jnp.asarray, xs)))
             args = jax.tree.unflatten(tree, (given.get(place, x) for place, x in enumerate(flat)))
             outputs = jax.tree.leaves(f(*args, **self.kwargs))
@@ -44,12 +44,12 @@ class Inputs:
 
 
 def read(
-    f: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
+    f: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
     argnums: int | Sequence[int] | None,
     only: str | Sequence[str] | None,
-    structure: Any,
+    structure: Structure,
 ) -> Inputs:
     name, count = name_of(f), len(args)
     if argnums is None:
@@ -111,7 +111,7 @@ def _chosen(labels: list[str], only: str | Sequence[str] | None) -> list[str]:
 
 
 def pose(
-    f: Callable[..., Any], inputs: Inputs, rtol: float | None, seed: int, max_step: float | None
+    f: Callable[..., object], inputs: Inputs, rtol: float | None, seed: int, max_step: float | None
 ) -> tuple[Problem, Inputs]:
     """The problem, and the inputs as it reads them."""
     name, reservations = name_of(f), Reservations()

@@ -1,15 +1,15 @@
 """Checking both modes against finite differences."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from thunks.testing._differences import differentiate, shortest_reach
 from thunks.testing._problem import DOUBLE_EPS, Arrays, Problem, largest, norm, wide
-from thunks.testing._verdict import RuleError, excess, likely_cause, mismatch, require_close
+from thunks.testing._verdict import Bound, RuleError, excess, likely_cause, mismatch, require_close
 
 _ONE_BY_ONE = 9  # a leaf with more entries is probed in groups
 _SUSPICIOUS = 1e-6  # a group with this relative error may hold one entry that is far off
@@ -30,22 +30,22 @@ class Probe:
 class Comparison:
     """What a probe measured, beside what the rule claims."""
 
-    expected: Any
-    actual: Any
-    size: Any  # what `rtol` is relative to
-    noise: Any  # of the differences
-    rounding: Any  # of the rule
-    kink: Any
+    expected: np.ndarray
+    actual: np.ndarray
+    size: Bound  # what `rtol` is relative to
+    noise: Bound  # of the differences
+    rounding: Bound  # of the rule
+    kink: Bound
 
-    def tolerance(self, rtol: float) -> Any:
+    def tolerance(self, rtol: float) -> Bound:
         return rtol * self.size + self.noise + self.rounding
 
-    def wrongness(self, rtol: float, allowance: Any = 0) -> float:
+    def wrongness(self, rtol: float, allowance: Bound = 0) -> float:
         tolerance = self.tolerance(rtol) + allowance
         return float(excess(self.expected, self.actual, tolerance).max(initial=0))
 
     @property
-    def residual(self) -> Any:
+    def residual(self) -> np.ndarray:
         return self.actual - self.expected
 
     @property
@@ -234,7 +234,7 @@ def _compare_reverse(problem: Problem, used: Sequence[int], dx: np.ndarray, p: P
     terms = np.where(p.direction != 0, dx * p.direction, 0).real
     errors = [abs(dy * p.errors[j]) for j, dy in dys.items()]
     return Comparison(
-        expected,
+        np.asarray(expected),
         terms.sum(),
         size=max(abs(expected), norm(terms)),
         noise=max(4 * norm(*errors), p.is_aligned * sum(map(np.sum, errors))),
@@ -293,11 +293,11 @@ def _check_reverse(
         )
 
 
-def _at(entries: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _at(entries: np.ndarray | Sequence[int] | int, shape: tuple[int, ...]) -> np.ndarray:
     mask = np.zeros(shape)
     mask.flat[entries] = 1
     return mask
 
 
-def _joined(xs: Any) -> np.ndarray:
+def _joined(xs: Iterable[ArrayLike]) -> np.ndarray:
     return np.concatenate([np.ravel(x) for x in xs])

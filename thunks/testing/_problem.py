@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from thunks._compat.jaxprs import is_callback, is_foreign
-from thunks.testing._program import NoDoubleForm, Program
+from thunks._jaxprs import is_callback, is_foreign
+from thunks.testing._compiled import Compiled, NoDoubleForm
 from thunks.testing._structure import Projection
 from thunks.testing._verdict import Reservations, blame
 
-Arrays = Sequence[Any]
+Array = jax.Array | np.ndarray
+Arrays = Sequence[Any]  # of `Array`s, or of their types
 Function = Callable[..., list[Any]]
 Run = Callable[[Arrays, Arrays], Arrays]  # from the inputs and a direction to a derivative
 
@@ -58,8 +60,8 @@ class Problem:
             return [f"the cotangent of `{leaf.label}`" for leaf in self.leaves]
         return [f"the tangent of output {j}" for j in range(len(self.ys))]
 
-    def stage(self, fn: Callable[..., Any], *example: Any) -> Program:
-        return Program(fn, example, promoted=bool(self.promoted_from))
+    def stage(self, fn: Callable[..., object], *example: Array | Arrays) -> Compiled:
+        return Compiled(fn, example, promoted=bool(self.promoted_from))
 
     def survey(self, mode: str) -> None:
         """Notes whether this mode's program has a `while` loop, or code that could hide one."""
@@ -96,7 +98,7 @@ class Problem:
         with blame(self.name, f"compiling or running {', or '.join(runs)}"):
             return self.stage(run_all, self.xs, along)(self.xs, along)
 
-    def program(self, mode: str) -> Program:
+    def program(self, mode: str) -> Compiled:
         """The value and the derivative, from the inputs and a cotangent or a tangent."""
         if mode not in self._programs:
             fn = functools.partial(take, mode, self.fn)
@@ -127,7 +129,7 @@ class Problem:
         return [dy if j in used else np.zeros_like(dy) for j, dy in enumerate(self.dys)]
 
     @functools.cached_property
-    def _programs(self) -> dict[str, Program]:
+    def _programs(self) -> dict[str, Compiled]:
         return {}
 
     @functools.cached_property
@@ -164,7 +166,7 @@ class Problem:
         self.dxs = [dx.astype(x.dtype) for dx, x in zip(other.dxs, self.xs)]
         return self
 
-    def random(self, like: Any) -> np.ndarray:
+    def random(self, like: Array | jax.ShapeDtypeStruct) -> np.ndarray:
         """Entries near ±1, so that none is overlooked, with few bits, so that steps are exact."""
 
         def draw() -> np.ndarray:
@@ -249,7 +251,9 @@ class Problem:
             self.reservations.give_up(blurred)
 
 
-def take(mode: str, fn: Function, xs: Arrays, along: Arrays) -> tuple[list[Any], list[Any]]:
+def take(
+    mode: str, fn: Function, xs: Arrays, along: Arrays
+) -> tuple[list[jax.Array], list[jax.Array]]:
     """The value and the derivative."""
     if mode == "reverse":
         ys, pullback = jax.vjp(fn, *xs)
@@ -257,21 +261,21 @@ def take(mode: str, fn: Function, xs: Arrays, along: Arrays) -> tuple[list[Any],
     return jax.jvp(fn, tuple(xs), tuple(along))
 
 
-def pick(xs: Arrays, indices: Sequence[int]) -> list[Any]:
+def pick(xs: Arrays, indices: Sequence[int]) -> list[Array]:
     return [xs[i] for i in indices]
 
 
-def wide(x: Any) -> np.ndarray:
+def wide(x: ArrayLike) -> np.ndarray:
     """As a NumPy array in double precision."""
     x = np.asarray(x)
     return x.astype(complex if x.dtype.kind == "c" else float, copy=False)
 
 
-def largest(*xs: Any) -> float:
+def largest(*xs: ArrayLike) -> float:
     return max((abs(wide(x)).max(initial=0) for x in xs), default=0)
 
 
-def norm(*xs: Any) -> float:
+def norm(*xs: ArrayLike) -> float:
     scale = largest(*xs) or 1.0
     return scale * float(np.sqrt(sum(np.sum(abs(wide(x) / scale) ** 2) for x in xs)))
 

@@ -3,14 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from thunks.testing._pose import intermediates, traced
-from thunks.testing._problem import Arrays, Function, Problem, coarsest_eps, largest, norm, wide
-from thunks.testing._verdict import InconclusiveError, RuleError, require_close
+from thunks.testing._problem import (
+    Array,
+    Arrays,
+    Function,
+    Problem,
+    coarsest_eps,
+    largest,
+    norm,
+    wide,
+)
+from thunks.testing._verdict import Bound, InconclusiveError, RuleError, require_close
 
 _LARGE = 5_000_000  # entries computed in all, from which a run costs more than a compile
 _SHORTEST_ROW = 8
@@ -53,7 +61,7 @@ class Reference:
         problem: Problem,
         mode: str,
         k: int,
-        actual: Any,
+        actual: Array,
         when: str = "",
         used: tuple[int, ...] = (),
     ) -> None:
@@ -61,7 +69,9 @@ class Reference:
         where = f"{problem.mode(mode)} {when}".rstrip()
         self._require(problem, problem.labels(mode)[k], where, actual, mode, used, 1, k)
 
-    def _run(self, problem: Problem, mode: str, used: Sequence[int], xs: Any = None) -> Any:
+    def _run(
+        self, problem: Problem, mode: str, used: Sequence[int], xs: Arrays | None = None
+    ) -> tuple[Arrays, Arrays]:
         return problem.apply(mode, xs, problem.dys_of(used) if used else None)
 
     def _require(
@@ -69,7 +79,7 @@ class Reference:
         problem: Problem,
         what: str,
         where: str,
-        actual: Any,
+        actual: Array,
         mode: str,
         used: tuple[int, ...],
         part: int,  # 0 for a value, 1 for a derivative
@@ -116,7 +126,7 @@ class Reference:
             problem.audit(f"{what} in {where}", largest(got), doubt, zero_passes, not want.any())
 
 
-def _scale(x: np.ndarray) -> Any:
+def _scale(x: np.ndarray) -> Bound:
     """For each entry, the size of its neighbours: rows and columns often have scales of their own.
 
     One that is smaller than most may have cancelled, so it counts as typical.

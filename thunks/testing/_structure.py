@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+Structure = str | Mapping[Any, str | None] | Sequence[str | None] | None
 Projection = Callable[[np.ndarray], np.ndarray]
 
 
@@ -40,7 +41,7 @@ def projection(kind: str, x: np.ndarray, eps: float) -> Projection | None:
     return found
 
 
-def by_position(structure: Any, names: Sequence[str]) -> dict[int, str]:
+def by_position(structure: Structure, names: Sequence[str]) -> dict[int, str]:
     """Reads a mapping from positions or names, or a sequence with an entry for each argument."""
     items = structure.items() if isinstance(structure, Mapping) else enumerate(structure or ())
     kinds = {}

@@ -2,12 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import SupportsInt
 
 import numpy as np
 
-from thunks.testing._program import NoDoubleForm
+from thunks.testing._compiled import NoDoubleForm
+
+Bound = np.ndarray | float  # for each entry, or one for all
 
 
 class RuleError(AssertionError):
@@ -93,7 +95,13 @@ def blame(name: str, mode: str, advice: str = "") -> Iterator[None]:
 
 
 def mismatch(
-    name: str, what: str, mode: str, index: Any, expected: Any, actual: Any, cause: str
+    name: str,
+    what: str,
+    mode: str,
+    index: Sequence[SupportsInt],
+    expected: complex,
+    actual: complex,
+    cause: str,
 ) -> RuleError:
     lines = [
         f"{name}: {what} is wrong in {mode}.",
@@ -102,7 +110,7 @@ def mismatch(
     return RuleError("\n".join([*lines, *([f"  likely cause: {cause}"] if cause else [])]))
 
 
-def excess(expected: Any, actual: Any, tolerance: Any) -> np.ndarray:
+def excess(expected: np.ndarray, actual: np.ndarray, tolerance: Bound) -> np.ndarray:
     """The error as a multiple of the tolerance. NaN is infinitely wrong."""
     error = np.abs(actual - expected)
     return np.nan_to_num(np.where(error == 0, 0, error / tolerance), nan=np.inf, posinf=np.inf)
@@ -128,7 +136,7 @@ def likely_cause(actual: np.ndarray, factor: complex, agrees: Callable[[np.ndarr
 
 
 def require_close(
-    name: str, what: str, mode: str, expected: Any, actual: Any, tolerance: Any
+    name: str, what: str, mode: str, expected: np.ndarray, actual: np.ndarray, tolerance: Bound
 ) -> None:
     if (abs(actual - expected) <= tolerance).all():
         return

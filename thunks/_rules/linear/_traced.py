@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from thunks._base.flat import Arrays, present, scatter, select
-from thunks._compat import CALLS, Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
-from thunks._compat.linearity import Terms, eval_with_zeros, terms_of, zero_results
+from thunks._compat import Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
+from thunks._jaxprs.linearity import Terms, eval_with_zeros, terms_of, zero_results
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class TracedMap:
         """The results, without the work that a zero among `xs` makes needless."""
         if all(given := present(xs)):
             return scatter(eval_jaxpr(self.jaxpr, (), *consts, *xs), self.nonzero)
-        if not any(given) and self.is_zero_at_zero(len(consts), CALLS):
+        if not any(given) and self.is_zero_at_zero(len(consts), in_any_call=True):
             return [None] * len(self.nonzero)
         pruned, read = TracedMap.trace(
             lambda xs: eval_with_zeros(self.jaxpr, [*consts, *scatter(xs, given)]),
@@ -41,10 +41,12 @@ class TracedMap:
         )
         return scatter(pruned(read, select(xs, given)), self.nonzero)
 
-    def is_zero_at_zero(self, fixed: int, calls: tuple[str, ...] = ("jit",)) -> bool:
+    def is_zero_at_zero(self, fixed: int, *, in_any_call: bool = False) -> bool:
         """Whether it is pure, and evidently zero when all but the first `fixed` inputs are."""
         is_zero = [i >= fixed for i in range(len(self.jaxpr.invars))]
-        return not self.jaxpr.effects and all(zero_results(self.jaxpr, is_zero, calls))
+        return not self.jaxpr.effects and all(
+            zero_results(self.jaxpr, is_zero, in_any_call=in_any_call)
+        )
 
     def transposed(self, consts: Arrays, dys: Arrays) -> Arrays:
         inputs = self.jaxpr.invars[len(consts) :]

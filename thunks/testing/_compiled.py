@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from thunks._compat import eval_jaxpr, flatten, trace
-from thunks._compat.jaxprs import double, equations, in_double
+from thunks._jaxprs import equations
+from thunks.testing._double import double_type, in_double
 
 # A program on small arrays runs for less time than the compiler would take to optimize it.
 _SMALL = 50_000
@@ -19,14 +20,16 @@ class NoDoubleForm(Exception):
     """A part of the program, such as a foreign call, runs only in its own precision."""
 
 
-class Program:
+class Compiled:
     """`fn`, traced at the types of `example`.
 
     If `promoted`, every floating-point type in the trace is then replaced by its double. So it is
     still the code that the example's precision runs, with that precision's constants.
     """
 
-    def __init__(self, fn: Callable[..., Any], example: Sequence[Any], promoted: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., object], example: Sequence[object], promoted: bool
+    ) -> None:
         leaves, tree = flatten(tuple(example))
 
         def flat(*leaves: jax.Array) -> list[jax.Array]:
@@ -37,7 +40,7 @@ class Program:
         jaxpr, consts = trace(flat, types)
         self.equations = list(equations(jaxpr))
         if promoted:
-            types = [a.update(dtype=double(a.dtype), weak_type=False) for a in types]
+            types = [*map(double_type, types)]
             try:
                 with jax.enable_x64(True):
                     jaxpr, consts = trace(functools.partial(in_double, jaxpr, *consts), types)
@@ -53,7 +56,7 @@ class Program:
         self._consts, self._dtypes = consts, [a.dtype for a in types]
         self._x64 = promoted or jax.enable_x64.value
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         leaves = [
             x if x.dtype == dtype else np.asarray(x).astype(dtype)
             for x, dtype in zip(jax.tree.leaves(args), self._dtypes)

@@ -4,14 +4,17 @@ import enum
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from thunks._base.flat import Arrays, Mask, select
-from thunks._compat import Jaxpr, Literal, apply_equation, interpret, jaxprs_in_params, zeros
-from thunks._compat.flows import Flow
+from thunks._base.flat import Arrays, Mask
+from thunks._compat import Jaxpr, Literal, zeros
+from thunks._compat.programs import Atom, Equation, Program
+from thunks._jaxprs._building import apply
+from thunks._jaxprs._interpreter import Flow, interpret
+from thunks._jaxprs._table import Solve, called, wiring
 
 T = TypeVar("T")
 
@@ -37,67 +40,61 @@ LINEAR_IN: dict[str, tuple[slice, ...]] = {
 SUMS = "add", "sub", "concatenate", "stack", "scatter", "dynamic_update_slice"
 
 
-def _rounds(eqn: Any) -> bool:
+def _rounds(eqn: Equation) -> bool:
     return not jnp.issubdtype(eqn.params.get("new_dtype", float), jnp.inexact)
 
 
-def _groups(eqn: Any, xs: Sequence[T]) -> list[Sequence[T]]:
+def _groups(eqn: Equation, xs: Sequence[T]) -> list[Sequence[T]]:
     """Each group of operands in which it is linear. A primitive of ours has them in `linear_in`."""
-    if eqn.primitive.name == "custom_linear_solve":
-        return [] if eqn.effects else [xs[sum(eqn.params["const_lengths"]) :]]
+    if isinstance(solve := wiring(eqn), Solve):
+        return [] if eqn.effects else [xs[solve.b]]
     ours = [[xs[i] for i in group] for group in getattr(eqn.primitive, "linear_in", ())]
     return [*ours, *(xs[part] for part in LINEAR_IN.get(eqn.primitive.name, ()))]
 
 
-def _gives_zero(eqn: Any, is_zero: Mask) -> bool:
+def _gives_zero(eqn: Equation, is_zero: Mask) -> bool:
     return any(map(all, _groups(eqn, is_zero))) and not _rounds(eqn)
 
 
-def _is_zero_literal(atom: Any) -> bool:
+def _is_zero_literal(atom: Atom) -> bool:
     return isinstance(atom, Literal) and not np.any(atom.val)
 
 
-def _body(eqn: Any, calls: tuple[str, ...]) -> Jaxpr | None:
-    """The jaxpr of a call that takes just the equation's operands."""
-    body = (
-        next(iter(jaxprs_in_params(eqn.params))) if eqn.primitive.name.startswith(calls) else None
-    )
-    return body if body is not None and not body.constvars else None
+def zero_results(program: Program, is_zero: Mask, *, in_any_call: bool = False) -> list[bool]:
+    """Which results are sure to be zero when these inputs are.
+
+    It looks inside `jit`. Only `in_any_call` makes it look inside a checkpoint or a custom rule.
+    """
+
+    def step(eqn: Equation, xs: list[bool]) -> list[bool]:
+        if _gives_zero(eqn, xs):
+            return [True] * len(eqn.outvars)
+        if any(xs) and (in_any_call or _is_jit(eqn)) and (body := called(eqn)):
+            return zero_results(body, xs, in_any_call=in_any_call)
+        return [False] * len(eqn.outvars)
+
+    return interpret(program, is_zero, step, lambda atom, _: _is_zero_literal(atom))
 
 
-def zero_results(jaxpr: Jaxpr, is_zero: Mask, calls: tuple[str, ...] = ("jit",)) -> list[bool]:
-    """Which results are sure to be zero when these inputs are. It looks inside `calls`."""
-    known = {*select(jaxpr.invars, is_zero)}
-
-    def read(atom: Any) -> bool:
-        return _is_zero_literal(atom) if isinstance(atom, Literal) else atom in known
-
-    for eqn in jaxpr.eqns:
-        if _gives_zero(eqn, mask := [*map(read, eqn.invars)]):
-            known.update(eqn.outvars)
-        elif any(mask) and (body := _body(eqn, calls)) is not None:
-            known.update(select(eqn.outvars, zero_results(body, mask, calls)))
-    return [*map(read, jaxpr.outvars)]
-
-
-def eval_with_zeros(jaxpr: Jaxpr, args: Arrays) -> Arrays:
-    """Evaluates a jaxpr without constants. `None` stands for zero, in `args` and in the result.
+def eval_with_zeros(program: Program, args: Arrays) -> Arrays:
+    """Evaluates a program. `None` stands for zero, in `args` and in the result.
 
     Filling in arrays of zeros would cost flops, and turn `0 * inf` into NaN.
     """
 
-    def step(eqn: Any, xs: Arrays) -> Arrays:
-        is_zero = [x is None or _is_zero_literal(atom) for x, atom in zip(xs, eqn.invars)]
+    def step(eqn: Equation, xs: Arrays) -> Arrays:
+        is_zero = [x is None for x in xs]
         if _gives_zero(eqn, is_zero):
             return [None] * len(eqn.outvars)
-        if any(is_zero) and (body := _body(eqn, ("jit",))) is not None:
-            return eval_with_zeros(body, [None if zero else x for x, zero in zip(xs, is_zero)])
-        return apply_equation(
-            eqn, [zeros(v.aval) if z else x for x, v, z in zip(xs, eqn.invars, is_zero)]
-        )
+        if any(is_zero) and _is_jit(eqn) and (body := called(eqn)):
+            return eval_with_zeros(body, xs)
+        return apply(eqn, [zeros(v.aval) if x is None else x for x, v in zip(xs, eqn.invars)])
 
-    ys = interpret(jaxpr, args, step)
-    return [None if _is_zero_literal(atom) else y for y, atom in zip(ys, jaxpr.outvars)]
+    return interpret(program, args, step, lambda atom, x: None if _is_zero_literal(atom) else x)
+
+
+def _is_jit(eqn: Equation) -> bool:
+    return eqn.primitive.name == "jit"
 
 
 class Terms(enum.Flag):
@@ -114,12 +111,12 @@ def terms_of(jaxpr: Jaxpr, fixed: int) -> Terms:
     JAX's transpose silently drops every term but the linear ones.
     """
 
-    def start(atom: Any) -> Terms:
+    def start(atom: Atom) -> Terms:
         if not isinstance(atom, Literal) or np.isnan(atom.val).any():  # NaN marks a failed case
             return Terms.DATA
         return Terms.NUMBER if np.any(atom.val) else Terms(0)
 
-    def step(eqn: Any, xs: list[Terms]) -> list[Terms]:
+    def step(eqn: Equation, xs: list[Terms]) -> list[Terms]:
         linear = _union(x for x in xs if Terms.LINEAR in x)
         factors = [*map(_union, _groups(eqn, xs))]
         if _rounds(eqn):
