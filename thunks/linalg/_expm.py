@@ -4,21 +4,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
 from thunks.linalg._common import matrices
-from thunks.linalg._pade import Pade, approximate, exponential, frechet
-
-
-@custom_vjp(name="expm")
-def _expm(A: Array, *, pade: Pade, value: Array) -> Array:
-    return value
+from thunks.linalg._pade import Pade, approximate, exponential, frechet, is_unstable
 
 
 # With L(A, E) the derivative along E, tr(F L(A, E)) is symmetric in E and F. So dA = L(A, dYᵀ)ᵀ.
-@_expm.defrule
-def _expm_rule(A: Array, *, pade: Pade, value: Array) -> tuple[Array, Pullback]:
-    return _expm(A, pade=pade, value=value), lambda dy: (frechet(A, dy.mT, pade).mT,)
+# L is that of Al-Mohy and Higham, "Computing the Fréchet derivative of the matrix exponential".
+@computed
+def _expm(y: Array, A: Array, *, pade: Pade, is_lost: Array) -> Pullback:
+    return lambda dy: (
+        frechet(A, jnp.where(is_lost, jnp.nan, 1).astype(dy.dtype) * dy.mT, pade).mT,
+    )
 
 
 @op
@@ -28,7 +26,8 @@ def expm(A: ArrayLike) -> Array:
     Args:
         A: Shape (..., n, n). Rounding it changes the result by its norm times eps. So a norm over
             about 5e5 in single precision, or 2e12 in double, gives NaN, unless `A` is triangular
-            or its exponential decays to zero.
+            or its exponential decays to zero. So does a matrix so far from normal that rounding
+            errors would swamp the result.
 
     >>> print(thunks.linalg.expm(jnp.array([[0.0, 3.0], [0.0, 0.0]]))[0])
     [1. 3.]
@@ -36,5 +35,7 @@ def expm(A: ArrayLike) -> Array:
     (a,) = matrices("expm", A=(A, "nn"))
     if a.shape[-1] in (0, 1):
         return jnp.exp(a * jnp.where(jnp.isfinite(a), 1, jnp.nan).astype(a.dtype))
-    pade = approximate(lax.stop_gradient(a))
-    return _expm(a, pade=pade, value=exponential(pade))
+    constant = lax.stop_gradient(a)
+    y = exponential(pade := approximate(constant))
+    is_lost = is_unstable(constant, y)
+    return _expm(jnp.where(is_lost, jnp.nan, y), a, pade=pade, is_lost=is_lost)

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels.branches import any_in_batch
+from thunks._kernels.branches import any_in_batch, repair
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.matrices import identity_like, one_norm, power_of_two
+from thunks._kernels.matrices import identity_like, largest, one_norm, power_of_two
 from thunks._kernels.primitive import Kernel, kernel
 from thunks._kernels.products import matmul
 
@@ -132,14 +132,16 @@ def _derivative(pade: Pade, e: Array) -> Array:
     return pade.lu.solve(du + dv + matmul(du - dv, pade.r))
 
 
+def _is_triangular(a: Array) -> Array:
+    is_nonzero = a != 0  # `a.any()` would read only the real parts
+    below, above = jnp.tril(is_nonzero, -1), jnp.triu(is_nonzero, 1)
+    return ~(below.any((-2, -1), keepdims=True) & above.any((-2, -1), keepdims=True))
+
+
 def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[Array, Any]:
     """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
     x = pade.x
-    # Not `x.any()`, which reads only the real parts.
-    below, above = (
-        t.any((-2, -1), keepdims=True) for t in (jnp.tril(x != 0, -1), jnp.triu(x != 0, 1))
-    )
-    is_triangular = ~(below & above)
+    is_triangular = _is_triangular(x)
     is_known = is_triangular & (identity_like(x) != 0)
 
     def refresh(r: Array, done: Array) -> Array:
@@ -177,6 +179,30 @@ def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[
 
 def exponential(pade: Pade) -> Array:
     return _square(pade, None, lambda r, _: None)[0]
+
+
+def is_unstable(a: Array, y: Array) -> Array:
+    """Whether `y` = exp(A) changes by a 32nd when it is computed again with other rounding errors.
+
+    If A is large and far from normal, squaring can amplify those errors without limit. The entries
+    of Y are then far larger than its eigenvalues, and only such a Y is computed again.
+    """
+
+    def differs() -> Array:
+        again = exponential(approximate(a * (1 + 3 * float(jnp.finfo(a.dtype).eps))))
+        return ~(32 * largest(again - y) <= largest(y))
+
+    def examined() -> Array:
+        z, total = (
+            y / largest(y).astype(y.dtype),
+            functools.partial(jnp.sum, axis=(-2, -1), keepdims=True),
+        )
+        is_doubtful = total(abs(z) ** 2) > 64 * abs(total(z * z.mT))
+        is_doubtful &= is_large & ~_is_triangular(a)
+        return repair(is_doubtful, is_doubtful, differs)
+
+    is_large = one_norm(a) > 32
+    return repair(is_large, is_large, examined)
 
 
 def frechet(a: Array, e: Array, pade: Pade) -> Array:

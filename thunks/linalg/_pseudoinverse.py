@@ -1,5 +1,6 @@
 """The pseudo-inverse of a tall matrix, in factors. It holds only constants."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from thunks._kernels.spectral import svd
 from thunks._kernels.substitution import solve_triangular
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first
+FEWEST_ROWS_PADDED = 256
 ROUNDINGS = 8  # how many eps the entries of a singular matrix may be off, as those of a product are
 
 
@@ -30,6 +32,28 @@ class _Columns(NamedTuple):
         return matmul(adjoint(self.qh), x)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Padded:
+    """The Q of A, from that of A below `rows` rows of zeros."""
+
+    q: "Basis"
+    rows: int = field(metadata={"static": True})
+
+    def project(self, b: Array) -> Array:
+        return self.q.project(_below_zeros(b, self.rows))
+
+    def embed(self, x: Array) -> Array:
+        return self.q.embed(x)[..., self.rows :, :]
+
+
+def _below_zeros(a: Array, rows: int) -> Array:
+    return jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(rows, 0), (0, 0)])
+
+
+Basis = QRFactors | _Columns | _Padded
+
+
 class _Cut(NamedTuple):
     """Qᴴ A = U S Vᴴ, and the ratio of each dropped singular value to each kept one, both ways."""
 
@@ -42,7 +66,7 @@ class Pseudoinverse(NamedTuple):
     """A⁺ = left @ Qᴴ."""
 
     left: Array
-    q: QRFactors | _Columns
+    q: Basis
     cut: _Cut | None
     rank: Array  # of shape (..., 1, 1)
 
@@ -53,6 +77,16 @@ class Pseudoinverse(NamedTuple):
         Without `rcond` it drops those that are within their own rounding error. They turn no
         singular vector, so then there is no cut.
         """
+        m, n = a.shape[-2:]
+        if not (isinstance(m + n, int) and m >= max(FEWEST_ROWS_PADDED, 8 * n)):
+            return Pseudoinverse._of(a, rcond)
+        # Householder's method leaves the errors of its long sums in the first n rows, where they
+        # are √m times too large for the entries. Rows of zeros take them instead, and are dropped.
+        padded = Pseudoinverse._of(_below_zeros(a, n), rcond)
+        return padded._replace(q=_Padded(padded.q, n))
+
+    @staticmethod
+    def _of(a: Array, rcond: Array | None) -> "Pseudoinverse":
         is_small = a.shape[-1] in range(LARGEST_SVD + 1)
         if rcond is None:
             return _without_noise_by_svd(a) if is_small else _without_noise(a)

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest, with_diagonal
 from thunks._kernels.products import matmul
-from thunks._kernels.schur import Schur, eigenvalues, trsqrt
+from thunks._kernels.schur import Schur, eigenvalues, trsqrt, trsyl
 from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg._common import matrices
@@ -47,7 +48,27 @@ def _by_schur(a: Array) -> tuple[Array, Schur]:
         is_zero = (values.imag == 0) & (abs(values.real) <= noise + 2 * drift)
         t = with_diagonal(t, jnp.where(is_zero, abs(values.real), values.real))
     form = Schur(trsqrt(t), v, w)
-    return form.from_basis(form.t), form
+    return jnp.where(_is_noise(a, t, form), jnp.nan, form.from_basis(form.t)), form
+
+
+def _is_noise(a: Array, t: Array, root: Schur) -> Array:
+    """Whether the errors of the Schur form T could change its root R by a sixteenth.
+
+    So it is for a nilpotent matrix, which has no root until rounding parts its eigenvalues. R is
+    then far from diagonal, and only such an R is examined.
+    """
+    r, eps = root.t, jnp.finfo(a.dtype).eps
+    sizes = abs(eigenvalues(r))[..., None] + jnp.sqrt(eps) * largest(r)
+    is_doubtful = (abs(r) > 2 * (sizes + sizes.mT)).any((-2, -1), keepdims=True)
+
+    def measured() -> Array:
+        error = abs(root.to_basis(a) - t) + 2 * eps * Schur(*map(abs, root)).to_basis(abs(a))
+        # A simple zero eigenvalue has an infinite slope, but its root moves by only √eps.
+        shifted = r + jnp.sqrt(eps * largest(t)).astype(r.dtype) * identity_like(r)
+        change = trsyl(shifted, shifted, error.astype(r.dtype), discrete=False)
+        return 16 * largest(root.from_basis(change)) > largest(root.from_basis(r))
+
+    return repair(is_doubtful, is_doubtful, measured)
 
 
 def principal_root(a: Array) -> tuple[Array, Solver]:
@@ -80,7 +101,8 @@ def sqrtm(A: ArrayLike) -> Array:
 
     Args:
         A: Shape (..., n, n). A real matrix with a negative eigenvalue has no real root, and gives
-            NaN: pass it as complex.
+            NaN: pass it as complex. A matrix that only rounding errors give a root, such as a
+            nilpotent one, gives NaN too.
 
     >>> print(jax.grad(lambda a: thunks.linalg.sqrtm(a).sum())(jnp.array([[4.0]])))
     [[0.25]]
