@@ -8,13 +8,14 @@ from thunks._kernels.products import Precision, lone_product, matmul
 from thunks._ops.flags import axes, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._shared import Ruled, accumulate, named, optional
+from thunks.blas._shared import Ruled, accumulate, from_rule, optional
 
 
 # Y = α A B, so Ẏ = α̇ A B + α Ȧ B + α A Ḃ. Pairing each term with dY gives
 #   dα = Σ dY ∘ AB    dA = (α dY) Bᵀ    dB = Aᵀ (α dY).
 # The forward pass has AB already, so dα needs no product, and no division by α. The sums are
 # left to the projection of each cotangent onto its argument's shape.
+@from_rule
 def _gemm(
     alpha: Array,
     a: Array,
@@ -75,8 +76,10 @@ def gemv_rule(
     return accumulate(alpha * ax, pullback, beta, y)
 
 
+_gemv = from_rule(gemv_rule)
+
+
 def matvec(
-    name: str,
     alpha: Array,
     a: Array,
     x: Array,
@@ -87,12 +90,13 @@ def matvec(
 ) -> Array:
     """gemv on checked operands."""
     a, y = a.conj() if trans == "C" else a, None if y is None else y[..., None]
-    f = named(name, gemv_rule)
-    return f(alpha, a, x[..., None], beta, y, transpose=trans != "N", precision=precision)[..., 0]
+    column = _gemv(alpha, a, x[..., None], beta, y, transpose=trans != "N", precision=precision)
+    return column[..., 0]
 
 
 # Z = α x yᵀ + A for columns x and y. One product, g = dZ y, serves α and x:
 #   dα = Σ g ∘ x    dx = α g    dy = dZᵀ (α x)    dA = dZ.
+@from_rule
 def _ger(alpha: Array, x: Array, y: Array, a: Array | None, *, precision: Precision) -> Ruled:
     def pullback(dz: Array) -> tuple[Thunk[Array] | None, ...]:
         g = CachedThunk(lambda: matmul(dz, y, precision))
@@ -144,7 +148,7 @@ def gemm(
         c=(c, "mn"),
     )
     options = {"trans_a": trans_a, "trans_b": trans_b, "precision": precision}
-    return named("gemm", _gemm)(k, left, right, scale, start, **options)
+    return _gemm(k, left, right, scale, start, **options)
 
 
 @op
@@ -181,7 +185,7 @@ def gemv(
         beta=optional(beta, y),
         y=(y, "m"),
     )
-    return matvec("gemv", k, matrix, vector, scale, start, trans, precision)
+    return matvec(k, matrix, vector, scale, start, trans, precision)
 
 
 def _outer(
@@ -194,7 +198,7 @@ def _outer(
 ) -> Array:
     k, u, v, start = operands(name, alpha=(alpha, "11"), x=(x, "m"), y=(y, "n"), a=(a, "mn"))
     v = v.conj() if name == "gerc" else v
-    return named(name, _ger)(k, u[..., None], v[..., None], start, precision=precision)
+    return _ger(k, u[..., None], v[..., None], start, precision=precision)
 
 
 @op

@@ -15,7 +15,7 @@ from thunks._kernels.products import Precision, gram, matmul, plus_adjoint, symm
 from thunks._ops.flags import axes, boolean, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
-from thunks.blas._shared import Ruled, accumulate, named, optional
+from thunks.blas._shared import Ruled, accumulate, from_rule, optional
 
 
 def _times_conjugate(
@@ -32,6 +32,7 @@ def _times_conjugate(
 # Y = α A A*, so Ẏ = α̇ A A* + α (Ȧ A* + A Ȧ*). The last two terms mirror each other, so one
 # product serves both:
 #   dα = Σ dY ∘ A A*    dA = α (dY + dY*) A*ᵀ.
+@from_rule
 def _rank_k(
     alpha: Array,
     a: Array,
@@ -58,6 +59,7 @@ def _rank_k(
 # Y = P + P* with P = α A B*, so dP = dY + dY*, which all three share:
 #   dα = Σ dP ∘ A B*    dA = (α dP) B*ᵀ    dB = (α dP)* A*ᵀ.
 # Unless α* differs from α, Y = α S with S = A B* + B A*, and dα = Σ dY ∘ S needs S alone.
+@from_rule
 def _rank_2k(
     alpha: Array,
     a: Array,
@@ -115,9 +117,9 @@ def _update(
             name, alpha=(alpha, "11"), a=(a, nk), b=(b, nk), beta=optional(beta, c), c=(c, "nn")
         )
     start = None if start is None else mirror(start, lower, hermitian)
-    rule = named(name, _rank_k if y is None else _rank_2k)
+    update = _rank_k if y is None else _rank_2k
     matrices = [x] if y is None else [x, y]
-    return rule(k, *matrices, scale, start, trans=trans, hermitian=hermitian, precision=precision)
+    return update(k, *matrices, scale, start, trans=trans, hermitian=hermitian, precision=precision)
 
 
 @op

@@ -9,12 +9,13 @@ from thunks._ops.flags import boolean, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._general import matvec
-from thunks.blas._shared import Ruled, accumulate, named, optional
+from thunks.blas._shared import Ruled, accumulate, from_rule, optional
 
 
 # Y = α S B is gemm, where each entry of A off the diagonal stands for two of S:
 #   dα = Σ dY ∘ SB    dS = (α dY) Bᵀ    dA = dS + dS*, folded into a triangle    dB = Sᵀ (α dY).
 # From the right, B S = (Sᵀ Bᵀ)ᵀ.
+@from_rule
 def _symm(
     alpha: Array,
     a: Array,
@@ -68,7 +69,7 @@ def _times_matrix(
         c=(c, "mn"),
     )
     flags = {"left": left, "lower": boolean(name, "lower", lower), "hermitian": name == "hemm"}
-    return named(name, _symm)(k, half, other, scale, start, precision=precision, **flags)
+    return _symm(k, half, other, scale, start, precision=precision, **flags)
 
 
 def _times_vector(
@@ -85,7 +86,7 @@ def _times_vector(
         name, alpha=(alpha, "11"), a=(a, "nn"), x=(x, "n"), beta=optional(beta, y), y=(y, "n")
     )
     full = mirror(half, boolean(name, "lower", lower), hermitian=name == "hemv")
-    return matvec(name, k, full, vector, scale, start, "N", precision)
+    return matvec(k, full, vector, scale, start, "N", precision)
 
 
 @op

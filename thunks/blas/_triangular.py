@@ -1,6 +1,6 @@
 """Products and solves with a triangular matrix. T is the triangle of A that is read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,7 +12,7 @@ from thunks._ops.flags import boolean, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._general import gemv_rule
-from thunks.blas._shared import Ruled, named
+from thunks.blas._shared import Ruled, from_rule
 
 
 class _Case(NamedTuple):
@@ -38,6 +38,7 @@ class _Case(NamedTuple):
 
 # Y = α T B is gemm, where only a triangle of dT exists and half of T is zero:
 #   dα = Σ dY ∘ TB    dT = triangle of (α dY) Bᵀ    dB = Tᵀ (α dY).
+@from_rule
 def _trmm(alpha: Array, a: Array, b: Array, *, case: _Case, precision: Precision) -> Ruled:
     _, _, lower, unit = case
     tb = case.turn(triangular_product(case.t(a), case.turn(b), lower, unit, precision))
@@ -58,7 +59,7 @@ def _trmm(alpha: Array, a: Array, b: Array, *, case: _Case, precision: Precision
 
 # Y = α X with T X = B, so T Ẋ = Ḃ - Ṫ X. One adjoint solve, G = T⁻ᵀ (α dY), serves T and B:
 #   dα = Σ dY ∘ X    dT = -triangle of G Xᵀ    dB = G.
-def _trsm(alpha: Array | int, a: Array, b: Array, *, case: _Case) -> Ruled:
+def _trsm_rule(alpha: Array | int, a: Array, b: Array, *, case: _Case) -> Ruled:
     def solve(b: Array, transpose: bool) -> Array:
         flags = {"transpose": transpose, "unit_diagonal": case.unit}
         return case.turn(solve_triangular(case.t(a), case.turn(b), case.lower, **flags))
@@ -73,18 +74,29 @@ def _trsm(alpha: Array | int, a: Array, b: Array, *, case: _Case) -> Ruled:
     return alpha * x, pullback
 
 
+_trsm = from_rule(_trsm_rule)
+
+
+# The vector ops are those with α = 1 and one column.
+@from_rule
 def _trmv(a: Array, x: Array, *, transpose: bool, precision: Precision) -> Ruled:
     y, pullback = gemv_rule(1, a, x, None, None, transpose=transpose, precision=precision)
     return y, lambda dy: pullback(dy)[1:3]
 
 
+@from_rule
 def _trsv(a: Array, x: Array, *, case: _Case) -> Ruled:
-    y, pullback = _trsm(1, a, x, case=case)
+    y, pullback = _trsm_rule(1, a, x, case=case)
     return y, lambda dy: pullback(dy)[1:]
 
 
 def _read(
-    name: str, side: str, lower: bool, trans: str, unit_diagonal: bool, **given: tuple[Any, str]
+    name: str,
+    side: str,
+    lower: bool,
+    trans: str,
+    unit_diagonal: bool,
+    **given: tuple[ArrayLike, str],
 ) -> tuple[_Case, list[Array]]:
     left, trans = letter(name, "side", side, "LR") == "L", letter(name, "trans", trans)
     transpose, unit = (trans == "N") != left, boolean(name, "unit_diagonal", unit_diagonal)
@@ -123,7 +135,7 @@ def trmm(
     """
     given = {"alpha": (alpha, "11"), "a": (a, ""), "b": (b, "mn")}
     case, arrays = _read("trmm", side, lower, trans, unit_diagonal, **given)
-    return named("trmm", _trmm)(*arrays, case=case, precision=precision)
+    return _trmm(*arrays, case=case, precision=precision)
 
 
 @op
@@ -153,7 +165,7 @@ def trsm(
     """
     given = {"alpha": (alpha, "11"), "a": (a, ""), "b": (b, "mn")}
     case, arrays = _read("trsm", side, lower, trans, unit_diagonal, **given)
-    return named("trsm", _trsm)(*arrays, case=case)
+    return _trsm(*arrays, case=case)
 
 
 @op
@@ -180,8 +192,8 @@ def trmv(
     [1. 3.]
     """
     case, (t, vector) = _read("trmv", "L", lower, trans, unit_diagonal, a=(a, ""), x=(x, "m"))
-    full, f = triangular(t, case.lower != case.transpose, case.unit), named("trmv", _trmv)
-    return f(full, vector[..., None], transpose=case.transpose, precision=precision)[..., 0]
+    full = triangular(t, case.lower != case.transpose, case.unit)
+    return _trmv(full, vector[..., None], transpose=case.transpose, precision=precision)[..., 0]
 
 
 @op
@@ -201,4 +213,4 @@ def trsv(
     [1. 2.]
     """
     case, (t, vector) = _read("trsv", "L", lower, trans, unit_diagonal, a=(a, ""), x=(x, "m"))
-    return named("trsv", _trsv)(t, vector[..., None], case=case)[..., 0]
+    return _trsv(t, vector[..., None], case=case)[..., 0]

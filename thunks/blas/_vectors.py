@@ -1,7 +1,6 @@
 """Level 1: vectors, along the last axis."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,10 +11,11 @@ from thunks._kernels.products import Precision
 from thunks._ops.op import op, operands
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
-from thunks.blas._shared import Ruled, named
+from thunks.blas._shared import Ruled, from_rule
 
 
 # z = Σ x y, so dx = dz y and dy = dz x.
+@from_rule
 def _dot(x: Array, y: Array, *, precision: Precision) -> Ruled:
     def pullback(dz: Array) -> tuple[Thunk[Array], ...]:
         return Thunk(lambda: dz[..., None] * y), Thunk(lambda: dz[..., None] * x)
@@ -24,12 +24,17 @@ def _dot(x: Array, y: Array, *, precision: Precision) -> Ruled:
 
 
 # y = α x, so dα = Σ dy x and dx = α dy.
-def _scal(alpha: Array, x: Array) -> Ruled:
+def _scal_rule(alpha: Array, x: Array) -> Ruled:
     return alpha * x, lambda dy: (Thunk(lambda: dy * x), Thunk(lambda: alpha * dy))
 
 
+_scal = from_rule(_scal_rule)
+
+
+# z = α x + y adds dy = dz.
+@from_rule
 def _axpy(alpha: Array, x: Array, y: Array) -> Ruled:
-    scaled, pullback = _scal(alpha, x)
+    scaled, pullback = _scal_rule(alpha, x)
     return scaled + y, lambda dz: (*pullback(dz), Thunk(lambda: dz))
 
 
@@ -47,13 +52,15 @@ def _kink_rule(x: Array, *, at: Array) -> Ruled:
 
 
 @_kink.defjvp
-def _kink_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, at: Array) -> Any:
+def _kink_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, at: Array
+) -> tuple[Array, Array]:
     """A vector that stays zero, such as the distance from a point to itself, spoils nothing."""
     (x,), (dx,) = primals, tangents
     return _kink(x, at=at), jnp.where(at[..., None] & (dx != 0), jnp.nan, jnp.zeros_like(dx))
 
 
-@custom_vjp(name="nrm2")
+@custom_vjp
 def _nrm2(x: Array) -> Array:
     return norm(x)
 
@@ -71,7 +78,7 @@ def _nrm2_rule(x: Array) -> Ruled:
     return y, pullback
 
 
-@custom_vjp(name="asum")
+@custom_vjp
 def _asum(x: Array) -> Array:
     return (abs(x.real) + abs(x.imag) if jnp.iscomplexobj(x) else abs(x)).sum(-1)
 
@@ -102,7 +109,7 @@ def dot(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
     11.0
     """
     u, v = operands("dot", x=(x, "n"), y=(y, "n"))
-    return named("dot", _dot)(u, v, precision=precision)
+    return _dot(u, v, precision=precision)
 
 
 @op
@@ -118,7 +125,7 @@ def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
     (2+0j)
     """
     u, v = operands("dotc", x=(x, "n"), y=(y, "n"))
-    return named("dotc", _dot)(u.conj(), v, precision=precision)
+    return _dot(u.conj(), v, precision=precision)
 
 
 @op
@@ -163,7 +170,7 @@ def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
     >>> print(thunks.blas.scal(2.0, jnp.array([1.0, 2.0])))
     [2. 4.]
     """
-    return named("scal", _scal)(*operands("scal", alpha=(alpha, "1"), x=(x, "n")))
+    return _scal(*operands("scal", alpha=(alpha, "1"), x=(x, "n")))
 
 
 @op
@@ -178,4 +185,4 @@ def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
     >>> print(thunks.blas.axpy(2.0, jnp.array([1.0, 2.0]), jnp.ones(2)))
     [3. 5.]
     """
-    return named("axpy", _axpy)(*operands("axpy", alpha=(alpha, "1"), x=(x, "n"), y=(y, "n")))
+    return _axpy(*operands("axpy", alpha=(alpha, "1"), x=(x, "n"), y=(y, "n")))

@@ -1,38 +1,25 @@
 """The Cholesky factor, as a matrix and as an object."""
 
-import functools
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from thunks._kernels.cholesky import CholeskyFactors, cholesky_pullback
 from thunks._kernels.matrices import adjoint, fold
+from thunks._ops.computed import computed
 from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices, square
-from thunks.linalg._factorization import Factorization, Seal, method, sealed
-from thunks.linalg._gaussian import density, gaussian_operands, quad, whiten
+from thunks.linalg._factorization import Factorization, Seal, method, part_of, sealed
+from thunks.linalg._gaussian import density, gaussian_operands, quad
 from thunks.linalg._positive_definite import factorize, inverse, log_determinant
 
 
-@functools.cache
-def _factor(name: str) -> Callable[..., Array]:
-    """The factor `l`, as a function of `a`."""
-
-    @custom_vjp(name=name)
-    def f(a: Array, *, l: Array) -> Array:
-        return l
-
-    # G = L⁻ᴴ S L⁻¹, where S mirrors the lower triangle of Lᴴ Gᴸ / 2.
-    @f.defrule
-    def rule(a: Array, *, l: Array) -> tuple[Array, Pullback]:
-        l = f(a, l=l)
-        return l, lambda dl: (cholesky_pullback(l, dl),)
-
-    return f
+# G = L⁻ᴴ S L⁻¹, where S mirrors the lower triangle of Lᴴ Gᴸ / 2.
+# Murray, "Differentiation of the Cholesky decomposition" (2016).
+@computed
+def _factor(l: Array, a: Array) -> Pullback:
+    return lambda dl: (cholesky_pullback(l, dl),)
 
 
 @op
@@ -50,7 +37,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     matrix = square("cholesky", a)
     if not boolean("cholesky", "symmetrize_input", symmetrize_input):
         matrix = 2 * fold(matrix, lower=True)  # its Hermitian part mirrors that triangle
-    l = _factor("cholesky")(matrix, l=factorize(matrix).l)
+    l = _factor(factorize(matrix).l, matrix)
     return adjoint(l) if boolean("cholesky", "upper", upper) else l
 
 
@@ -61,7 +48,7 @@ def _parts(a: ArrayLike) -> tuple[Array, CholeskyFactors, Seal]:
     return hermitian, factors, Seal.of(hermitian, factors.diagonal)
 
 
-class Cholesky(Factorization[CholeskyFactors]):
+class Cholesky(Factorization[CholeskyFactors, Array]):
     """A positive definite matrix, factorized once.
 
     It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method
@@ -86,7 +73,7 @@ class Cholesky(Factorization[CholeskyFactors]):
     @method
     def factor(self) -> Array:
         """The lower triangular `l` with `a = l @ l^H`."""
-        return _factor("Cholesky.factor")(self._a, l=self._like(self._a).l)
+        return _factor(self._like(self._a).l, self._a)
 
     @sealed
     @method
@@ -97,7 +84,7 @@ class Cholesky(Factorization[CholeskyFactors]):
     @sealed
     def logdet(self) -> Array:
         """The logarithm of the determinant of `a`."""
-        return self._shared_logarithm()  # type: ignore[no-any-return]
+        return self._shared_logarithm()
 
     @sealed
     def inverse(self) -> Array:
@@ -117,19 +104,19 @@ class Cholesky(Factorization[CholeskyFactors]):
 
     def _quad(self, x: ArrayLike) -> Array:
         a, vectors = matrices("Cholesky.quad", a=(self._a, "nn"), x=(x, "n"))
-        factors = self._like(a)
-        return quad(a, vectors, factors=factors, w=whiten(factors, vectors))
+        return quad(self._like(a), a, vectors)
 
-    @method
+    @part_of("Cholesky.gaussian_logpdf")
     def _density(self, x: ArrayLike, mean: ArrayLike, logdet: ArrayLike) -> Array:
         point, centre, _ = gaussian_operands("Cholesky.gaussian_logpdf", x, mean, self._a)
         form = self._quad(r := point - centre)
         return density(r, form, jnp.broadcast_to(logdet, form.shape).astype(form.dtype))
 
-    @method
+    @part_of("Cholesky.inverse")
     def _inverse(self, z: ArrayLike) -> Array:
-        return inverse("Cholesky.inverse")(self._a, z=z)
+        return inverse(jnp.asarray(z), self._a)
 
-    @method
+    @part_of("Cholesky.logdet")
     def _attach(self, a: ArrayLike, z: ArrayLike | None) -> Array:
-        return log_determinant("Cholesky.logdet")(a, factors=self._like(self._a), z=z)
+        factors = self._like(self._a)
+        return log_determinant(factors.logdet(), a, factors=factors, z=z)

@@ -9,8 +9,8 @@ from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors, RankRevealingFactors
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import matmul
+from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
 from thunks.linalg._common import add_to_diagonal, square
 from thunks.linalg._lu import LU
 from thunks.linalg._solve import factorize
@@ -23,20 +23,17 @@ def _from_factors(factors: LUFactors) -> Array:
     return join(*product(factors.signed_diagonal()))
 
 
-@custom_vjp(name="det")
-def _det(a: Array, *, factors: LUFactors) -> Array:
-    return _from_factors(factors)
-
-
-# ẏ = Σ C ∘ Ȧ, where C is the matrix of cofactors.
-@_det.defrule
-def _det_rule(a: Array, *, factors: LUFactors) -> tuple[Array, Pullback]:
+# ẏ = Σ C ∘ Ȧ, where C is the matrix of cofactors (Jacobi's formula).
+@computed
+def _det(y: Array, a: Array, *, factors: LUFactors) -> Pullback:
     def pullback(dy: Array) -> tuple[Array]:
         if a.shape[-1] > ORDER:
-            return (dy[..., None, None] * _cofactors(a, factors=factors),)
+            return (
+                dy[..., None, None] * _cofactors(_cofactors_of(lax.stop_gradient(a), factors), a),
+            )
         return (dy[..., None, None] * _nan_unless_finite(a) * _by_minors(a),)
 
-    return _det(a, factors=factors), pullback
+    return pullback
 
 
 def _nan_unless_finite(a: Array) -> Array:
@@ -57,8 +54,7 @@ def _by_minors(a: Array) -> Array:
     return jnp.stack([jnp.stack([minor(i, j) for j in range(3)], -1) for i in range(3)], -2)
 
 
-@custom_vjp(name="det")
-def _cofactors(a: Array, *, factors: LUFactors) -> Array:
+def _cofactors_of(a: Array, factors: LUFactors) -> Array:
     """det(A) A⁻ᵀ is accurate however close A is to singular, until a factor leaves the range.
 
     Then A = X D Y gives C(A) = det(X Y) X⁻ᵀ C(D) Y⁻ᵀ.
@@ -77,8 +73,8 @@ def _cofactors(a: Array, *, factors: LUFactors) -> Array:
 
 # Near A, the cofactors are det(X Y) X⁻ᵀ C(D + B) Y⁻ᵀ, where B = X⁻¹ (change of A) Y⁻¹. The
 # derivative of det(A) A⁻ᵀ would instead cancel as many digits as A's condition number has.
-@_cofactors.defrule
-def _cofactors_rule(a: Array, *, factors: LUFactors) -> tuple[Array, Pullback]:
+@computed
+def _cofactors(c: Array, a: Array) -> Pullback:
     def pullback(dc: Array) -> tuple[Array]:
         xdy = RankRevealingFactors.of(lax.stop_gradient(a))
 
@@ -88,7 +84,7 @@ def _cofactors_rule(a: Array, *, factors: LUFactors) -> tuple[Array, Pullback]:
 
         return jax.vjp(cofactors, a)[1](dc)  # type: ignore[no-any-return]
 
-    return _cofactors(a, factors=factors), pullback
+    return pullback
 
 
 # Split M after all but its last three rows, which hold the smallest of D. With Z = M₁₁⁻¹ and the
@@ -135,4 +131,5 @@ def det(a: ArrayLike) -> Array:
     24.0
     """
     matrix = square("det", a)
-    return _det(matrix, factors=factorize(matrix))
+    factors = factorize(matrix)
+    return _det(_from_factors(factors), matrix, factors=factors)

@@ -15,7 +15,7 @@ from thunks._kernels.schur import geev, to_complex
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import diagonal, square
-from thunks.linalg._factorization import solver
+from thunks.linalg._solve import solution
 
 Pair = tuple[Array, Array]
 Result = tuple[Array, Array | None]  # the values, and perhaps the vectors
@@ -118,7 +118,7 @@ def _eigvals_rule(a: Array, *, factors: _Factors) -> tuple[Array, Pullback]:
     w, v = _eig(a, basis=_Basis.of(lax.stop_gradient(a), factors))
 
     def pullback(dw: Array) -> tuple[Array]:
-        da = solver("eigvals")(v.mT, dw[..., None] * v.mT, factors=factors.lu, transposed=True)
+        da = solution(v.mT, dw[..., None] * v.mT, factors=factors.lu, transposed=True)
         return (da if jnp.iscomplexobj(a) else da.real,)
 
     return w, pullback

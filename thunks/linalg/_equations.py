@@ -2,6 +2,8 @@
 
 Each is linear in X, so its derivatives solve the same equation, or the transposed one, for another
 right side: A X + X B = Q gives A Ẋ + Ẋ B = Q̇ - Ȧ X - X Ḃ. They reuse the forward pass's factors.
+See Kao and Hennequin, "Automatic differentiation of Sylvester, Lyapunov, and algebraic Riccati
+equations" (2020).
 """
 
 from collections.abc import Callable
@@ -12,8 +14,8 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
+from thunks._ops.computed import computed_root
 from thunks._ops.op import op
-from thunks._rules import implicit
 from thunks.linalg._common import matrices
 from thunks.linalg._sylvester import Solver, solve_equation
 
@@ -23,32 +25,24 @@ def solve_again(_: object, c: Array, *, value: Array, solver: Solver, transpose:
     return jnp.where(jnp.isnan(value), jnp.nan, solver.solve(c, transpose))
 
 
-_sylvester = implicit(
-    lambda a, b, q, *, value, solver: value,
-    lambda x, a, b, q: matmul(a, x) + matmul(x, b) - q,
-    linear_solve=solve_again,
-    check=False,
-    name="solve_sylvester",
-)
-_continuous = implicit(
-    lambda a, q, *, value, solver: value,
-    lambda x, a, q: matmul(a, x) + matmul(x, adjoint(a)) - q,
-    linear_solve=solve_again,
-    check=False,
-    name="solve_continuous_lyapunov",
-)
-_discrete = implicit(
-    lambda a, q, *, value, solver: value,
-    lambda x, a, q: matmul(matmul(a, x), adjoint(a)) - x + q,
-    linear_solve=solve_again,
-    check=False,
-    name="solve_discrete_lyapunov",
-)
+@computed_root(solve_again)
+def _sylvester(x: Array, a: Array, b: Array, q: Array) -> Array:
+    return matmul(a, x) + matmul(x, b) - q
+
+
+@computed_root(solve_again)
+def _continuous(x: Array, a: Array, q: Array) -> Array:
+    return matmul(a, x) + matmul(x, adjoint(a)) - q
+
+
+@computed_root(solve_again)
+def _discrete(x: Array, a: Array, q: Array) -> Array:
+    return matmul(matmul(a, x), adjoint(a)) - x + q
 
 
 def _lyapunov(equation: Callable[..., Array], a: Array, q: Array, discrete: bool) -> Array:
-    value, solver = solve_equation(*lax.stop_gradient((a, None, -q if discrete else q)), discrete)
-    return equation(a, q, value=value, solver=solver)
+    x, solver = solve_equation(*lax.stop_gradient((a, None, -q if discrete else q)), discrete)
+    return equation(x, a, q, solver=solver)
 
 
 @op
@@ -67,8 +61,8 @@ def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Array:
     [[2.]]
     """
     left, right, c = matrices("solve_sylvester", a=(a, "mm"), b=(b, "nn"), q=(q, "mn"))
-    value, solver = solve_equation(*lax.stop_gradient((left, right, c)), discrete=False)
-    return _sylvester(left, right, c, value=value, solver=solver)
+    x, solver = solve_equation(*lax.stop_gradient((left, right, c)), discrete=False)
+    return _sylvester(x, left, right, c, solver=solver)
 
 
 @op

@@ -1,4 +1,4 @@
-"""What `Cholesky`, `LU` and the plain functions share.
+"""What `Cholesky` and `LU` share.
 
 The factors are constants. Every function of them also takes the matrix, which its value never
 reads: that is where the derivatives go, so nothing is factorized twice.
@@ -6,7 +6,7 @@ reads: that is where the derivatives go, so nothing is factorized twice.
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
+from typing import Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,39 +18,30 @@ from thunks._compat import Tracer
 from thunks._compat.traces import is_staging
 from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.lu import LUFactors
-from thunks._kernels.products import matmul
 from thunks._ops.op import op
-from thunks._rules import implicit
 from thunks._thunk import CachedThunk
 from thunks.linalg._common import diagonal, hermitian_part, solve_for
+from thunks.linalg._solve import solution
 
 Factors = TypeVar("Factors", CholeskyFactors, LUFactors)
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def residual(x: Array, a: Array, b: Array) -> Array:
-    return matmul(a, x) - b
-
-
-@functools.cache
-def solver(name: str) -> Callable[..., Array]:
-    """A⁻¹ B. With `transposed`, the factors are those of Aᵀ."""
-
-    def solve(a: Array, b: Array, *, factors: Factors, transposed: bool) -> Array:
-        return factors.solve(b, transpose=transposed)
-
-    def linear_solve(
-        _: object, b: Array, *, factors: Factors, transposed: bool, transpose: bool
-    ) -> Array:
-        return factors.solve(b, transpose=transpose != transposed)
-
-    return implicit(solve, residual, linear_solve=linear_solve, check=False, name=name)
+Logarithm = TypeVar("Logarithm")
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 def method(f: Method) -> Method:
     """`op` for a method, whose `self` is traced like an array."""
     f.__annotations__["self"] = ArrayLike
     return cast(Method, op(f))
+
+
+def part_of(public: str) -> Callable[[Method], Method]:
+    """`method` for the compiled part of a public method, whose name `explain` then gives."""
+
+    def decorate(f: Method) -> Method:
+        f.__name__ = f.__qualname__ = public
+        return method(f)
+
+    return decorate
 
 
 class Seal(NamedTuple):
@@ -100,7 +91,7 @@ def _with_step(a: Array, step: Array) -> Array:
 
 
 @functools.partial(_with_step.defjvp, symbolic_zeros=True)
-def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (a, _), (da, dstep) = primals, tangents
     if isinstance(dstep, SymbolicZero):
         return a, da
@@ -118,7 +109,9 @@ def sealed(f: Method) -> Method:
     """A public method, which checks an object that was rebuilt from leaves before it trusts it."""
 
     @functools.wraps(f)
-    def checked(self: "Factorization[Any]", *args: Any, **kwargs: Any) -> Any:
+    def checked(
+        self: "Factorization[Factors, Logarithm]", *args: object, **kwargs: object
+    ) -> object:
         if not self._is_rebuilt:
             return f(self, *args, **kwargs)
         factor = self._check()
@@ -129,7 +122,7 @@ def sealed(f: Method) -> Method:
     return cast(Method, checked)
 
 
-class Factorization(Generic[Factors]):
+class Factorization(Generic[Factors, Logarithm]):
     """A pytree of the matrix, its factors, the logarithm of its determinant and a seal.
 
     The logarithm is a leaf so that all its uses, in loops and behind `jit` too, add up to one
@@ -138,20 +131,20 @@ class Factorization(Generic[Factors]):
 
     _a: Array
     _factors: Factors
-    _logarithm: Any
+    _logarithm: Logarithm
     _seal: Seal
     _is_rebuilt = False
 
-    def _attach(self, a: ArrayLike, z: ArrayLike | None) -> Any:
+    def _attach(self, a: ArrayLike, z: ArrayLike | None) -> Logarithm:
         """The logarithm as a function of `a`. Its pullback uses the inverse `z`, if given."""
         raise NotImplementedError
 
     def _start(self, given: Array, a: Array, factors: Factors, seal: Seal) -> None:
-        self._hold(a, factors, None, seal)
+        self._hold(a, factors, cast(Logarithm, None), seal)
         # In a compiled program an inverse that nobody needs is dropped.
         self._logarithm = self._attach(given, self._z() if is_staging() else None)
 
-    def _hold(self, a: Array, factors: Factors, logarithm: Any, seal: Seal) -> None:
+    def _hold(self, a: Array, factors: Factors, logarithm: Logarithm, seal: Seal) -> None:
         self._a, self._factors, self._logarithm, self._seal = a, factors, logarithm, seal
         self._z = CachedThunk(lambda: lax.stop_gradient(factors).inverse())
 
@@ -177,7 +170,7 @@ class Factorization(Generic[Factors]):
         )
         return twin
 
-    def _shared_logarithm(self) -> Any:
+    def _shared_logarithm(self) -> Logarithm:
         """In an eager derivative, asking for it shows that the inverse will be needed."""
         is_eager = not (is_staging() or isinstance(self._factors.diagonal, Tracer))
         if is_eager and isinstance(self._a, Tracer):
@@ -195,7 +188,7 @@ class Factorization(Generic[Factors]):
 
     def _solve(self, name: str, b: ArrayLike, trans: str) -> Array:
         def solve(a: Array, b: Array) -> Array:
-            f = functools.partial(solver(name), factors=self._like(a), transposed=trans != "N")
+            f = functools.partial(solution, factors=self._like(a), transposed=trans != "N")
             if trans == "N":
                 return f(a, b)
             return f(a.mT, b) if trans == "T" else f(a.mT, b.conj()).conj()
@@ -206,18 +199,18 @@ class Factorization(Generic[Factors]):
         super().__init_subclass__()
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], None]:
+    def _flatten(self) -> tuple[list[tuple[object, object]], None]:
         names = "_a", "_factors", "_logarithm", "_seal"
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
-    def _unflatten(cls, _: None, children: Any) -> Self:
+    def _unflatten(cls, _: None, children: tuple[Array, Factors, Logarithm, Seal]) -> Self:
         self = object.__new__(cls)
         self._hold(*children)
         self._is_rebuilt = True
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._unflatten, (None, (self._a, self._factors, self._logarithm, self._seal))
 
     def __repr__(self) -> str:
@@ -226,7 +219,7 @@ class Factorization(Generic[Factors]):
         return f"<thunks.linalg.{type(self).__name__} of {what}>"
 
 
-def _layout(tree: Any) -> list[str]:
+def _layout(tree: object) -> list[str]:
     return [
         f"{'inexact' if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype}{list(x.shape)}"
         for x in jax.tree.leaves(tree)

@@ -11,23 +11,21 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.products import matmul
+from thunks._ops.computed import computed, computed_root
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg._common import hermitian_part, matrices
-from thunks.linalg._factorization import residual
 from thunks.linalg._positive_definite import factorize, inverse
+from thunks.linalg._solve import residual, substitute
 
-_alpha = implicit(
-    lambda a, b, *, factors, w: factors.divide(w, by_adjoint=True),
-    residual,
-    linear_solve=lambda _, b, *, factors, transpose: factors.solve(b, transpose=transpose),
-    check=False,
-    name="solve_pd",
-)
+_solution = computed_root(substitute)(residual)
 
 
-def whiten(factors: CholeskyFactors, r: Array) -> Array:
+def _alpha(a: Array, r: Array, factors: CholeskyFactors, w: Array) -> Array:
+    return _solution(factors.divide(w, by_adjoint=True), a, r, factors=factors)
+
+
+def _whiten(factors: CholeskyFactors, r: Array) -> Array:
     return factors.divide(lax.stop_gradient(r)[..., None])
 
 
@@ -44,49 +42,44 @@ def density(x: Array, form: Array, logdet: Array) -> Array:
     return -_k(x) * (form + logdet + x.shape[-1] * math.log(math.pi / _k(x)))
 
 
-@custom_vjp(name="Cholesky.quad")
-def quad(a: Array, x: Array, *, factors: CholeskyFactors, w: Array) -> Array:
-    return _squared_norm(w)
-
-
 # Gₓ = 2 α and G_A = -α αᴴ. A batch that shares A is summed inside that product.
-@quad.defrule
-def _quad_rule(a: Array, x: Array, *, factors: CholeskyFactors, w: Array) -> tuple[Array, Pullback]:
+@computed
+def _quad(y: Array, a: Array, x: Array, *, factors: CholeskyFactors, w: Array) -> Pullback:
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
-        alpha = CachedThunk(lambda: _alpha(a, x[..., None], factors=factors, w=w))
+        alpha = CachedThunk(lambda: _alpha(a, x[..., None], factors, w))
         weighted = CachedThunk(lambda: dy.astype(a.dtype)[..., None, None] * alpha().conj())
         da = Thunk(lambda: matmul(-weighted(), alpha().mT, like=a))
         return da, Thunk(lambda: 2 * weighted()[..., 0])
 
-    return quad(a, x, factors=factors, w=w), pullback
+    return pullback
 
 
-@custom_vjp(name="gaussian_logpdf")
-def _logpdf(x: Array, mean: Array, cov: Array, *, factors: CholeskyFactors, w: Array) -> Array:
-    return density(w[..., 0], _squared_norm(w), factors.logdet())
+def quad(factors: CholeskyFactors, a: Array, x: Array) -> Array:
+    w = _whiten(factors, x)
+    return _quad(_squared_norm(w), a, x, factors=factors, w=w)
 
 
 # Gₓ = -2k α    Gₘ = 2k α    G_Σ = k (α αᴴ - Σ⁻¹).
 # One rule for both terms lets the inverse take the factor's memory once α is known.
-@_logpdf.defrule
-def _logpdf_rule(
-    x: Array, mean: Array, cov: Array, *, factors: CholeskyFactors, w: Array
-) -> tuple[Array, Pullback]:
+@computed
+def _logpdf(
+    y: Array, x: Array, mean: Array, cov: Array, *, factors: CholeskyFactors, w: Array
+) -> Pullback:
     def pullback(dy: Array) -> tuple[Thunk[Array], ...]:
         weight = _k(cov) * dy.astype(cov.dtype)[..., None, None]
         r = (x - mean)[..., None]
-        alpha = CachedThunk(lambda: _alpha(hermitian_part(cov), r, factors=factors, w=w))
+        alpha = CachedThunk(lambda: _alpha(hermitian_part(cov), r, factors, w))
         weighted = CachedThunk(lambda: weight * alpha().conj())
 
         @Thunk
         def dcov() -> Array:
             total = weight.sum([i for i, n in enumerate(cov.shape[:-2]) if n == 1], keepdims=True)
-            z = inverse("inv_pd")(cov, z=factors.inverse(after=alpha()))
+            z = inverse(factors.inverse(after=alpha()), cov)
             return matmul(weighted(), alpha().mT, like=cov) - total * z.conj()
 
         return Thunk(lambda: -2 * weighted()[..., 0]), Thunk(lambda: 2 * weighted()[..., 0]), dcov
 
-    return _logpdf(x, mean, cov, factors=factors, w=w), pullback
+    return pullback
 
 
 def gaussian_operands(name: str, x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> list[Array]:
@@ -118,4 +111,6 @@ def gaussian_logpdf(x: ArrayLike, mean: ArrayLike, cov: ArrayLike) -> Array:
     """
     point, centre, matrix = gaussian_operands("gaussian_logpdf", x, mean, cov)
     factors = factorize(matrix)
-    return _logpdf(point, centre, matrix, factors=factors, w=whiten(factors, point - centre))
+    w = _whiten(factors, point - centre)
+    y = density(w[..., 0], _squared_norm(w), factors.logdet())
+    return _logpdf(y, point, centre, matrix, factors=factors, w=w)

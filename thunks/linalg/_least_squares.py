@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import adjoint, identity_like, largest
 from thunks._kernels.products import gram, matmul
+from thunks._ops.computed import computed
 from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
@@ -40,6 +41,14 @@ def _with_cut(a: Array, da: Array, factors: Pseudoinverse, transposed: bool) -> 
     return _across_cut(a, da.conj(), factors=factors, transposed=transposed).conj()
 
 
+def _solve_cut(
+    _: object, g1: Array, *, factors: Pseudoinverse, transposed: bool, transpose: bool = False
+) -> Array:
+    if transpose:
+        return factors.across_cut(g1.conj(), transposed).conj()
+    return factors.across_cut(g1, transposed)
+
+
 # The rules below give the gradient G₁ for the part of A that is kept. The dropped part,
 # E = A - A A⁺ A, turns the kept singular vectors too, so the whole gradient solves
 #   G - E Gᴴ A⁺ᴴ - A⁺ᴴ Gᴴ E = G₁.
@@ -51,17 +60,7 @@ def _cut_residual(
     return g - matmul(e, adjoint(by_a(g))) - by_transpose(matmul(g.mT, e.conj())).conj() - g1
 
 
-def _solve_cut(
-    _: object, g1: Array, *, factors: Pseudoinverse, transposed: bool, transpose: bool = False
-) -> Array:
-    if transpose:
-        return factors.across_cut(g1.conj(), transposed).conj()
-    return factors.across_cut(g1, transposed)
-
-
-_across_cut = implicit(
-    _solve_cut, _cut_residual, linear_solve=_solve_cut, check=False, name="least_squares"
-)
+_across_cut = implicit(_solve_cut, _cut_residual, linear_solve=_solve_cut, check=False)
 
 
 def _products(a: Array, factors: Pseudoinverse, transposed: bool) -> tuple[Product, Product]:
@@ -71,9 +70,9 @@ def _products(a: Array, factors: Pseudoinverse, transposed: bool) -> tuple[Produ
     )
 
 
-@custom_vjp(name="least_squares")
+@custom_vjp
 def _solve(a: Array, b: Array, *, factors: Pseudoinverse, transposed: bool) -> Array:
-    """With `transposed`, the factors are those of Aᵀ."""
+    """A⁺ B. With `transposed`, the factors are those of Aᵀ."""
     return factors.apply(b, transposed)
 
 
@@ -106,18 +105,10 @@ def _solve_rule(
     return x, pullback
 
 
-@custom_vjp(name="pinv")
-def _pinv(a: Array, *, factors: Pseudoinverse) -> Array:
-    """Of a tall matrix."""
-    return adjoint(factors.q.embed(adjoint(factors.left)))
-
-
-# The same for B = I, with the products grouped into small squares. With C = dX Xᵀ,
+# The same for a tall A and B = I, with the products grouped into small squares. With C = dX Xᵀ,
 #   dA = Xᵀ (Cᴴ conj(I - X A) - C) + (dX - C Aᵀ)ᴴ conj(X Xᴴ).
-@_pinv.defrule
-def _pinv_rule(a: Array, *, factors: Pseudoinverse) -> tuple[Array, Pullback]:
-    x = _pinv(a, factors=factors)
-
+@computed
+def _pinv(x: Array, a: Array, *, factors: Pseudoinverse) -> Pullback:
     def pullback(dx: Array) -> tuple[Array]:
         (up, down), c = _range(factors), matmul(dx, x.mT)
         null = _outside(identity_like(c) - matmul(x, a), factors)
@@ -126,7 +117,7 @@ def _pinv_rule(a: Array, *, factors: Pseudoinverse) -> tuple[Array, Pullback]:
         da += matmul(r * up, gram(x * down) * up).conj()
         return (_with_cut(a, da, factors, False),)
 
-    return x, pullback
+    return pullback
 
 
 def _factorize(name: str, tall: Array, cutoff: Array | None) -> Pseudoinverse:
@@ -196,5 +187,6 @@ def pinv(
     tall = matrix.mT if m < n else matrix
     # The extra eps drops a value that is exactly at the cutoff, as JAX does.
     cutoff = None if given is None else jnp.asarray(given, eps.dtype) * (1 + eps)
-    x = _pinv(tall, factors=_factorize("pinv: rtol", tall, cutoff))
+    factors = _factorize("pinv: rtol", tall, cutoff)
+    x = _pinv(adjoint(factors.q.embed(adjoint(factors.left))), tall, factors=factors)
     return x.mT if m < n else x

@@ -13,8 +13,8 @@ from thunks._kernels.matrices import identity_like, largest, one_norm, power_of_
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, eigenvalues, trsqrt, trsyl
+from thunks._ops.computed import computed_root
 from thunks._ops.op import op
-from thunks._rules import implicit
 from thunks.linalg._common import matrices
 from thunks.linalg._expm import expm
 
@@ -86,13 +86,9 @@ def _derivative(_: object, e: Array, *, form: Schur, transpose: bool) -> Array:
     return change.mT if transpose else change
 
 
-_logm = implicit(
-    lambda A, *, form: form.from_basis(trlog(form.t)),
-    lambda x, a: expm(x) - a,
-    linear_solve=_derivative,
-    check=False,
-    name="logm",
-)
+@computed_root(_derivative)
+def _logm(x: Array, A: Array) -> Array:
+    return expm(x) - A
 
 
 def _unless_singular(a: Array) -> Array:
@@ -118,4 +114,7 @@ def logm(A: ArrayLike) -> Array:
     [0. 3.]
     """
     (a,) = matrices("logm", A=(A, "nn"))
-    return _logm(a, form=Schur.of(_unless_singular(lax.stop_gradient(a)))) if a.size else a
+    if a.size == 0:
+        return a
+    form = Schur.of(_unless_singular(lax.stop_gradient(a)))
+    return _logm(form.from_basis(trlog(form.t)), a, form=form)

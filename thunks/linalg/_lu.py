@@ -8,7 +8,7 @@ from thunks._kernels.lu import LUFactors
 from thunks._ops.flags import letter
 from thunks._ops.op import op
 from thunks.linalg._common import square
-from thunks.linalg._factorization import Factorization, Seal, method, sealed
+from thunks.linalg._factorization import Factorization, Seal, method, part_of, sealed
 from thunks.linalg._solve import SlogdetResult, factorize, inverse, log_determinant
 
 
@@ -20,7 +20,7 @@ def _parts(a: ArrayLike) -> tuple[Array, LUFactors, Seal]:
     return jnp.copy(matrix), factors, Seal.of(matrix, factors.diagonal)
 
 
-class LU(Factorization[LUFactors]):
+class LU(Factorization[LUFactors, SlogdetResult]):
     """A square matrix, factorized once with partial pivoting.
 
     It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method
@@ -52,17 +52,18 @@ class LU(Factorization[LUFactors]):
     @sealed
     def slogdet(self) -> SlogdetResult:
         """The named pair `(sign, logabsdet)` of the determinant of `a`."""
-        return self._shared_logarithm()  # type: ignore[no-any-return]
+        return self._shared_logarithm()
 
     @sealed
     def inverse(self) -> Array:
         """The inverse of `a`, which the object keeps."""
         return self._inverse(self._z())
 
-    @method
+    @part_of("LU.inverse")
     def _inverse(self, z: ArrayLike) -> Array:
-        return inverse("LU.inverse")(self._a, z=z)
+        return inverse(jnp.asarray(z), self._a)
 
-    @method
+    @part_of("LU.slogdet")
     def _attach(self, a: ArrayLike, z: ArrayLike | None) -> SlogdetResult:
-        return log_determinant("LU.slogdet")(a, factors=self._like(self._a), z=z)
+        factors = self._like(self._a)
+        return log_determinant(SlogdetResult(*factors.slogdet()), a, factors=factors, z=z)

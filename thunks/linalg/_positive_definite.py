@@ -1,55 +1,40 @@
-"""Solves, inverses and determinants of a positive definite matrix A = L Lᴴ."""
+"""Solves, inverses and determinants of a positive definite matrix A = L Lᴴ.
 
-import functools
-from collections.abc import Callable
+The rules are those of `_solve.py`, for a Hermitian Ȧ.
+"""
 
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.cholesky import CholeskyFactors, inverse_pullback
+from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, solve_for, square
-from thunks.linalg._factorization import solver
+from thunks.linalg._solve import solution
 
 
 def factorize(a: Array) -> CholeskyFactors:
     return CholeskyFactors.of(lax.stop_gradient(a))
 
 
-@functools.cache
-def inverse(name: str) -> Callable[..., Array]:
-    """The inverse `z`, as a function of `a`."""
-
-    @custom_vjp(name=name)
-    def f(a: Array, *, z: Array) -> Array:
-        return z
-
-    # Ż = -Z Ȧ Z, so dA = -Zᵀ H Zᵀ with H the Hermitian part of dZ.
-    @f.defrule
-    def rule(a: Array, *, z: Array) -> tuple[Array, Pullback]:
-        z = f(a, z=z)
-        return z, lambda dz: (inverse_pullback(z, dz),)
-
-    return f
+# Z = A⁻¹ has Ż = -Z Ȧ Z, so dA = -Zᵀ H Zᵀ with H the Hermitian part of dZ.
+@computed
+def inverse(z: Array, a: Array) -> Pullback:
+    return lambda dz: (inverse_pullback(z, dz),)
 
 
-@functools.cache
-def log_determinant(name: str) -> Callable[..., Array]:
-    @custom_vjp(name=name)
-    def f(a: Array, *, factors: CholeskyFactors, z: Array | None) -> Array:
-        return factors.logdet()
+# ẏ = tr(A⁻¹ Ȧ), so dA = dy A⁻ᵀ: one symmetric inverse, in place of the Cholesky pullback.
+@computed
+def log_determinant(
+    y: Array, a: Array, *, factors: CholeskyFactors, z: Array | None = None
+) -> Pullback:
+    """`z` is A⁻¹, if the caller has it. Otherwise only the pullback pays for it."""
 
-    # ẏ = tr(A⁻¹ Ȧ), so dA = dy A⁻ᵀ: one symmetric inverse, in place of the Cholesky pullback.
-    @f.defrule
-    def rule(a: Array, *, factors: CholeskyFactors, z: Array | None) -> tuple[Array, Pullback]:
-        def pullback(dy: Array) -> tuple[Array]:
-            a_inverse = inverse(name)(a, z=factors.inverse() if z is None else z)
-            return (dy.astype(a.dtype)[..., None, None] * a_inverse.conj(),)
+    def pullback(dy: Array) -> tuple[Array]:
+        a_inverse = inverse(factors.inverse() if z is None else z, a)
+        return (dy.astype(a.dtype)[..., None, None] * a_inverse.conj(),)
 
-        return f(a, factors=factors, z=z), pullback
-
-    return f
+    return pullback
 
 
 @op
@@ -66,7 +51,7 @@ def solve_pd(a: ArrayLike, b: ArrayLike) -> Array:
     """
 
     def solve(a: Array, b: Array) -> Array:
-        return solver("solve_pd")(hermitian_part(a), b, factors=factorize(a), transposed=False)
+        return solution(hermitian_part(a), b, factors=factorize(a))
 
     return solve_for("solve_pd", solve, a, "nn", b)
 
@@ -83,7 +68,8 @@ def logdet_pd(a: ArrayLike) -> Array:
     [[0.25]]
     """
     matrix = square("logdet_pd", a)
-    return log_determinant("logdet_pd")(matrix, factors=factorize(matrix), z=None)
+    factors = factorize(matrix)
+    return log_determinant(factors.logdet(), matrix, factors=factors)
 
 
 @op
@@ -98,4 +84,4 @@ def inv_pd(a: ArrayLike) -> Array:
     [[0.25]]
     """
     matrix = square("inv_pd", a)
-    return inverse("inv_pd")(matrix, z=factorize(matrix).inverse())
+    return inverse(factorize(matrix).inverse(), matrix)

@@ -1,7 +1,7 @@
 """The continuous and discrete algebraic Riccati equations."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.widened import Widened
+from thunks._ops.computed import computed_root
 from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp, implicit
+from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices
 from thunks.linalg._solve import solve
 from thunks.linalg._stabilizing import System, congruent, stabilizing_solution
@@ -22,6 +23,7 @@ from thunks.linalg._sylvester import SeriesOrSchur
 # The gain is optimal, so its own change drops out of the residual's. With the closed loop
 # F = (A - B K) E⁻¹, what remains along Y is a Lyapunov operator:
 #   Eᴴ (Fᴴ Y + Y F) E,   or in discrete time   Eᴴ (Fᴴ Y F - Y) E.
+# See Kao and Hennequin, as cited in `_equations.py`.
 def _solve_lyapunov(
     _: object,
     c: Array,
@@ -38,22 +40,23 @@ def _solve_lyapunov(
     return jnp.where(jnp.isnan(value), jnp.nan, y)
 
 
-def _residual(discrete: bool, x: Array, *system: Array) -> Array:
-    return System(*system).at(x, discrete, solve)[0]
+@computed_root(_solve_lyapunov)
+def _stabilizing(
+    x: Array,
+    a: Array,
+    b: Array,
+    q: Array,
+    r: Array,
+    e: Array | None,
+    s: Array | None,
+    *,
+    discrete: bool,
+) -> Array:
+    return System(a, b, q, r, e, s).at(x, discrete, solve)[0]
 
 
 _AXES = {"a": "nn", "b": "nm", "q": "nn", "r": "mm", "e": "nn", "s": "nm"}
 _NAMES = {False: "solve_continuous_are", True: "solve_discrete_are"}
-_EQUATIONS = {
-    discrete: implicit(
-        lambda a, b, q, r, e, s, *, value, solver, inverse: value,
-        partial(_residual, discrete),
-        linear_solve=_solve_lyapunov,
-        check=False,
-        name=name,
-    )
-    for discrete, name in _NAMES.items()
-}
 
 
 def _solution(system: System, discrete: bool, balanced: bool, eps: float | None = None) -> Array:
@@ -63,12 +66,12 @@ def _solution(system: System, discrete: bool, balanced: bool, eps: float | None 
         return x
     inverse = None if constant.e is None else LUFactors.of(constant.e).inverse()
     solver = SeriesOrSchur.lyapunov(closed_loop, form, discrete)
-    return _EQUATIONS[discrete](*system, value=x, solver=solver, inverse=inverse)
+    return _stabilizing(x, *system, discrete=discrete, solver=solver, inverse=inverse)
 
 
 @cache
-def _in_double(discrete: bool, balanced: bool, keys: str) -> Callable[..., Array]:
-    """The solution, as a function of a system in single precision that has the matrices `keys`.
+def _widened(discrete: bool, balanced: bool, keys: str) -> Widened:
+    """The kernel that solves a system in single precision that has the matrices `keys`.
 
     With few inputs, the closed loop is far worse conditioned than X is. In single precision, X
     would lose digits that its data determine, and its derivatives could lose all of theirs.
@@ -80,23 +83,25 @@ def _in_double(discrete: bool, balanced: bool, keys: str) -> Callable[..., Array
         return [_solution(system, discrete, balanced, float(jnp.finfo("float32").eps))]
 
     name = f"{_NAMES[discrete]}_{keys}_{'balanced' if balanced else 'unbalanced'}"
-    widened = Widened(of_matrices, name, [_AXES[key] for key in keys], ["nn"])
+    return Widened(of_matrices, name, [_AXES[key] for key in keys], ["nn"])
 
-    @custom_vjp(name=_NAMES[discrete])
-    def f(a: Array, b: Array, q: Array, r: Array, e: Array | None, s: Array | None) -> Array:
-        return of_system(a, b, q, r, e, s)
 
-    def of_system(*system: Array | None) -> Array:
-        return widened(*(x for x in system if x is not None))[0]
+@custom_vjp
+def _in_double(
+    a: Array, b: Array, q: Array, r: Array, e: Array | None, s: Array | None, *, kernel: Widened
+) -> Array:
+    return kernel(*(x for x in (a, b, q, r, e, s) if x is not None))[0]
 
-    @f.defrule(wanted=True)
-    def rule(wanted: Sequence[bool | None], *system: Array | None) -> tuple[Array, Pullback]:
-        moving = [x if is_wanted else None for x, is_wanted in zip(system, wanted)]
-        return jax.vjp(
-            lambda *xs: of_system(*(y if x is None else x for x, y in zip(xs, system))), *moving
-        )
 
-    return f
+# The kernel has its own derivative, which is `_stabilizing`'s. The rule lets `explain` see it.
+@_in_double.defrule(wanted=True)
+def _in_double_rule(
+    wanted: Sequence[bool | None], *system: Array | None, kernel: Widened
+) -> tuple[Array, Pullback]:
+    def of_moving(*xs: Array | None) -> Array:
+        return _in_double.fun(*(y if x is None else x for x, y in zip(xs, system)), kernel=kernel)
+
+    return jax.vjp(of_moving, *(x if is_wanted else None for x, is_wanted in zip(system, wanted)))
 
 
 def _riccati(discrete: bool, balanced: bool, **given: ArrayLike | None) -> Array:
@@ -109,7 +114,7 @@ def _riccati(discrete: bool, balanced: bool, **given: ArrayLike | None) -> Array
     if jnp.finfo(a.dtype).bits == 64 or a.size == 0:
         return _solution(system, discrete, balanced)
     keys = "".join(key for key, x in given.items() if x is not None)
-    return _in_double(discrete, balanced, keys)(*system)
+    return _in_double(*system, kernel=_widened(discrete, balanced, keys))
 
 
 @op

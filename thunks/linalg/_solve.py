@@ -1,19 +1,28 @@
-"""Solves, inverses and log-determinants of a general matrix, from its LU factors."""
+"""Solves, inverses and log-determinants of a general matrix, from its LU factors.
 
-import functools
-from collections.abc import Callable
+Each op factorizes a constant copy of its matrix, computes its value from the factors, and then
+gives that value a rule. A rule multiplies and solves only with functions that have rules of their
+own, so it holds at every order, and nothing is factorized twice.
+
+Ẋ is a change in X, and dX is its cotangent. The formulas are in Giles, "An extended collection of
+matrix derivative results for forward and reverse mode algorithmic differentiation" (2008).
+"""
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels.cholesky import CholeskyFactors
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.products import matmul
+from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
+from thunks._rules import implicit
 from thunks.linalg._common import solve_for, square
-from thunks.linalg._factorization import solver
+
+Factors = LUFactors | CholeskyFactors
 
 
 class SlogdetResult(NamedTuple):
@@ -25,45 +34,48 @@ def factorize(a: Array) -> LUFactors:
     return LUFactors.of(lax.stop_gradient(a))
 
 
-@functools.cache
-def inverse(name: str) -> Callable[..., Array]:
-    """The inverse `z`, as a function of `a`."""
-
-    @custom_vjp(name=name)
-    def f(a: Array, *, z: Array) -> Array:
-        return z
-
-    # Ż = -Z Ȧ Z, so dA = -Zᵀ dZ Zᵀ.
-    @f.defrule
-    def rule(a: Array, *, z: Array) -> tuple[Array, Pullback]:
-        z = f(a, z=z)
-        return z, lambda dz: (-matmul(matmul(z.mT, dz), z.mT),)
-
-    return f
+def _solve(a: Array, b: Array, *, factors: Factors, transposed: bool = False) -> Array:
+    """A⁻¹ B, from the factors of A, or from those of Aᵀ if `transposed`."""
+    return factors.solve(b, transpose=transposed)
 
 
-@functools.cache
-def log_determinant(name: str) -> Callable[..., SlogdetResult]:
-    @custom_vjp(name=name)
-    def f(a: Array, *, factors: LUFactors, z: Array | None) -> SlogdetResult:
-        return SlogdetResult(*factors.slogdet())
+def residual(x: Array, a: Array, b: Array) -> Array:
+    return matmul(a, x) - b
 
-    # The complex logarithm moves by tr(A⁻¹ Ȧ). Its real part is log |det|, and its imaginary part
-    # turns the sign:  dA = (dlog + i Im(dsign sign)) A⁻ᵀ.
-    @f.defrule
-    def rule(a: Array, *, factors: LUFactors, z: Array | None) -> tuple[SlogdetResult, Pullback]:
-        y = f(a, factors=factors, z=z)
 
-        def pullback(dy: SlogdetResult) -> tuple[Array]:
-            weight = dy.logabsdet
-            if jnp.iscomplexobj(a):
-                weight = lax.complex(weight, (dy.sign * y.sign).imag)
-            transposed = factors.inverse(transpose=True) if z is None else z.mT
-            return (weight[..., None, None] * inverse(name)(a.mT, z=transposed),)
+def substitute(
+    _: object, b: Array, *, factors: Factors, transpose: bool, transposed: bool = False
+) -> Array:
+    """The residual's Jacobian is A itself, so the same factors solve with it and its transpose."""
+    return factors.solve(b, transpose=transpose != transposed)
 
-        return y, pullback
 
-    return f
+# A X = B, so A Ẋ = Ḃ - Ȧ X. From the equation, `implicit` finds dB = A⁻ᵀ dX and dA = -dB Xᵀ.
+solution = implicit(_solve, residual, linear_solve=substitute, check=False)
+
+
+# Z = A⁻¹ has Ż = -Z Ȧ Z, so dA = -Zᵀ dZ Zᵀ.
+@computed
+def inverse(z: Array, a: Array) -> Pullback:
+    return lambda dz: (-matmul(matmul(z.mT, dz), z.mT),)
+
+
+# The complex logarithm of det A moves by tr(A⁻¹ Ȧ). Its real part is log |det A|, and its
+# imaginary part turns the sign. So dA = (dlog + i Im(dsign sign)) A⁻ᵀ.
+@computed
+def log_determinant(
+    y: SlogdetResult, a: Array, *, factors: LUFactors, z: Array | None = None
+) -> Pullback:
+    """`z` is A⁻¹, if the caller has it. Otherwise only the pullback pays for it."""
+
+    def pullback(dy: SlogdetResult) -> tuple[Array]:
+        weight = dy.logabsdet
+        if jnp.iscomplexobj(a):
+            weight = lax.complex(weight, (dy.sign * y.sign).imag)
+        transposed = factors.inverse(transpose=True) if z is None else z.mT
+        return (weight[..., None, None] * inverse(transposed, a.mT),)
+
+    return pullback
 
 
 @op
@@ -77,11 +89,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
     >>> print(thunks.linalg.solve(jnp.array([[0.0, 2.0], [1.0, 0.0]]), jnp.array([4.0, 3.0])))
     [3. 2.]
     """
-
-    def by_factors(a: Array, b: Array) -> Array:
-        return solver("solve")(a, b, factors=factorize(a), transposed=False)
-
-    return solve_for("solve", by_factors, a, "nn", b)
+    return solve_for("solve", lambda a, b: solution(a, b, factors=factorize(a)), a, "nn", b)
 
 
 @op
@@ -95,7 +103,7 @@ def inv(a: ArrayLike) -> Array:
     [ 2. -1.]
     """
     matrix = square("inv", a)
-    return inverse("inv")(matrix, z=factorize(matrix).inverse())
+    return inverse(factorize(matrix).inverse(), matrix)
 
 
 @op
@@ -112,4 +120,5 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
     if method is not None and str(method).lower() not in ("lu", "qr"):
         raise ValueError(f"slogdet: method is {method!r}. Choose from None, 'lu', 'qr'.")
     matrix = square("slogdet", a)
-    return log_determinant("slogdet")(matrix, factors=factorize(matrix), z=None)
+    factors = factorize(matrix)
+    return log_determinant(SlogdetResult(*factors.slogdet()), matrix, factors=factors)

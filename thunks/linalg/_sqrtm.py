@@ -9,8 +9,8 @@ from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest, with_diagonal
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, eigenvalues, trsqrt, trsyl
+from thunks._ops.computed import computed_root
 from thunks._ops.op import op
-from thunks._rules import implicit
 from thunks.linalg._common import matrices
 from thunks.linalg._doubling import converge, exceeds_rounding, row_sums, squared_norm
 from thunks.linalg._equations import solve_again
@@ -84,13 +84,9 @@ def principal_root(a: Array) -> tuple[Array, Solver]:
 
 
 # X² = A gives the Sylvester equation X Ẋ + Ẋ X = Ȧ.
-_sqrtm = implicit(
-    lambda A, *, value, solver: value,
-    lambda x, a: matmul(x, x) - a,
-    linear_solve=solve_again,
-    check=False,
-    name="sqrtm",
-)
+@computed_root(solve_again)
+def _sqrtm(x: Array, A: Array) -> Array:
+    return matmul(x, x) - A
 
 
 @op
@@ -108,5 +104,5 @@ def sqrtm(A: ArrayLike) -> Array:
     [[0.25]]
     """
     (a,) = matrices("sqrtm", A=(A, "nn"))
-    value, solver = principal_root(lax.stop_gradient(a))
-    return _sqrtm(a, value=value, solver=solver)
+    x, solver = principal_root(lax.stop_gradient(a))
+    return _sqrtm(x, a, solver=solver)
