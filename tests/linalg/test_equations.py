@@ -31,6 +31,14 @@ def test_sqrtm_of_awkward_matrices():
     assert np.isnan(linalg.sqrtm([[0, 1], [0, 0]])).any()
 
 
+def test_a_root_that_only_rounding_made_is_nan(rng):
+    turn = np.linalg.qr(normal(rng, (2, 2)))[0]
+    for t in [[0, 1], [0, 0]], [[0, 3], [0, 0]], [[0, -7], [0, 0]]:
+        assert np.isnan(linalg.sqrtm(turn @ t @ turn.T)).all()
+    for x in np.array([[0.01, 5], [0, 0.01]]), np.array([[0, 9.0], [0, 1]]):
+        assert_close(linalg.sqrtm(turn @ x @ x @ turn.T), turn @ x @ turn.T, 1e-6)
+
+
 def systems(rng, dtype):
     """Stable in both senses, barely so, and in neither."""
     spectra = np.linspace(-0.9, -0.1, N), -np.geomspace(1e-3, 0.999, N), np.linspace(-1.3, 2.4, N)
@@ -65,11 +73,24 @@ def test_any_system_alone_and_in_a_batch(name, dtype, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("system", [0, 2], ids=["series", "schur"])
 @pytest.mark.parametrize("name", EQUATIONS)
-def test_second_derivatives(name, system, rng):
-    a, q = systems(rng, complex)[system], normal(rng, (N, N), complex)
-    check_rule(lambda a, q: EQUATIONS[name](linalg, a, q), a, q)
+def test_second_derivatives(name, rng):
+    """By the series and by the Schur form, with one compilation."""
+    q, da, dq, weights = normal(rng, (4, N, N), complex)
+
+    def loss(t, a, module=linalg):
+        x = EQUATIONS[name](module, a + t * da, q + t * dq)
+        return (x * weights[:, : x.shape[1]]).sum().real
+
+    @jax.jit
+    def second(a):
+        slope = lambda t: jax.grad(loss)(t, a)  # noqa: E731
+        return jax.jvp(slope, (0.0,), (1.0,))[1]
+
+    points, step = np.arange(-4, 5), 1e-4
+    for a in systems(rng, complex)[::2]:
+        series = np.polyfit(points, [loss(step * i, a, sl) for i in points], 8)
+        assert_close(second(a), 2 * series[-3] / step**2, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])

@@ -89,3 +89,13 @@ def test_expm_is_nan_rather_than_wrong_at_a_huge_norm(dtype):
                     assert_close(y, expected, min(10 * k * np.finfo(dtype).eps, 0.05))
         assert_close(both(np.array([[-k, k], [0, 0]], dtype))[0], [[0, 1], [0, 1]], 1e-5)
         assert k < 1000 or not np.any(both(np.array([[-2 * k, k], [k, -2 * k]], dtype)))
+
+
+@pytest.mark.slow
+def test_far_from_normal_it_is_right_or_nan(rng):
+    turn = np.linalg.qr(normal(rng, (2, 2)))[0]
+    t = np.array([[[-1, b], [0, -1]] for b in (1e2, 1e7, 1e8)])
+    y, pullback = jax.vjp(linalg.expm, turn @ t @ turn.T)
+    assert_close(y[0], turn @ [[1, 1e2], [0, 1]] @ turn.T / np.e, 1e-9)
+    (da,) = pullback(np.ones_like(t))
+    assert np.isfinite(da[0]).all() and np.isnan(y[1:]).all() and np.isnan(da[1:]).all()

@@ -164,3 +164,19 @@ def test_second_derivatives_in_single_precision(rng):
         got = derivatives(*args)
     assert got[0][0].dtype == np.complex64
     jax.tree.map(lambda x, y: assert_close(x, y, 1e-4), got, expected)
+
+
+@pytest.mark.slow
+def test_a_gradient_that_cancels_to_noise_is_nan(rng):
+    """Turning the system must turn the gradient, and changes every rounding error."""
+    scales = np.linspace(1, 3, 60)[:, None, None]
+    a, b = scales * normal(rng, (60, 10, 10)), normal(rng, (60, 10, 1))
+    turn = np.linalg.qr(normal(rng, (10, 10)))[0]
+
+    def cost(a, b):
+        return linalg.solve_discrete_are(a, b, np.eye(10), np.eye(1)).trace(0, 1, 2).sum()
+
+    gradient = jax.jit(jax.grad(cost))
+    da, turned = gradient(a, b), turn.T @ np.asarray(gradient(turn @ a @ turn.T, turn @ b)) @ turn
+    errors = np.abs(da - turned).max((1, 2)) / np.abs(da).max((1, 2))
+    assert np.isfinite(errors[:15]).all() and np.nanmax(errors) < 0.1

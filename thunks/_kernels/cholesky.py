@@ -1,6 +1,6 @@
 """The Cholesky factor, with its solves, its inverse and its pullback."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -66,7 +66,7 @@ def potrf(a: Array) -> tuple[Array, Array]:
 
 
 @potrf.defnative
-def _(a: Array) -> Any:
+def _(a: Array) -> native.Result:
     results = [(a.shape[-2:], a.dtype), (a.shape[-1:], a.dtype)]
     return native.call("potrf", [a], results, overwrite={0: 0})
 
@@ -77,7 +77,7 @@ def potri(l: Array, after: Array) -> Array:
 
 
 @potri.defnative
-def _(l: Array, after: Array) -> Any:
+def _(l: Array, after: Array) -> native.Result:
     return native.call("potri", [l, after], [(l.shape[-2:], l.dtype)], overwrite={0: 0})
 
 
@@ -87,7 +87,7 @@ def potrs(l: Array, b: Array) -> Array:
 
 
 @potrs.defnative
-def _(l: Array, b: Array) -> Any:
+def _(l: Array, b: Array) -> native.Result:
     def solve(b: Array, rows: bool) -> Array:
         results = [(b.shape[-2:], b.dtype)]
         return native.call("potrs", [l, b], results, overwrite={1: 0}, rows=rows)[0]
@@ -108,7 +108,7 @@ def potrf_pullback(l: Array, gradient: Array) -> Array:
 
 
 @potrf_pullback.defnative
-def _(l: Array, gradient: Array) -> Any:
+def _(l: Array, gradient: Array) -> native.Result:
     results = [(l.shape[-2:], l.dtype)]
     return native.call("potrf_pullback", [l, gradient], results, overwrite={1: 0})
 
@@ -120,7 +120,7 @@ def potri_pullback(z: Array, dz: Array) -> Array:
 
 
 @potri_pullback.defnative
-def _(z: Array, dz: Array) -> Any:
+def _(z: Array, dz: Array) -> native.Result:
     if target().is_partitioned:
         return NotImplemented
     return native.call("potri_pullback", [z, dz], [(z.shape[-2:], z.dtype)] * 2)[0]

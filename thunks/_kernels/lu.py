@@ -1,6 +1,6 @@
 """LU factors, with their solves and their inverse."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -95,7 +95,7 @@ def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
 
 
 @getrf.defnative
-def _(a: Array) -> Any:
+def _(a: Array) -> native.Result:
     n = a.shape[-1]
     results = [((n, n), a.dtype), ((n,), a.dtype), ((n,), "int32"), ((n,), "int32")]
     return native.call("getrf", [a], results, overwrite={0: 0})
@@ -107,7 +107,9 @@ def getrs(columns: Array, pivots: Array, permutation: Array, b: Array, *, transp
 
 
 @getrs.defnative
-def _(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool) -> Any:
+def _(
+    columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool
+) -> native.Result:
     def solve(b: Array, rows: bool) -> Array:
         operands, results = [columns, pivots, b], [(b.shape[-2:], b.dtype)]
         return native.call(
@@ -122,7 +124,7 @@ def _(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose:
 
 
 @getrs.deftranspose(3)
-def _(dx: Array, *operands: Any, transpose: bool) -> Array:
+def _(dx: Array, *operands: Array, transpose: bool) -> Array:
     return getrs(*operands[:3], dx, transpose=not transpose)
 
 
@@ -134,7 +136,7 @@ def getri(columns: Array, pivots: Array, permutation: Array, *, transpose: bool)
 
 
 @getri.defnative
-def _(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> Any:
+def _(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> native.Result:
     results = [(columns.shape[-2:], columns.dtype)]
     return native.call("getri", [columns, pivots], results, overwrite={0: 0}, transpose=transpose)
 

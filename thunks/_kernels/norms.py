@@ -1,7 +1,5 @@
 """The Euclidean norm, without overflow or underflow."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -35,7 +33,7 @@ def norm(x: Array) -> Array:
 
 
 @norm.defnative
-def _(x: Array) -> Any:
+def _(x: Array) -> native.Result:
     """Where the work is small, one call is cheaper than a branch. Else XLA's threads gain more."""
     if x.size > min(2**16, x.shape[-1] ** 2):
         return NotImplemented

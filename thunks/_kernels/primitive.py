@@ -6,7 +6,7 @@ every transformation sees the same primitive, whose parameters are plain data.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -19,15 +19,20 @@ from thunks._compat.lowering import array_type, is_export, is_partitioned, is_tr
 from thunks._kernels.native.loader import is_available
 from thunks._kernels.target import Target, compiling_for
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Groups = tuple[tuple[int, ...], ...]
+Results = Any  # an array or a pytree of arrays, as each kernel's own signature says
+Parameters = Mapping[str, Hashable]
+Operands = Sequence[Array]
+Tangents = Sequence[Array | None]  # None stands for zero
+Implementation = Callable[..., Results]
 
 _LAPACK_DTYPES = [*map(np.dtype, "fdFD")]
 
 
 def kernel(
-    signature: str, *, linear_in: Groups = (), like: Callable[..., Any] | None = None, tiny: int = 4
-) -> Callable[[Callable[..., Any]], "Kernel"]:
+    signature: str, *, linear_in: Groups = (), like: Implementation | None = None, tiny: int = 4
+) -> Callable[[Implementation], "Kernel"]:
     """Makes a kernel of its portable implementation, `f(*operands, **parameters)`.
 
     That gets operands with equally many leading batch axes, where a size of 1 is shared. It
@@ -46,17 +51,17 @@ def kernel(
 class Kernel:
     def __init__(
         self,
-        portable: Callable[..., Any],
+        portable: Implementation,
         signature: str,
         linear_in: Groups,
-        like: Callable[..., Any],
+        like: Implementation,
         tiny: int,
     ) -> None:
         self.portable, self.signature, self._like, self._tiny = portable, signature, like, tiny
         self._ranks = [len(axes) for axes in signature.split(",")]
         self.__doc__, self.__name__ = portable.__doc__, portable.__name__.lstrip("_")
-        self._native: Callable[..., Any] | None = None
-        self._jvp: Callable[..., Any] | None = None
+        self._native: Implementation | None = None
+        self._jvp: Implementation | None = None
         self._transposes: dict[int, Callable[..., Array]] = {}
         self._results = functools.lru_cache(256)(self._trace_results)
 
@@ -72,7 +77,7 @@ class Kernel:
         # A cached lowering would not see how its operands are stored.
         mlir.register_lowering(p, functools.partial(self._lower, True), "cpu", cacheable=False)
 
-    def __call__(self, *operands: Array, **parameters: Any) -> Any:
+    def __call__(self, *operands: Array, **parameters: Hashable) -> Results:
         """Leading axes broadcast."""
         avals = [*map(jax.typeof, operands)]
         self._check(avals)
@@ -125,26 +130,32 @@ class Kernel:
                     f"{self.signature!r}, where equal letters stand for equal sizes."
                 )
 
-    def _trace_results(self, types: Any, parameters: Any) -> Any:
+    def _trace_results(
+        self,
+        types: Sequence[tuple[tuple[int, ...], np.dtype]],
+        parameters: Iterable[tuple[str, Hashable]],
+    ) -> Results:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             operands = (jax.ShapeDtypeStruct(*t) for t in types)
             return jax.eval_shape(functools.partial(self._like, **dict(parameters)), *operands)
 
-    def _describe(self, operands: Sequence[Any], parameters: dict[str, Any]) -> Any:
+    def _describe(self, operands: Sequence[Array | Aval], parameters: Parameters) -> Results:
         types = tuple((x.shape, x.dtype) for x in operands)
         return self._results(types, tuple(sorted(parameters.items())))
 
-    def _pack(self, flat: Sequence[Any], operands: Sequence[Any], parameters: Any) -> Any:
+    def _pack(
+        self, flat: Operands, operands: Sequence[Array | Aval], parameters: Parameters
+    ) -> Results:
         return jax.tree.unflatten(jax.tree.structure(self._describe(operands, parameters)), flat)
 
-    def _flat(self, f: Callable[..., Any], parameters: Any) -> Callable[..., list[Array]]:
+    def _flat(self, f: Implementation, parameters: Parameters) -> Callable[..., list[Array]]:
         return lambda *operands: jax.tree.leaves(f(*operands, **parameters))
 
-    def _eager(self, *operands: Array, **parameters: Any) -> list[Array]:
+    def _eager(self, *operands: Array, **parameters: Hashable) -> list[Array]:
         with jax.disable_jit(False):
             return _compiled(self.primitive, tuple(parameters.items()), *operands)
 
-    def _abstract_eval(self, *avals: Aval, **parameters: Any) -> list[Aval]:
+    def _abstract_eval(self, *avals: Aval, **parameters: Hashable) -> list[Aval]:
         self._check(avals)  # again, for an interpreter that binds the primitive itself
         rank = avals[0].ndim - self._ranks[0]
         batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in avals))
@@ -153,7 +164,9 @@ class Kernel:
         results = jax.tree.leaves(self._describe(avals, parameters))
         return [array_type(like, batch + y.shape[rank:], y.dtype, spec) for y in results]
 
-    def _batch(self, operands: Any, dims: Any, **parameters: Any) -> Any:
+    def _batch(
+        self, operands: Operands, dims: Sequence[int | None], **parameters: Hashable
+    ) -> tuple[Operands, list[int]]:
         moved = [
             lax.expand_dims(x, [0]) if d is None else jnp.moveaxis(x, d, 0)
             for x, d in zip(operands, dims)
@@ -161,7 +174,9 @@ class Kernel:
         results = self.primitive.bind(*moved, **parameters)
         return results, [0] * len(results)
 
-    def _differentiate(self, operands: Any, tangents: Any, **parameters: Any) -> Any:
+    def _differentiate(
+        self, operands: Operands, tangents: Operands, **parameters: Hashable
+    ) -> tuple[Operands, Sequence[Array | ad.Zero]]:
         dxs = [None if type(t) is ad.Zero or t.dtype == jax.dtypes.float0 else t for t in tangents]
         moving = [i for i, dx in enumerate(dxs) if dx is not None]
         groups = [group for group in self.primitive.linear_in if set(group) & set(moving)]
@@ -170,7 +185,7 @@ class Kernel:
             return jax.jvp(f, [operands[i] for i in moving], [dxs[i] for i in moving])
 
         ys = self.primitive.bind(*operands, **parameters)
-        dys: list[Any] = [None] * len(ys)
+        dys: list[Array | None] = [None] * len(ys)
         if moving and self._jvp is not None:
             dy = self._jvp(self._pack(ys, operands, parameters), operands, dxs, **parameters)
             dys = jax.tree.leaves(dy, lambda leaf: leaf is None)
@@ -185,7 +200,9 @@ class Kernel:
             ad.Zero(jax.typeof(y).to_tangent_aval()) if dy is None else dy for y, dy in zip(ys, dys)
         ]
 
-    def _transpose(self, cotangents: Any, *operands: Any, **parameters: Any) -> list[Any]:
+    def _transpose(
+        self, cotangents: Operands, *operands: Any, **parameters: Hashable
+    ) -> list[Array | None]:
         linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
         known = [x.aval if i in linear else x for i, x in enumerate(operands)]
         if all(type(dy) is ad.Zero for dy in cotangents):
@@ -199,7 +216,9 @@ class Kernel:
             dxs = jax.vjp(f, *(ad.zeros_like_aval(known[i]) for i in linear))[1](dys)
         return [dict(zip(linear, dxs)).get(i) for i in range(len(operands))]
 
-    def _lower(self, is_cpu: bool, ctx: Any, *values: Any, **parameters: Any) -> Any:
+    def _lower(
+        self, is_cpu: bool, ctx: mlir.LoweringRuleContext, *values: object, **parameters: Hashable
+    ) -> object:
         rank = ctx.avals_in[0].ndim - self._ranks[0]
         native = self._native if is_cpu and _suits_lapack(ctx, rank, self._tiny) else None
         target = Target(is_cpu, is_partitioned(ctx), rank, (*map(is_transpose, values),))
@@ -224,11 +243,13 @@ class Kernel:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(primitive: Primitive, parameters: Any, *operands: Array) -> list[Array]:
+def _compiled(
+    primitive: Primitive, parameters: Iterable[tuple[str, Hashable]], *operands: Array
+) -> list[Array]:
     return primitive.bind(*operands, **dict(parameters))
 
 
-def _suits_lapack(ctx: Any, rank: int, tiny: int) -> bool:
+def _suits_lapack(ctx: mlir.LoweringRuleContext, rank: int, tiny: int) -> bool:
     """An export must run without this library, and LAPACK counts in 32 bits."""
     shapes = [a.shape for a in (*ctx.avals_in, *ctx.avals_out)]
     return (
@@ -241,7 +262,9 @@ def _suits_lapack(ctx: Any, rank: int, tiny: int) -> bool:
     )
 
 
-def of_some(f: Callable[..., Any], operands: Sequence[Any], positions: Sequence[int]) -> Any:
+def of_some(
+    f: Implementation, operands: Sequence[object], positions: Sequence[int]
+) -> Implementation:
     """`f` as a function of the operands at `positions`."""
     return lambda *xs: f(*(dict(zip(positions, xs)).get(i, x) for i, x in enumerate(operands)))
 

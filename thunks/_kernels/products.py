@@ -1,8 +1,8 @@
 """Matrix products, which skip what is known to be zero, mirrored or summed away.
 
 A small product is plain JAX from the start, which XLA fuses with its neighbours. A large one is a
-kernel. On a CPU that goes to the same BLAS as the factorizations, general products too: two
-libraries' threads would take turns spinning on the same cores.
+kernel. On a CPU that goes to BLAS, in tiles on XLA's own threads, and a transposed operand becomes
+a flag rather than a copy.
 
 `like` is the argument whose cotangent a product is. The batch axes along which it was broadcast
 are summed inside the product.
@@ -10,7 +10,7 @@ are summed inside the product.
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from thunks._kernels.portable import products as portable
 from thunks._kernels.portable.products import HIGHEST as HIGHEST
 from thunks._kernels.portable.products import Precision as Precision
 from thunks._kernels.portable.products import is_tiny as is_tiny
-from thunks._kernels.primitive import Kernel, kernel
+from thunks._kernels.primitive import Kernel, Operands, Tangents, kernel
 
 SMALLEST_SIDE = 16
 FEWEST_MULTIPLICATIONS = 2**20
@@ -38,7 +38,7 @@ def matmul(
 
 
 def lone_product(x: Array, y: Array, precision: Precision, *, like: Array | None = None) -> Array:
-    """`x @ y` with no factorization nearby. It stays with XLA, since BLAS is not always faster."""
+    """`x @ y` left to XLA at any size, since for a general product BLAS is not always faster."""
     return portable.matmul(x, y, precision, like=like)
 
 
@@ -166,22 +166,22 @@ def _call(f: Kernel, x: Array, y: Array, precision: Precision, **flags: bool) ->
     return f(x, y, precision=_resolved(precision), **flags)
 
 
-def _like_product(x: Array, y: Array, **_: Any) -> Array:
+def _like_product(x: Array, y: Array, **_: object) -> Array:
     return jnp.zeros((*x.shape[:-1], y.shape[-1]), x.dtype)
 
 
 _bilinear = functools.partial(kernel, linear_in=((0,), (1,)), like=_like_product)
 
 
-def _transposes(f: Kernel, unfold: Any) -> None:
+def _transposes(f: Kernel, unfold: Callable[..., Array]) -> None:
     """For `f(x, y) = g(x @ y)` with a linear `g`, whose transpose is `unfold`."""
 
     @f.deftranspose(0)
-    def _(dz: Array, x: Any, y: Array, *, precision: Precision, **flags: bool) -> Array:
+    def _(dz: Array, x: Array, y: Array, *, precision: Precision, **flags: bool) -> Array:
         return matmul(unfold(dz, **flags), y.mT, precision, like=x)
 
     @f.deftranspose(1)
-    def _(dz: Array, x: Array, y: Any, *, precision: Precision, **flags: bool) -> Array:
+    def _(dz: Array, x: Array, y: Array, *, precision: Precision, **flags: bool) -> Array:
         return matmul(x.mT, unfold(dz, **flags), precision, like=y)
 
 
@@ -237,37 +237,54 @@ symmetrize.deftranspose(0)(lambda dz, _, hermitian: plus_adjoint(dz, hermitian))
 
 
 @symm.deftranspose(0)
-def _(dz: Array, a: Any, b: Array, *, lower: bool, hermitian: bool, precision: Precision) -> Array:
+def _(
+    dz: Array, a: Array, b: Array, *, lower: bool, hermitian: bool, precision: Precision
+) -> Array:
     return fold(symmetrized_product(dz, b.mT, hermitian, precision, like=a), lower)
 
 
 @symm.deftranspose(1)
-def _(dz: Array, a: Array, b: Any, *, lower: bool, hermitian: bool, precision: Precision) -> Array:
+def _(
+    dz: Array, a: Array, b: Array, *, lower: bool, hermitian: bool, precision: Precision
+) -> Array:
     return mirrored_product(a.mT, dz, not lower, hermitian, precision, like=b)
 
 
 @trmm.defjvp
-def _(_: Array, operands: Any, tangents: Any, **options: Any) -> Array:
+def _(
+    _: Array,
+    operands: Operands,
+    tangents: Tangents,
+    *,
+    lower: bool,
+    unit_diagonal: bool,
+    precision: Precision,
+) -> Array:
     (a, b), (da, db) = operands, tangents
-    terms = [] if db is None else [trmm(a, db, **options)]
+    product = functools.partial(trmm, lower=lower, precision=precision)
+    terms = [] if db is None else [product(a, db, unit_diagonal=unit_diagonal)]
     if da is not None:
-        dt = triangle(da, options["lower"], strict=True) if options["unit_diagonal"] else da
-        terms.append(trmm(dt, b, **options | {"unit_diagonal": False}))
+        dt = triangle(da, lower, strict=True) if unit_diagonal else da
+        terms.append(product(dt, b, unit_diagonal=False))
     return sum(terms[1:], terms[0])
 
 
 @trmm.deftranspose(0)  # linear in `a` without a unit diagonal
-def _(dz: Array, a: Any, b: Array, *, lower: bool, precision: Precision, **_: bool) -> Array:
+def _(dz: Array, a: Array, b: Array, *, lower: bool, precision: Precision, **_: bool) -> Array:
     return triangle_of_product(dz, b.mT, lower, False, precision, like=a)
 
 
 @trmm.deftranspose(1)
 def _(
-    dz: Array, a: Array, b: Any, *, lower: bool, unit_diagonal: bool, precision: Precision
+    dz: Array, a: Array, b: Array, *, lower: bool, unit_diagonal: bool, precision: Precision
 ) -> Array:
     return triangular_product(a.mT, dz, not lower, unit_diagonal, precision, like=b)
 
 
 @syrk.defjvp
-def _(_: Array, operands: Any, tangents: Any, *, hermitian: bool, precision: Precision) -> Array:
-    return symmetrized_product(tangents[0], adjoint(operands[0], hermitian), hermitian, precision)
+def _(
+    _: Array, operands: Operands, tangents: Tangents, *, hermitian: bool, precision: Precision
+) -> Array:
+    (da,) = tangents
+    assert da is not None
+    return symmetrized_product(da, adjoint(operands[0], hermitian), hermitian, precision)

@@ -1,6 +1,6 @@
 """The QR factors of a tall matrix."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -44,7 +44,7 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 
 
 @geqrf.defnative
-def _(a: Array) -> Any:
+def _(a: Array) -> native.Result:
     m, n = a.shape[-2:]
     return native.call("geqrf", [a], [((n, m), a.dtype), ((n,), a.dtype)])
 
@@ -56,7 +56,7 @@ def ormqr(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Array:
 
 
 @ormqr.defnative
-def _(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Any:
+def _(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> native.Result:
     def multiply(rows: Array) -> Array:
         operands, results = [columns, tau, rows], [(rows.shape[-2:], rows.dtype)]
         return native.call("ormqr", operands, results, overwrite={2: 0}, adjoint=adjoint)[0]
@@ -67,5 +67,5 @@ def _(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Any:
 
 
 @ormqr.deftranspose(2)
-def _(dy: Array, columns: Array, tau: Array, _: Any, *, adjoint: bool) -> Array:
+def _(dy: Array, columns: Array, tau: Array, _: object, *, adjoint: bool) -> Array:
     return ormqr(columns, tau, dy.conj(), adjoint=not adjoint).conj()

@@ -4,9 +4,8 @@ A Schur form T is upper triangular. If it is real, each pair of complex eigenval
 [[a, b], [c, a]] on the diagonal.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +14,7 @@ from thunks._kernels import native
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.portable import schur as portable
 from thunks._kernels.portable import schur_solvers
-from thunks._kernels.primitive import kernel
+from thunks._kernels.primitive import Implementation, Results, kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.target import target
 
@@ -58,10 +57,10 @@ def eigenvalues(t: Array) -> Array:
     return lax.complex(on, first + second)
 
 
-def _each(f: Callable[..., Any], signature: str, *matrices: Array) -> Any:
+def _each(f: Implementation, signature: str, *matrices: Array) -> Results:
     """`f` on each element of the batch. One that is not finite gives NaN, and `f` never sees it."""
 
-    def guarded(*matrices: Array) -> Any:
+    def guarded(*matrices: Array) -> Results:
         is_finite = jnp.stack([jnp.isfinite(a).all() for a in matrices]).all()
         result = f(*(jnp.where(is_finite, a, 0) for a in matrices))
         spoil = partial(jnp.where, ~is_finite, jnp.nan)

@@ -1,14 +1,13 @@
 """Triangular solves."""
 
-from typing import Any
-
 from jax import Array
 
+from thunks._kernels import native
 from thunks._kernels.matrices import orient, triangle
 from thunks._kernels.native.products import with_triangle
 from thunks._kernels.portable import substitution as portable
 from thunks._kernels.portable.substitution import quotient as quotient
-from thunks._kernels.primitive import kernel
+from thunks._kernels.primitive import Operands, Tangents, kernel
 from thunks._kernels.products import is_tiny, matmul
 
 
@@ -30,21 +29,22 @@ def trsm(a: Array, b: Array, **flags: bool) -> Array:
 
 
 @trsm.defnative
-def _(a: Array, b: Array, **flags: bool) -> Any:
+def _(a: Array, b: Array, **flags: bool) -> native.Result:
     return NotImplemented if is_tiny(a) else with_triangle("trsm", a, b, **flags)
 
 
 # T X = B, so T Ẋ = Ḃ - Ṫ X.
 @trsm.defjvp
-def _(x: Array, operands: Any, tangents: Any, **flags: bool) -> Array:
+def _(x: Array, operands: Operands, tangents: Tangents, **flags: bool) -> Array:
     da, db = tangents
     if da is not None:
         dt = triangle(da, flags["lower"], strict=flags["unit_diagonal"])
         change = matmul(orient(dt, "NT"[flags["transpose"]]), x)
         db = -change if db is None else db - change
+    assert db is not None
     return trsm(operands[0], db, **flags)
 
 
 @trsm.deftranspose(1)
-def _(dx: Array, a: Array, _: Any, *, transpose: bool, **flags: bool) -> Array:
+def _(dx: Array, a: Array, _: object, *, transpose: bool, **flags: bool) -> Array:
     return trsm(a, dx, transpose=not transpose, **flags)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from thunks._compat import ad, mlir
-from thunks._kernels.primitive import Groups, Kernel, of_some, sum_to
+from thunks._kernels.primitive import Groups, Kernel, Operands, Tangents, of_some, sum_to
 
 Axes = Sequence[str]  # for each array, a letter for each axis
 Function = Callable[..., list[Array]]
@@ -54,11 +54,11 @@ class Widened(Kernel):
         with jax.enable_x64(True):
             return super()._lower(*arguments)
 
-    def _tangents(self, _: Any, operands: Sequence[Array], tangents: Any) -> list[Array]:
+    def _tangents(self, _: object, operands: Operands, tangents: Tangents) -> list[Array]:
         moving = tuple(i for i, dx in enumerate(tangents) if dx is not None)
-        return self._along(moving)(*operands, *(tangents[i] for i in moving))
+        return self._along(moving)(*operands, *(dx for dx in tangents if dx is not None))
 
-    def _transpose(self, cotangents: Any, *operands: Any) -> list[Any]:
+    def _transpose(self, cotangents: Operands, *operands: Any, **_: object) -> list[Array | None]:
         linear = tuple(i for i, x in enumerate(operands) if ad.is_undefined_primal(x))
         known = [x for i, x in enumerate(operands) if i not in linear]
         dxs = dict(zip(linear, self._back(linear)(*known, *map(ad.instantiate_zeros, cotangents))))

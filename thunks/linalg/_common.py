@@ -16,7 +16,7 @@ from thunks._kernels.products import plus_adjoint
 from thunks._ops.op import operands
 
 
-def matrices(name: str, **arguments: tuple[Any, str]) -> list[Any]:
+def matrices(name: str, **arguments: tuple[ArrayLike | None, str]) -> list[Any]:
     """`operands`, in a dtype that LAPACK has."""
     arrays = operands(name, inexact=True, **arguments)
     if jnp.finfo(arrays[0].dtype).bits < 32:

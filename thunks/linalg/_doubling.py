@@ -1,7 +1,7 @@
-"""Iterations that double their digits at each step, and the test of whether to trust a result.
+"""The one loop for iterations that double their digits at each step, and a test of its result.
 
-They are made of matrix products, so where they converge in a few steps they are faster than a
-Schur decomposition, above all on an accelerator.
+Such iterations are made of matrix products, so where they converge in a few steps they are
+faster than a Schur decomposition, above all on an accelerator.
 """
 
 from collections.abc import Callable

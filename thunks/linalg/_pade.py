@@ -7,16 +7,16 @@ the matrix exponential" and "Computing the Fréchet derivative of the matrix exp
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels.branches import any_in_batch, repair
+from thunks._kernels.branches import Tree, any_in_batch, repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest, one_norm, power_of_two
-from thunks._kernels.primitive import Kernel, kernel
+from thunks._kernels.primitive import Kernel, Operands, Tangents, kernel
 from thunks._kernels.products import matmul
 
 _THETA = 4.25  # up to this norm, degree 13 is exact in double precision
@@ -52,7 +52,7 @@ def _combine(degree: Array | None, powers: list[Array], first: int) -> Array:
     return x2 + x4 + x6
 
 
-def _above(least: int, degree: Array | None, terms: Callable[[], Any], like: Any) -> Any:
+def _above(least: int, degree: Array | None, terms: Callable[[], Tree], like: Tree) -> Tree:
     """Terms that only a degree above `least` has, or else zeros."""
     if degree is None:
         return terms()
@@ -138,7 +138,7 @@ def _is_triangular(a: Array) -> Array:
     return ~(below.any((-2, -1), keepdims=True) & above.any((-2, -1), keepdims=True))
 
 
-def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[Array, Any]:
+def _square(pade: Pade, carry: Tree, step: Callable[[Array, Tree], Tree]) -> tuple[Array, Tree]:
     """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
     x = pade.x
     is_triangular = _is_triangular(x)
@@ -160,7 +160,7 @@ def _square(pade: Pade, carry: Any, step: Callable[[Array, Any], Any]) -> tuple[
         is_lost = (done >= info.nmant * 3 // 4) & ~is_triangular & (abs(r) * x.shape[-1] > small)
         return jnp.where(is_lost, jnp.nan, r)
 
-    def body(state: Any) -> Any:
+    def body(state: tuple[Array, Array, Tree]) -> tuple[Array, Array, Tree]:
         done, r, carry = state
         r = unless_lost(r, done)
         stepped = done + 1, refresh(matmul(r, r), done + 1), step(r, carry)
@@ -225,12 +225,12 @@ def expm_frechet(a: Array, e: Array, *constants: Array) -> Array:
 
 # tr(F L(A, E)) is symmetric in E and F.
 @expm_frechet.deftranspose(1)
-def _(dl: Array, a: Array, _: Any, *constants: Array) -> Array:
+def _(dl: Array, a: Array, _: object, *constants: Array) -> Array:
     return expm_frechet(a, dl.mT, *constants).mT
 
 
 @expm_frechet.defjvp
-def _(_: Array, operands: Any, tangents: Any) -> Array | None:
+def _(_: Array, operands: Operands, tangents: Tangents) -> Array | None:
     (a, e, *constants), (da, de, *_) = operands, tangents
     terms = [] if de is None else [expm_frechet(a, de, *constants)]
     terms += [] if da is None else [_derivative_of_order(2)(a, e, da)]
@@ -262,14 +262,14 @@ def _derivative_of_order(order: int) -> Kernel:
     linear_in = tuple((i,) for i in places)
     f = kernel("nn" + ",nn" * order, linear_in=linear_in, like=lambda a, *_: a)(derivative)
 
-    def replacing(i: int, x: Array, operands: Any) -> Array:
+    def replacing(i: int, x: Array, operands: Operands) -> Array:
         return f(*operands[:i], x, *operands[i + 1 :])
 
     for i in places:  # the trace of its product with a matrix is symmetric in all of them
         f.deftranspose(i)(lambda dy, *operands, i=i: replacing(i, dy.mT, operands).mT)
 
     @f.defjvp
-    def _(_: Array, operands: Any, tangents: Any) -> Array:
+    def _(_: Array, operands: Operands, tangents: Tangents) -> Array:
         terms = [
             replacing(i, dx, operands) if i else _derivative_of_order(order + 1)(*operands, dx)
             for i, dx in enumerate(tangents)

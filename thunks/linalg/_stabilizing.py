@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, largest, power_of_two
 from thunks._kernels.primitive import kernel
@@ -23,6 +24,10 @@ from thunks.linalg._sylvester import by_schur
 def product(*factors: Array | None) -> Array:
     """A product of matrices, in which None is the identity."""
     return reduce(matmul, (x for x in factors if x is not None))
+
+
+def _plus(x: Array, y: Array | None) -> Array:
+    return x if y is None else x + y
 
 
 def congruent(x: Array, e: Array | None) -> Array:
@@ -45,18 +50,19 @@ class System(NamedTuple):
     ) -> tuple[Array, Array]:
         """The equation's left side, and the gain K of the optimal feedback u = -K x."""
         a, b, q, r, e, s = self
-        s = jnp.zeros_like(b) if s is None else s
+        sh = None if s is None else adjoint(s)
         if not discrete:
             ex, xe = (x, x) if e is None else (matmul(adjoint(e), x), matmul(x, e))
-            gain = solve(r, matmul(adjoint(b), xe) + adjoint(s))
+            gain = solve(r, _plus(matmul(adjoint(b), xe), sh))
             linear = matmul(adjoint(a), xe) + matmul(ex, a)
-            return linear + q - matmul(matmul(ex, b) + s, gain), gain
+            return linear + q - matmul(_plus(matmul(ex, b), s), gain), gain
 
         # R + Bᴴ X B may be nearly singular. In the feedback's cost, an error in K enters squared.
         bx = matmul(adjoint(b), x)
-        gain = solve(r + matmul(bx, b), matmul(bx, a) + adjoint(s))
-        cross = matmul(s, gain)
-        cost = q + congruent(r, gain) - cross - adjoint(cross)
+        gain = solve(r + matmul(bx, b), _plus(matmul(bx, a), sh))
+        cost = q + congruent(r, gain)
+        if s is not None:
+            cost -= plus_adjoint(matmul(s, gain))
         return congruent(x, a - matmul(b, gain)) - congruent(x, e) + cost, gain
 
     def filled(self) -> tuple[Array, ...]:
@@ -199,6 +205,33 @@ def _refine(x: Array, system: System, inverse: Array | None, discrete: bool) -> 
     return best._replace(x=jnp.where(is_solved, best.x, jnp.nan))
 
 
+def _gradient_factors(best: Iterate, discrete: bool) -> tuple[Array, Array | None, Array]:
+    """X scaled to size 1, F if `discrete`, and P, which solves the adjoint equation for X.
+
+    ‖X‖² / 2 has the gradient -2 X P in F, or -2 X F P.
+    """
+    size = largest(best.x)
+    x = best.x / jnp.where(size > 0, size, 1).astype(best.x.dtype)
+    p = by_schur(best.form, best.form.adjoint(), x, discrete)
+    return x, best.closed_loop if discrete else None, p
+
+
+def _loses_derivatives(best: Iterate, discrete: bool) -> Array:
+    """Whether so much cancels in the gradient of ‖X‖ that rounding could change it by a sixteenth.
+
+    X can still have several digits then, but not half of them, and only such an X is examined.
+    """
+    eps = jnp.finfo(best.x.dtype).eps
+
+    def cancels() -> Array:
+        factors = _gradient_factors(best, discrete)
+        terms = product(*jax.tree.map(abs, factors))
+        return 16 * eps * largest(terms) > largest(product(*factors))
+
+    is_doubtful = best.error > eps**0.5 * largest(best.x)
+    return repair(is_doubtful, is_doubtful, cancels)
+
+
 def _is_accident(
     best: Iterate, system: System, inverse: Array | None, discrete: bool, eps: float
 ) -> Array:
@@ -206,11 +239,8 @@ def _is_accident(
 
     That is so if only their rounding errors reach an unstable mode, or move one off the boundary.
     """
-    size = largest(best.x)
-    x = best.x / jnp.where(size > 0, size, 1).astype(best.x.dtype)
-    # ‖X‖² / 2 has the gradient -2 X P in F, or -2 X F P, where P solves the adjoint equation for X.
-    p = by_schur(best.form, best.form.adjoint(), x, discrete)
-    left = product(x, best.closed_loop if discrete else None, p)
+    x, f, p = _gradient_factors(best, discrete)
+    left = product(x, f, p)
     da = left if inverse is None else matmul(left, adjoint(inverse))
     db = matmul(da, adjoint(system.at(best.x, discrete, _solve)[1]))
     total = partial(jnp.sum, axis=(-2, -1), keepdims=True)
@@ -220,7 +250,10 @@ def _is_accident(
 def stabilizing_solution(
     system: System, discrete: bool, balanced: bool, eps: float | None
 ) -> tuple[Array, Array, Schur]:
-    """X, the closed loop and its Schur form. `eps` is the input's, if that was less precise."""
+    """X, the closed loop and its Schur form, which is NaN if derivatives from it would be noise.
+
+    `eps` is the input's, if that was less precise.
+    """
     given = {"eps": eps, "has_e": system.e is not None, "has_s": system.s is not None}
     return riccati(*system.filled(), discrete=discrete, balanced=balanced, **given)  # type: ignore[no-any-return]
 
@@ -248,4 +281,7 @@ def riccati(
         start = best, jnp.int32(0)
         best, _ = lax.while_loop(lambda s: jnp.isnan(s[0].x).any() & (s[1] < 2), attempt, start)
     is_accident = eps is not None and _is_accident(best, system, inverse, discrete, eps)
-    return jnp.where(is_accident, jnp.nan, best.x), best.closed_loop, best.form
+    form = best.form
+    if best.x.size != 0:
+        form = form._replace(w=jnp.where(_loses_derivatives(best, discrete), jnp.nan, form.w))
+    return jnp.where(is_accident, jnp.nan, best.x), best.closed_loop, form

@@ -1,18 +1,20 @@
 """The native back end: C++ on XLA's FFI, which calls the BLAS and LAPACK that SciPy ships."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import NotImplementedType
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from thunks._compat import Primitive, mlir
 from thunks._compat.lowering import array_type, foreign_call
 from thunks._kernels.native.loader import PREFIX
 from thunks._kernels.target import target
 
-Layout = tuple[tuple[int, ...], Any]  # a shape without the batch axes, and a dtype
+Layout = tuple[tuple[int, ...], DTypeLike]  # a shape without the batch axes, and a dtype
+Result = Array | Sequence[Array] | NotImplementedType  # of a function given to `defnative`
 
 
 def call(
@@ -56,8 +58,14 @@ def as_stored(x: Array, position: int) -> tuple[Array, bool]:
 
 
 def _lower(
-    ctx: Any, *operands: Any, kernel: str, types: Any, rank: int, aliases: Any, flags: Any
-) -> Any:
+    ctx: mlir.LoweringRuleContext,
+    *operands: object,
+    kernel: str,
+    types: Sequence[Layout],
+    rank: int,
+    aliases: Sequence[tuple[int, int]],
+    flags: Sequence[tuple[str, int]],
+) -> object:
     numbers = {key: np.int32(value) for key, value in (*flags, ("batch_rank", rank))}
     rule = foreign_call(PREFIX + kernel, ctx, rank, dict(aliases))
     return rule(ctx, *operands, kernel=kernel, **numbers)

@@ -7,15 +7,15 @@ from typing import Any
 from jax import Array, lax
 
 from thunks._kernels.matrices import adjoint, shared_axes, with_shared_as_rows
-from thunks._kernels.native import as_stored, call
+from thunks._kernels.native import Result, as_stored, call
 from thunks._kernels.target import target
 
 
-def _product(f: Callable[..., Array]) -> Callable[..., Any]:
+def _product(f: Callable[..., Result]) -> Callable[..., Result]:
     """Leaves to XLA a product that it can split between devices, or that names an algorithm."""
 
     @functools.wraps(f)
-    def native(*operands: Array, precision: Any = None, **flags: bool) -> Any:
+    def native(*operands: Array, precision: lax.PrecisionLike = None, **flags: bool) -> Result:
         is_plain = precision is None or isinstance(precision, lax.Precision)
         if target().is_partitioned or not (is_plain or precision in _PRECISIONS):
             return NotImplemented
@@ -81,13 +81,13 @@ def symmetrize(a: Array, *, hermitian: bool) -> Array:
 
 
 @_product
-def trmm(a: Array, b: Array, **flags: bool) -> Array:
+def trmm(a: Array, b: Array, **flags: bool) -> Result:
     return with_triangle("trmm", a, b, transpose=False, **flags)
 
 
 def with_triangle(
     kernel: str, a: Array, b: Array, *, lower: bool, transpose: bool, unit_diagonal: bool
-) -> Any:
+) -> Result:
     """trmm or trsm. A batch that shares `a` makes one call."""
     half, turned = as_stored(a, 0)
 

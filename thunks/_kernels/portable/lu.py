@@ -1,4 +1,8 @@
-"""LU factors. `columns` is the transpose of L and U packed in one matrix, as LAPACK stores it."""
+"""LU factors. `columns` is the transpose of L and U packed in one matrix, as LAPACK stores it.
+
+The factorization is JAX's, with two exceptions. JAX has no complete pivoting. And a tiny matrix is
+unrolled, which the benchmarks' small solves and inverses show to be 9 to 16 times as fast.
+"""
 
 import functools
 
@@ -25,16 +29,16 @@ def _unrolled(a: Array) -> tuple[Array, Array, Array, Array]:
     order = [jnp.full_like(column[..., :1], i) for i in range(n)]
     pivots = [*order]
     for k in range(n - 1):
-        largest = _size(rows[k][..., k, None])
+        pivot_size = _size(rows[k][..., k, None])
         for i in range(k + 1, n):
             size = _size(rows[i][..., k, None])
-            pivots[k] = jnp.where(size > largest, i, pivots[k])
-            largest = jnp.maximum(size, largest)
+            pivots[k] = jnp.where(size > pivot_size, i, pivots[k])
+            pivot_size = jnp.maximum(size, pivot_size)
         for lines in rows, order:
             for i in range(k + 1, n):
                 swap, x, y = pivots[k] == i, lines[k], lines[i]
                 lines[k], lines[i] = jnp.where(swap, y, x), jnp.where(swap, x, y)
-        pivot = jnp.where(largest == 0, 1, rows[k][..., k, None])
+        pivot = jnp.where(pivot_size == 0, 1, rows[k][..., k, None])
         for i in range(k + 1, n):
             m = quotient(rows[i][..., k, None], pivot)
             rows[i] = jnp.where(

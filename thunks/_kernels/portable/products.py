@@ -7,7 +7,6 @@ do (p + 1) / 2p of its flops.
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,15 +14,15 @@ from jax import Array, lax
 from thunks._kernels.matrices import adjoint, mirror
 from thunks._kernels.target import target
 
-Precision = Any  # what `jax.numpy.matmul` takes
+Precision = lax.PrecisionLike
 HIGHEST = lax.Precision.HIGHEST  # on a GPU, the default would round float32 to TF32
 
 SMALLEST_PANEL = 128
 
 
-def is_tiny(a: Array, largest: int = 4) -> bool:
+def is_tiny(a: Array, longest_side: int = 4) -> bool:
     """Whether elementwise arithmetic, which XLA fuses, is faster than a call to a library."""
-    return all(n in range(1, largest + 1) for n in a.shape[-2:])
+    return all(n in range(1, longest_side + 1) for n in a.shape[-2:])
 
 
 def panels(n: int, inner: int | None = None) -> list[slice]:

@@ -1,4 +1,8 @@
-"""Products with Q, as one I - Y T Yᴴ for each panel of its columns. It is never formed."""
+"""Products with Q, as one I - Y T Yᴴ for each panel of its columns. It is never formed.
+
+The factorization is JAX's. Its `ormqr` is not used: XLA can split these products between devices,
+but not a call to a library.
+"""
 
 import jax.numpy as jnp
 from jax import Array

@@ -1,4 +1,4 @@
-"""The Schur form of one matrix, in JAX, for platforms without LAPACK.
+"""The Schur form of one matrix, for GPUs and TPUs: JAX has `schur` only on a CPU.
 
 Balancing, a reduction to Hessenberg form and Francis's double-shift QR sweeps: O(n³) flops, in
 O(n²) steps that follow each other.

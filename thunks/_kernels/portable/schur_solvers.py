@@ -1,4 +1,7 @@
-"""Equations in Schur form and invariant subspaces, in JAX, for one matrix at a time."""
+"""Equations in Schur form and invariant subspaces, for one matrix at a time.
+
+JAX has no generalized Schur form, and no solver or root that keeps a real Schur form real.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
