@@ -147,3 +147,17 @@ def test_clearing_an_op_frees_its_executables_alone():
     assert live() == before
     thunks.clear_caches()
     assert live() < before
+
+
+def test_a_key_that_was_edited_in_place_is_still_evicted():
+    class Key:
+        n = 0
+
+        def __hash__(self):
+            return self.n
+
+    f = thunks.lru_cache(2)(lambda _: object())
+    f(key := Key())
+    key.n = 1
+    kept = [f(1), f(2)]
+    assert [f(1), f(2)] == kept and f.cache_info().currsize == 2

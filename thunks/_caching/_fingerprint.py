@@ -14,7 +14,8 @@ import numpy as np
 from thunks._caching import _equations
 from thunks._caching._bytes import to_bytes
 from thunks._caching._origin import CallOrigin
-from thunks._compat import ClosedJaxpr, Jaxpr, Literal, Tracer, eval_jaxpr, jaxprs, trace
+from thunks._compat import ClosedJaxpr, Jaxpr, Literal, Tracer, jaxprs, trace
+from thunks._compat.expansion import expanded, needs_expansion
 from thunks._compat.settings import Numerical, numerical_settings
 from thunks._jaxprs import Atom, Equation, Program, context, interpret, opened
 from thunks._rules.linear import Derivative
@@ -52,9 +53,8 @@ class Fingerprint:
         self._hash.update(repr(words).encode())
 
     def _add(self, x: Any) -> None:
-        if isinstance(x, Jaxpr) and x.is_high and not x.constvars:
-            avals = [v.aval for v in x.invars]
-            self._add(trace(lambda *args: eval_jaxpr(x, (), *args), avals, lower=True))
+        if isinstance(x, Jaxpr) and needs_expansion(x):
+            self._add(expanded(x))
         elif isinstance(x, Program):
             self._add_program(x)
         elif isinstance(x, Tracer):  # left in a jaxpr that is given its constants as operands
