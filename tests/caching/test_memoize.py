@@ -162,7 +162,8 @@ def test_keys_are_bitwise(options, wrap):
     f = memoize(lambda x: jax.tree.map(lambda x: 1 / x, x), **options)
     for x in 0.0, -0.0, np.nan, np.nan, np.float32(0), np.zeros(1), np.zeros((1, 1)), 0:
         with np.errstate(divide="ignore"):
-            np.testing.assert_array_equal(wrap(f)(x), np.divide(1, x))
+            expected = np.nan if x is np.nan else np.divide(1, x)
+        np.testing.assert_array_equal(wrap(f)(x), expected)
     assert f.cache_info().misses == 7
     assert wrap(f)({"a": 2.0}) == {"a": 0.5} and wrap(f)({"b": 2.0}) == {"b": 0.5}
 
