@@ -123,15 +123,18 @@ def recomposed_from_svd(u, s, vh):
 
 
 def power_sums(w):
-    """Functions of the eigenvalues that do not depend on their order."""
-    size = abs(w).sum()
+    """Functions of the eigenvalues that do not depend on their order.
+
+    They leave out |w| for a small w, whose own third derivative cancels terms of size 1 / w².
+    """
+    size = abs(w).max()
     return size, w.sum() / size, ((w / size) ** 2).sum()
 
 
 def eigensystem(w, v):
     """The same for vectors of any phase and length."""
     v = v / abs(v).sum(0)[None]
-    return *power_sums(w), (v * (w / abs(w).sum())[None]) @ H(v)
+    return *power_sums(w), (v * (w / abs(w).max())[None]) @ H(v)
 
 
 def polar(la, a):

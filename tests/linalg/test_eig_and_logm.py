@@ -8,7 +8,7 @@ import scipy.linalg as sl
 
 from tests.helpers import assert_close, normal, with_eigenvalues
 from tests.linalg.curves import assert_derivatives
-from thunks import linalg
+from thunks import implicit, linalg
 
 
 def test_the_hessian_of_the_sum_of_squared_eigenvalues(rng):
@@ -42,6 +42,26 @@ def test_a_repeated_eigenvalue_spoils_only_its_own_vectors():
     assert_close(gradient(a, 2)[1], [0, 0, 0.5])
     assert np.isnan(gradient(a, 0)).any()
     assert_close(jax.grad(lambda a: jnp.exp(linalg.eigvals(a)).sum().real)(a), sl.expm(a))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(complex, marks=pytest.mark.slow)])
+def test_eigenvalues_at_extreme_scales(dtype):
+    top = np.finfo(dtype).maxexp
+    scales = 2.0 ** np.array([8 - top, -top // 2 - 3, 0, top // 2 + 3, top - 3])[:, None]
+    a = (scales[..., None] * [[1, 2], [0, 3]]).astype(dtype)
+    w, v = linalg.eig(a)
+    for values in w, linalg.eigvals(a):
+        assert_close(np.asarray(values) / scales, [[1, 3]] * 5, 1e-6)
+    assert_close(abs(v), [[[1, 0.5**0.5], [0, 0.5**0.5]]] * 5, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_gradient_of_eigenvalues_as_a_residual():
+    """The gradient of Σ w² is 2 Xᵀ, and `implicit` transposes its pullback."""
+    gradient = jax.grad(lambda x: (linalg.eigvals(x) ** 2).sum().real)
+    solve = implicit(lambda b: b.T / 2, lambda x, b: gradient(x) - b)
+    corner = jax.jit(jax.grad(lambda b: solve(b)[0, 1]))
+    assert_close(corner(np.array([[1.0, 2], [0.5, 3]])), [[0, 0], [0.5, 0]])
 
 
 def test_logm_in_and_out_of_its_domain():

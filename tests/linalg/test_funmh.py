@@ -1,6 +1,7 @@
 """Hermitian matrix functions against mpmath and closed forms."""
 
 import functools
+import os
 import pickle
 
 import jax
@@ -287,6 +288,40 @@ def test_a_small_eigenvalue_that_is_no_noise_is_kept(f, p):
         np.testing.assert_allclose(f(np.diag(w)), np.diag(w**p), 1e-6)
     # A negative one is noise, unless the power is whole.
     assert_close(f(np.diag(np.float32([1, -1e-7]))), np.diag([1, -1e7 * (p == -1)]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("n", "rank"), [(3, 1), *(pytest.param(*case, marks=slow) for case in [(4, 1), (8, 1), (6, 2)])]
+)
+def test_a_matrix_made_singular_by_cancellation(n, rank, rng):
+    q = np.float32(np.linalg.qr(normal(rng, (250, n, n - rank)))[0])
+    a = np.eye(n, dtype=np.float32) - q @ adjoint(q)
+    assert_close(linalg.invsqrtmh(a), a, 1e-5)
+
+
+def test_correlated_small_variances_are_kept():
+    block = np.array([[1, 0.999], [0.999, 1]])
+    a = np.float32(sl.block_diag(1e-8 * block, 1))
+    expected = sl.block_diag(1e4 * sl.inv(sl.sqrtm(block)), 1)
+    assert_close(linalg.invsqrtmh(np.stack([a] * 250))[0], expected, 1e-3)
+
+
+@slow
+@pytest.mark.parametrize(("f", "p"), [(linalg.sqrtmh, 0.5), (linalg.invsqrtmh, -0.5)])
+def test_higher_derivatives_of_a_root_at_ties_and_zeros(f, p, rng):
+    """Along any direction, the zeros are left out however they move."""
+    a, e = np.diag([0.0, 0, 2, 2]), normal(rng, (4, 4))
+    e += e.T
+
+    def exact(t):
+        w, v = mpmath.eigsy(mpmath.matrix(a.tolist()) + t * mpmath.matrix(e.tolist()))
+        y = v * mpmath.diag([x**p if x > 1 else 0 for x in w]) * v.T
+        return sum(y[i, j] * e[i, j] for i in range(4) for j in range(4))
+
+    order = 3 if int(os.environ.get("THUNKS_SWEEP", "1")) > 1 else 2  # the third takes a minute
+    derivative = jax.grad(jax.grad(lambda t: (f(a + t * e) * e).sum()))
+    derivative = jax.grad(derivative) if order == 3 else derivative
+    assert_close(jax.jit(derivative)(0.0), float(mpmath.diff(exact, 0, order)), 1e-12)
 
 
 @slow

@@ -243,9 +243,9 @@ def test_an_infinite_entry_gives_nan():
     ("name", "call", "arguments"),
     [
         ("eigvalsh", lambda f, a: f(a, b=a), ["a", "b"]),
-        ("svdvals", lambda f, a: f(a), ["x"]),
+        ("svdvals", lambda f, a: f(a), ["a"]),
         ("sqrtmh", lambda f, a: f(a), ["a"]),
-        ("powmh", lambda f, a: f(a, a[0, 0]), ["a", "p"]),
+        ("powmh", lambda f, a: f(a, a[0, 0]), ["a", "params"]),
         ("trace_funmh", lambda f, a: f(jnp.exp, a), ["a"]),
         ("low_rank", lambda f, a: f(a, 1), ["a"]),
     ],

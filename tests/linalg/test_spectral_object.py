@@ -97,6 +97,14 @@ def test_a_cut_through_a_tie_has_no_derivative(op, rng):
         )
 
 
+def test_a_step_in_entries_that_the_seal_does_not_sample():
+    h = linalg.Spectral(np.diag([1.0, 2, 3]))
+    loss = jax.jit(lambda h: h.apply(jnp.square)[0, 1])
+    gradient = jax.grad(loss)(h)
+    assert_close(jax.tree.leaves(gradient)[0], [[0, 1.5, 0], [1.5, 0, 0], [0, 0, 0]])
+    assert np.isnan(loss(jax.tree.map(lambda x, dx: x - 1e-6 * dx, h, gradient)))
+
+
 def test_keeping_none_or_all(rng):
     def f(a):
         ends = (
@@ -123,4 +131,4 @@ def test_changed_leaves_are_not_believed(n, rng):
     assert np.isnan(loss(jax.tree.map(lambda x, dx: x - 1e-3 * dx, h, jax.grad(loss)(h))))
     assert np.isnan(loss(jax.tree.map(lambda x: 0.99 * x, h)))
     with pytest.raises(ValueError, match="Spectral: it was rebuilt"):
-        loss(jax.tree.map(lambda x: x[1:], h))
+        loss(jax.tree.map(lambda x: x[1:] if x.ndim else x, h))

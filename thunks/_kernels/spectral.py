@@ -4,7 +4,8 @@ Vectors have LAPACK's signs on a CPU, except in large batches of 2 x 2 and 3 x 3
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from types import NotImplementedType
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,6 +19,8 @@ from thunks._kernels.products import matmul
 from thunks._kernels.target import compiling_for, target
 
 FEWEST_FOR_JACOBI = 256  # matrices in a batch
+
+Results = Sequence[Array] | NotImplementedType  # of a native kernel, which may decline
 
 
 def eigh(a: Array) -> tuple[Array, Array]:
@@ -52,7 +55,7 @@ def heevd(a: Array, *, vectors: bool) -> tuple[Array, ...]:
 
 
 @heevd.defnative
-def _(a: Array, *, vectors: bool) -> Any:
+def _(a: Array, *, vectors: bool) -> Results:
     n = a.shape[-1]
     if _is_many_tiny(a):
         return _native_jacobi(a, symmetric=True, count=1 + vectors)
@@ -80,7 +83,7 @@ def gesdd(a: Array, *, job: str) -> tuple[Array, ...]:
 
 
 @gesdd.defnative
-def _(a: Array, *, job: str) -> Any:
+def _(a: Array, *, job: str) -> Results:
     m, n = a.shape[-2:]
     k = min(m, n)
     if _is_many_tiny(a):
@@ -93,7 +96,7 @@ def _(a: Array, *, job: str) -> Any:
     return s, *(x if x.shape[-2] == x.shape[-1] else x.mT for x in vectors)
 
 
-def _native_jacobi(a: Array, *, symmetric: bool, count: int) -> Any:
+def _native_jacobi(a: Array, *, symmetric: bool, count: int) -> Results:
     """The first `count` results. The kernel vectorizes over the batch, so it gets groups."""
     if jnp.iscomplexobj(a) or target().is_partitioned or a.size >= 2**31:
         return NotImplemented

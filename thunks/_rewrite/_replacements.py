@@ -19,7 +19,7 @@ from thunks._kernels.products import HIGHEST, matmul
 from thunks._ops.op import Pullback, operands
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._eigh import eigenpairs
-from thunks.linalg._svd import _triples
+from thunks.linalg._svd import triples
 
 solve, inv, det, slogdet = linalg.solve, linalg.inv, linalg.det, linalg.slogdet
 polar = linalg.polar
@@ -82,7 +82,7 @@ def eigh(a: Array, *, lower: bool, ties: str) -> tuple[Array, Array]:
     if lower and a.shape[-1] > _LARGEST_JACOBI:
         return linalg.eigh(a, ties=ties)[::-1]
     v, w = lax.linalg.eigh(lax.stop_gradient(a), lower=lower)
-    return eigenpairs("eigh", a, None, (w, v), ties)[::-1]
+    return eigenpairs(a, None, (w, v), ties)[::-1]
 
 
 eigvalsh = linalg.eigvalsh
@@ -96,7 +96,7 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, ties: str) -> tuple[
         u, s, vh = linalg.svd(a, full_matrices, ties=ties)
     else:
         u, s, vh = lax.linalg.svd(lax.stop_gradient(a), full_matrices=full_matrices)
-        u, s, vh = _triples("svd", a, (u, s, vh), (u, s, vh), ties)
+        u, s, vh = triples(a, (u, s, vh), ties)
     return s, u, vh
 
 

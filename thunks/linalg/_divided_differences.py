@@ -6,8 +6,8 @@ be right. Instead the series is used wherever it agrees with the quotient to wit
 own rounding error.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,15 @@ from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 
+Params = Array | Sequence[Array]
+X = TypeVar("X")
+Y = TypeVar("Y")
 Elementwise = Callable[[Array], Array]
+
+
+def through(fn: Callable[[X], Y], x: X, dy: Y) -> Thunk[X]:
+    """The cotangent of `x`, by JAX's own derivative of `fn`."""
+    return Thunk(lambda: jax.vjp(fn, x)[1](dy)[0])
 
 
 def _derivatives(f: Elementwise, w: Array, order: int) -> list[Array]:
@@ -126,7 +134,7 @@ def _table(f: Elementwise, w: Array, vote: Elementwise, offset: Array | None) ->
 
 
 @custom_vjp(name="divided_differences")
-def differences(params: Any, w: Array, *, f: Partial, offset: Array | None = None) -> Array:
+def differences(params: Params, w: Array, *, f: Partial, offset: Array | None = None) -> Array:
     """The matrix f[wᵢ, wⱼ] of `f(params, w)`, or with an `offset`, a slice of f[wᵢ, wⱼ, wₖ]."""
     return _table(Partial(f, params), w, lambda votes: votes, offset)
 
@@ -135,9 +143,9 @@ def differences(params: Any, w: Array, *, f: Partial, offset: Array | None = Non
 # is not. So the derivative rides along as a guide, and has a vote on which form is differentiated.
 @differences.defrule
 def _differences_rule(
-    params: Any, w: Array, *, f: Partial, offset: Array | None = None
+    params: Params, w: Array, *, f: Partial, offset: Array | None = None
 ) -> tuple[Array, Pullback]:
-    def guided(p: Any, x: Array, guide: Elementwise, vote: Elementwise) -> Array:
+    def guided(p: Params, x: Array, guide: Elementwise, vote: Elementwise) -> Array:
         def both(points: Array) -> Array:
             return jnp.stack([f(p, points[0]), guide(points[1])])
 
@@ -156,19 +164,18 @@ def _differences_rule(
     def along_w(x: Array) -> Array:
         return _derivatives(Partial(f, params), x, 1)[1]
 
-    def pullback(dy: Array) -> tuple[Thunk[Any], ...]:
-        def through(fn: Callable[[Any], Array], x: Any) -> Thunk[Any]:
-            return Thunk(lambda: jax.vjp(fn, x)[1](dy)[0])
-
+    def pullback(dy: Array) -> tuple[Thunk[Params], Thunk[Array]]:
         return (
-            through(lambda p: guided(p, w, along_params, lambda votes: votes[1:]), params),
-            through(lambda x: guided(params, x, along_w, lambda votes: votes[:1] & votes[1:]), w),
+            through(lambda p: guided(p, w, along_params, lambda votes: votes[1:]), params, dy),
+            through(
+                lambda x: guided(params, x, along_w, lambda votes: votes[:1] & votes[1:]), w, dy
+            ),
         )
 
     return differences(params, w, f=f, offset=offset), pullback
 
 
-def second_order(params: Any, w: Array, f: Partial, x: Array, y: Array) -> Array:
+def second_order(params: Params, w: Array, f: Partial, x: Array, y: Array) -> Array:
     """The matrix Σⱼ f[wᵢ, wⱼ, wₖ] (xᵢⱼ yⱼₖ + yᵢⱼ xⱼₖ), in n² memory.
 
     Where wᵢ and wₖ are apart, f[wᵢ, wⱼ, wₖ] = (f[wᵢ, wⱼ] - f[wⱼ, wₖ]) / (wᵢ - wₖ) makes it a sum

@@ -1,10 +1,11 @@
 """The eigendecomposition A V = V diag(w) of a general matrix."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from thunks._kernels.branches import repair
@@ -15,7 +16,9 @@ from thunks._kernels.schur import geev, to_complex
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import diagonal, square
+from thunks.linalg._guard import as_linear
 from thunks.linalg._solve import solution
+from thunks.linalg._wide import join
 
 Pair = tuple[Array, Array]
 Result = tuple[Array, Array | None]  # the values, and perhaps the vectors
@@ -65,6 +68,15 @@ class _Basis(NamedTuple):
         return is_close & (error > eps ** (1 / 2)) | is_tied & ~(error < eps ** (1 / 3))
 
 
+def _geev(a: Array, *, vectors: bool) -> tuple[Array, ...]:
+    """LAPACK can lose track of its own scaling, so a very large or small A is scaled here."""
+    limit, size = jnp.finfo(a.dtype).maxexp // 4, jnp.maximum(largest(a.real), largest(a.imag))
+    exponent = jnp.frexp(size)[1]
+    excess = exponent - exponent.clip(-limit, limit)
+    w, *v = geev(join(a, -excess), vectors=vectors)
+    return join(w, excess[..., 0]), *v
+
+
 def _residual(x: Pair, a: Array, *, basis: _Basis) -> Pair:
     """Each vector has length 1 and a real pivot, and is an eigenvector."""
     w, v = x
@@ -109,7 +121,7 @@ _eig = implicit(
 
 @custom_vjp(name="eigvals")
 def _eigvals(a: Array, *, factors: _Factors) -> Array:
-    return geev(a, vectors=False)[0]
+    return _geev(a, vectors=False)[0]
 
 
 # ẇ = diag(V⁻¹ Ȧ V), so dA = V⁻ᵀ diag(dw) Vᵀ, with no gap in it.
@@ -138,7 +150,9 @@ def _guard_rule(
     w: Array, v: Array | None, *, defective: Array, nudges: Result
 ) -> tuple[Result, Pullback]:
     moved = _guard(*jax.tree.map(jnp.add, (w, v), nudges), defective=defective, nudges=nudges)
-    return moved, lambda d: (_spoil(d[0], defective & (d[0] != 0)), d[1])
+    pull, push = Partial(_spoil_if_used, mask=defective), Partial(_spoil, mask=defective)
+    like = lax.stop_gradient(w)
+    return moved, lambda d: (as_linear(pull, push, d[0], like), d[1])
 
 
 @_guard.defjvp
@@ -153,10 +167,14 @@ def _spoil(x: Array, mask: Array) -> Array:
     return x * jnp.where(mask, jnp.nan, 1).astype(x.dtype)
 
 
-def _decompose(a: Array, *, vectors: bool) -> tuple[Array, Any]:
+def _spoil_if_used(dw: Array, mask: Array) -> Array:
+    return _spoil(dw, mask & (dw != 0))
+
+
+def _decompose(a: Array, *, vectors: bool) -> Pair:
     """Without `vectors`, they are computed only if the result is differentiated."""
     fixed, eps = lax.stop_gradient(a), jnp.finfo(a.dtype).eps
-    w, v = geev(fixed, vectors=True)
+    w, v = _geev(fixed, vectors=True)
     factors = _Factors(w, v, LUFactors.of(v))
 
     def defects() -> tuple[Array, Array]:

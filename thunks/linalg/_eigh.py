@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from thunks._kernels.products import matmul, symmetric_product
 from thunks._kernels.substitution import solve_triangular
 from thunks._ops.flags import boolean, letter
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp, implicit
+from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg import _guard, _ties
 from thunks.linalg._cholesky import cholesky
@@ -39,13 +39,15 @@ def _gap_equation(x: Array, k: Array, a: Array, w: Array, v: Array, *, has_tie: 
     return x * _ties.gaps(w).astype(x.dtype) - matmul(mixed, x) - k
 
 
-_divide_by_gaps = implicit(
-    lambda k, a, w, v, *, inverse, has_tie: k * inverse,
-    _gap_equation,
-    linear_solve=lambda _, k, *, inverse: k * inverse,
-    name="eigh",
-    check=False,
+_divide_by_gaps = _ties.by_division(
+    "eigh", _gap_equation, lambda k, a, w, v, *, factors, has_tie: k * factors
 )
+
+
+@custom_vjp(name="eigh")
+def _eigh(a: Array, b: Array | None, *, value: Basis, basis: Basis, errors: Array) -> Basis:
+    """The decomposition that is `value` when it is not differentiated, and `basis` when it is."""
+    return value
 
 
 # In the eigenbasis, with P = Vᴴ Ȧ V and Q = Vᴴ Ḃ V:  ẇₖ = Pₖₖ - wₖ Qₖₖ,  and  V̇ = V Ω  where
@@ -55,10 +57,11 @@ _divide_by_gaps = implicit(
 #   G_A = V Y Vᴴ  and  G_B = -V (Y diag(w) + K / 2 on the diagonal and within ties) Vᴴ.
 # Column k involves no other vector than vₖ, so as an implicit solve it has the right derivative
 # even when unused eigenvalues are tied.
-def _rule(
+@functools.partial(_eigh.defrule, symbolic_zeros=True)
+def _eigh_rule(
     a: Array, b: Array | None, *, value: Basis, basis: Basis, errors: Array
 ) -> tuple[Basis, Pullback]:
-    w, v = _named("eigh")(a, b, value=basis, basis=basis, errors=errors)
+    w, v = _eigh(a, b, value=basis, basis=basis, errors=errors)
 
     def from_diagonal(d: Array) -> Array:
         return symmetric_product(weighted(v.conj(), d), v.mT)
@@ -66,7 +69,7 @@ def _rule(
     def from_matrix(y: Array) -> Array:
         return symmetric_product(matmul(v, hermitian_part(y)), adjoint(v)).conj()
 
-    def pullback(cotangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    def pullback(cotangents: tuple[Array, Array | None]) -> tuple[Thunk[Array] | None, ...]:
         dw, dv = cotangents
         if dv is None:
             return Thunk(lambda: from_diagonal(dw)), when_b(lambda: from_diagonal(-dw * w))
@@ -74,8 +77,8 @@ def _rule(
 
         @CachedThunk
         def y() -> Array:
-            inverse = _ties.reciprocal(_ties.gaps(basis[0]), tied).astype(k.dtype)
-            x = _divide_by_gaps(k, a, w, v, inverse=inverse, has_tie=tied.sum(-1) > 1)
+            factors = _ties.reciprocal(_ties.gaps(basis[0]), tied).astype(k.dtype)
+            x = _divide_by_gaps(k, a, w, v, factors=factors, has_tie=tied.sum(-1) > 1)
             return x if dw is None else add_to_diagonal(x, dw.astype(x.dtype))
 
         db = when_b(lambda: -from_matrix(weighted(y(), w) + jnp.where(tied, k / 2, 0)))
@@ -87,28 +90,13 @@ def _rule(
     return (w, v), pullback
 
 
-@functools.cache
-def _named(name: str) -> Any:
-    """The decomposition that is `value` when it is not differentiated, and `basis` when it is."""
-    decomposition = custom_vjp(lambda a, b, *, value, basis, errors: value, name=name)
-    decomposition.defrule(_rule, symbolic_zeros=True)
-    return decomposition
-
-
-def _error_bound(a: Array, b: Array | None, basis: Basis) -> Array:
+def eigenvalue_rounding(a: Array, b: Array | None, basis: Basis) -> _ties.Rounding:
     (w, v), (a, b) = basis, lax.stop_gradient((a, b))
     bound = _ties.error_bound(w)
     if b is not None:  # whose small eigenvalues make the vectors long
         size_a, size_b = (abs(x).sum(-1).max(-1, keepdims=True, initial=0) for x in (a, b))
         lengths = jnp.finfo(w.dtype).eps * (abs(v) ** 2).sum(-2)
         bound += lengths * size_a + lengths * size_b * abs(w)
-    return bound
-
-
-def eigenvalue_errors(
-    a: Array, b: Array | None, basis: Basis, *, always_own: bool = False
-) -> Array:
-    (w, v), (a, b) = basis, lax.stop_gradient((a, b))
 
     def own(is_needed: Array) -> Array:
         errors = spectral.value_errors(a, v, w, v, is_needed)
@@ -116,7 +104,7 @@ def eigenvalue_errors(
             return errors
         return errors + abs(w) * spectral.value_errors(b, v, jnp.ones_like(w), v, is_needed)
 
-    return _ties.rounding_errors(w, _error_bound(a, b, basis), own, always_own)
+    return _ties.Rounding(w, bound, own)
 
 
 @jax.jit
@@ -147,28 +135,28 @@ def _opened(basis: Basis, errors: Array, da: Array, db: Array | None = None) -> 
 
 
 def eigenpairs(
-    name: str, a: Array, b: Array | None, basis: Basis, ties: str, *, value: Basis | None = None
+    a: Array, b: Array | None, basis: Basis, ties: str, *, value: Basis | None = None
 ) -> tuple[Array, Array]:
     """`basis`, or a cheaper `value`, as a differentiable function of the matrices."""
     (w, v), value = basis, value or basis
-    errors = eigenvalue_errors(a, b, basis, always_own=ties == "split")
+    rounding = eigenvalue_rounding(a, b, basis)
     if ties == "split":
-        shift = _ties.spread(w, errors)
+        shift = _ties.spread(w, rounding.errors(always_own=True))
         bv = v if b is None else matmul(hermitian_part(lax.stop_gradient(b)), v)
         a += symmetric_product(weighted(bv, shift), adjoint(bv))
-        return _named(name)(a, b, value=value, basis=(w + shift, v), errors=jnp.zeros_like(w))
+        return _eigh(a, b, value=value, basis=(w + shift, v), errors=jnp.zeros_like(w))
     if ties == "drop":
-        return _named(name)(a, b, value=value, basis=basis, errors=errors)
-    suspected, tied = _ties.may_have_ties(w, _error_bound(a, b, basis)), _ties.has_tie(w, errors)
-    basis = w, _guard.nudge(v, suspected, lambda: _ties.has_tie(w, errors))
+        return _eigh(a, b, value=value, basis=basis, errors=rounding.errors())
+    suspected, errors, v = _guard.examine(rounding, v, lambda errors: _ties.has_tie(w, errors))
+    basis, tied = (w, v), _ties.has_tie(w, errors)
     restore = Partial(_restore, basis, errors, lax.stop_gradient(b))
     known = _guard.Ties(suspected, tied, [tied], restore, Partial(_opened, basis, errors))
-    w, v = _named(name)(a, b, value=value, basis=basis, errors=errors)
+    w, v = _eigh(a, b, value=value, basis=basis, errors=errors)
     w, (v,) = _guard.guard((w, [v]), [a] if b is None else [a, b], ties=known)
     return w, v
 
 
-def decompose(name: str, a: Array, b: Array | None, ties: str, *, vectors: bool) -> Basis:
+def decompose(a: Array, b: Array | None, ties: str, *, vectors: bool) -> Basis:
     """Without `vectors`, they are computed only if the result is differentiated."""
     reduced, l = lax.stop_gradient(a), None
     if b is not None:  # with B = L Lᴴ, the matrix L⁻¹ A L⁻ᴴ has the eigenvectors Lᴴ V
@@ -178,7 +166,7 @@ def decompose(name: str, a: Array, b: Array | None, ties: str, *, vectors: bool)
     if l is not None:
         v = solve_triangular(l.conj(), v, True, transpose=True)
     value = (w, v) if vectors else (spectral.eigvalsh(reduced), unread(v, reduced))
-    return eigenpairs(name, a, b, (w, v), ties, value=value)
+    return eigenpairs(a, b, (w, v), ties, value=value)
 
 
 def _read(
@@ -220,7 +208,7 @@ def eigh(
     0.25
     """
     pencil = _read("eigh", a, b, UPLO, symmetrize_input)
-    return EighResult(*decompose("eigh", *pencil, _ties.policy("eigh", ties), vectors=True))
+    return EighResult(*decompose(*pencil, _ties.policy("eigh", ties), vectors=True))
 
 
 @op
@@ -248,4 +236,4 @@ def eigvalsh(
     [0.25 0.5 ]
     """
     pencil = _read("eigvalsh", a, b, UPLO, symmetrize_input)
-    return decompose("eigvalsh", *pencil, _ties.policy("eigvalsh", ties), vectors=False)[0]
+    return decompose(*pencil, _ties.policy("eigvalsh", ties), vectors=False)[0]

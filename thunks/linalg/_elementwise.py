@@ -7,17 +7,15 @@ primitive that is not known to keep an axis is taken to mix its entries, which i
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from thunks._compat import Jaxpr, Literal, apply_equation, trace
-from thunks._compat.jaxprs import Equation
-from thunks._compat.rewriting import opened, programs
+from thunks._compat import Jaxpr
+from thunks._compat.composites import expansion
+from thunks._jaxprs import Atom, Branches, Call, Equation, Loop, Program, interpret, wiring
 
 Axes = tuple[frozenset[int], ...]
 OTHER = 0
 
 _REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or")]
-_CALLS = ["jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"]
 _ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type
@@ -68,11 +66,11 @@ def reductions(jaxpr: Jaxpr) -> list[Equation] | None:
     return found if is_alike(result) else None
 
 
-def _shape(v: Any) -> tuple[int, ...]:
+def _shape(v: Atom) -> tuple[int, ...]:
     return getattr(v.aval, "shape", ())
 
 
-def _unknown(v: Any) -> Axes:
+def _unknown(v: Atom) -> Axes:
     return tuple(frozenset([OTHER] if n != 1 else []) for n in _shape(v))
 
 
@@ -85,58 +83,42 @@ def _join(*operands: Axes) -> Axes:
 
 
 def _run(
-    program: Any, arguments: Sequence[Axes], step: Callable[[Equation, list[Axes]], list[Axes]]
+    program: Program, arguments: Sequence[Axes], step: Callable[[Equation, list[Axes]], list[Axes]]
 ) -> list[Axes]:
-    jaxpr, _ = opened(program)
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
-
-    def read(v: Any) -> Axes:
-        return _unknown(v) if isinstance(v, Literal) or v not in known else known[v]
-
-    for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, step(eqn, [*map(read, eqn.invars)]), strict=True))
-    return [*map(read, jaxpr.outvars)]
+    return interpret(program, arguments, step, lambda atom, _: _unknown(atom))
 
 
 def _step(eqn: Equation, operands: list[Axes]) -> list[Axes]:
-    name = eqn.primitive.name
-    if name in _CALLS:
-        return _run(programs(eqn)[0], operands, _step)
-    if name == "call_hi_primitive":  # such as `searchsorted`, which JAX expands when it compiles
-        types = [v.aval for v in eqn.invars]
-        body, consts = trace(lambda *xs: apply_equation(eqn, xs), types, lower=True)
-        return _run(body, [*map(_unknown, body.invars[: len(consts)]), *operands], _step)
-    if name == "cond":
-        branches = [_run(branch, operands[1:], _step) for branch in programs(eqn)]
-        return [_join(*results) for results in zip(*branches)]
-    if name in ("scan", "while"):
-        return _loop(eqn, operands)
+    match wiring(eqn):
+        case Call(program):
+            return _run(program, operands, _step)
+        case Branches(programs):
+            branches = [_run(branch, operands[1:], _step) for branch in programs]
+            return [_join(*results) for results in zip(*branches)]
+        case Loop() as loop:
+            return _loop(loop, operands)
+    if (body := expansion(eqn)) is not None:
+        constants = body.invars[: len(body.invars) - len(operands)]
+        return _run(body, [*map(_unknown, constants), *operands], _step)
     return [_result(eqn, operands, y) for y in eqn.outvars]
 
 
-def _loop(eqn: Equation, operands: list[Axes]) -> list[Axes]:
-    """Runs the body until the carry's axes settle. When to stop is locally constant."""
-    if eqn.primitive.name == "while":
-        body, start = eqn.params["body_jaxpr"], eqn.params["cond_nconsts"]
-    else:
-        body, start = eqn.params["jaxpr"], 0
-    jaxpr, _ = opened(body)
-    is_sliced = [len(x) > len(_shape(v)) for x, v in zip(operands[start:], jaxpr.invars)]
-    if _moves([x[0] for x, sliced in zip(operands[start:], is_sliced) if sliced]):
+def _loop(loop: Loop, operands: list[Axes]) -> list[Axes]:
+    """Runs the body until the carry's axes settle. When to stop is locally constant.
+
+    `Flow` cannot serve, since a loop takes an axis from its rows and adds one to what it stacks.
+    """
+    if _moves([x[0] for x in operands[loop.rows]]):
         raise _Mixes
-    arguments = [x[sliced:] for x, sliced in zip(operands[start:], is_sliced)]
-    count = sum(len(_shape(y)) == len(_shape(v)) for y, v in zip(eqn.outvars, jaxpr.outvars))
-    carry = slice(is_sliced.count(False) - count, is_sliced.count(False))
+    carry, rows = operands[loop.carry], [x[1:] for x in operands[loop.rows]]
     while True:
-        results = _run(body, arguments, _step)
-        grown = [*map(_join, arguments[carry], results)]
-        if grown == arguments[carry]:
-            break
-        arguments[carry] = grown
-    return grown + [(frozenset([OTHER]), *y) for y in results[count:]]
+        results = _run(loop.body, [*operands[loop.consts], *carry, *rows], _step)
+        if (grown := [*map(_join, carry, results)]) == carry:
+            return carry + [(frozenset([OTHER]), *y) for y in results[len(carry) :]]
+        carry = grown
 
 
-def _result(eqn: Equation, operands: list[Axes], y: Any) -> Axes:
+def _result(eqn: Equation, operands: list[Axes], y: Atom) -> Axes:
     maps = [_kept(eqn, i, _shape(y)) for i in range(len(operands))]
     if any(_moves([x[k] for k in range(len(x)) if k not in m]) for x, m in zip(operands, maps)):
         raise _Mixes

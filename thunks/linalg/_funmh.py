@@ -8,10 +8,6 @@ No term divides by a gap, and V need not be differentiable. The function `f(para
 elementwise in w, and a pytree itself, whose leaves are constants.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -23,11 +19,9 @@ from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 from thunks.linalg._common import diagonal, hermitian_part
-from thunks.linalg._divided_differences import differences, second_order
+from thunks.linalg._divided_differences import Params, differences, second_order, through
 from thunks.linalg._eigh import Basis, eigenpairs
 from thunks.linalg._ties import weighted
-
-Params = Any  # a pytree of arrays
 
 
 def _common(*arrays: Array) -> list[Array]:
@@ -36,29 +30,25 @@ def _common(*arrays: Array) -> list[Array]:
     return [x.astype(dtype) for x in arrays]
 
 
-def _into(v: Array, dy: Array) -> Array:
+def pull_into_basis(v: Array, dy: Array) -> Array:
     """The cotangent of Vᴴ Y V."""
     v, dy = _common(v, dy)
     return matmul(matmul(v.mT, dy), v.conj())
 
 
-def _back(v: Array, dd: Array) -> Array:
+def from_basis(v: Array, dd: Array) -> Array:
     """The cotangent of A, from that of D."""
     dd = hermitian_part(dd if jnp.iscomplexobj(v) else dd.real)
     return symmetric_product(matmul(v.conj(), dd), v.mT)
 
 
-def _change(v: Array, da: Array) -> Array:
+def in_basis(v: Array, da: Array) -> Array:
     return matmul(matmul(adjoint(v), hermitian_part(da)), v)
-
-
-def _through(fn: Callable[[Any], Any], x: Any, dy: Any) -> Thunk[Any]:
-    return Thunk(lambda: jax.vjp(fn, x)[1](dy)[0])
 
 
 def _moving(a: Array, basis: Basis) -> Basis:
     """For the derivatives that the expansion does not reach. They are NaN at ties."""
-    return eigenpairs("funmh", a, None, basis, "nan")
+    return eigenpairs(a, None, basis, "nan")
 
 
 def compose(v: Array, values: Array) -> Array:
@@ -69,33 +59,30 @@ def compose(v: Array, values: Array) -> Array:
     return matmul(weighted(v, values), adjoint(v))
 
 
-def _value(a: Array, params: Params, *, f: Partial, basis: Basis) -> Array:
+@custom_vjp(name="funmh")
+def matrix_function(a: Array, params: Params, *, f: Partial, basis: Basis) -> Array:
     return compose(basis[1], f(params, basis[0]))
 
 
-def _rule(a: Array, params: Params, *, f: Partial, basis: Basis) -> tuple[Array, Pullback]:
-    def pullback(dy: Array) -> tuple[Thunk[Any], Thunk[Any]]:
+@matrix_function.defrule
+def _matrix_function_rule(
+    a: Array, params: Params, *, f: Partial, basis: Basis
+) -> tuple[Array, Pullback]:
+    def pullback(dy: Array) -> tuple[Thunk[Array], Thunk[Params]]:
         return (
             Thunk(lambda: _pull_matrix(a, params, dy, f=f, basis=basis)),
             Thunk(lambda: _pull_params(a, params, dy, f=f, basis=basis)),
         )
 
-    return matrix_function("funmh")(a, params, f=f, basis=basis), pullback
+    return matrix_function(a, params, f=f, basis=basis), pullback
 
 
-@functools.cache
-def matrix_function(name: str) -> Any:
-    def power(a: Array, p: Array, *, f: Partial, basis: Basis) -> Array:
-        return _value(a, p, f=f, basis=basis)
-
-    function = custom_vjp(power if name == "powmh" else _value, name=name)
-    function.defrule(_rule)
-    return function
-
-
+# The term of first order: G_A = V (f[wᵢ, wⱼ] ∘ Vᴴ G V) Vᴴ.
 def _to_matrix(f: Partial, basis: Basis, params: Params, dy: Array) -> Array:
     w, v = basis
-    return _back(v, jnp.multiply(*_common(differences(params, w, f=f), _into(v, dy))))
+    return from_basis(
+        v, jnp.multiply(*_common(differences(params, w, f=f), pull_into_basis(v, dy)))
+    )
 
 
 @custom_vjp(name="funmh")
@@ -110,14 +97,16 @@ def _pull_matrix_rule(
 ) -> tuple[Array, Pullback]:
     w, v = moving = _moving(a, basis)
 
-    def pullback(e: Array) -> tuple[Thunk[Any], ...]:
+    def pullback(e: Array) -> tuple[Thunk[Array], Thunk[Params], Thunk[Array]]:
         def along_e() -> Array:
-            return _back(v, second_order(params, w, f, *_common(_into(v, dy), _change(v, e).mT)))
+            return from_basis(
+                v, second_order(params, w, f, *_common(pull_into_basis(v, dy), in_basis(v, e).mT))
+            )
 
         return (
             Thunk(along_e),
-            _through(lambda params: _to_matrix(f, moving, params, dy), params, e),
-            _through(lambda dy: _to_matrix(f, moving, params, dy), dy, e),
+            through(lambda params: _to_matrix(f, moving, params, dy), params, e),
+            through(lambda dy: _to_matrix(f, moving, params, dy), dy, e),
         )
 
     return _pull_matrix(a, params, dy, f=f, basis=basis), pullback
@@ -128,12 +117,12 @@ def _to_params(
 ) -> Params:
     """At A, or the part that is linear in a change `da`."""
     w, v = basis
-    b = _into(v, dy)
+    b = pull_into_basis(v, dy)
 
     def paired(params: Params) -> Array:
         if da is None:
             return jnp.multiply(*_common(f(params, w), diagonal(b))).real.sum()
-        first, d, weights = _common(differences(params, w, f=f), _change(v, da), b)
+        first, d, weights = _common(differences(params, w, f=f), in_basis(v, da), b)
         return (first * d * weights).real.sum()
 
     return jax.grad(paired)(params)
@@ -150,9 +139,9 @@ def _pull_params_rule(
 ) -> tuple[Params, Pullback]:
     moving = _moving(a, basis)
     return _pull_params(a, params, dy, f=f, basis=basis), lambda q: (
-        _through(lambda da: _to_params(f, moving, params, dy, da), jnp.zeros_like(a), q),
-        _through(lambda params: _to_params(f, moving, params, dy), params, q),
-        _through(lambda dy: _to_params(f, moving, params, dy), dy, q),
+        through(lambda da: _to_params(f, moving, params, dy, da), jnp.zeros_like(a), q),
+        through(lambda params: _to_params(f, moving, params, dy), params, q),
+        through(lambda dy: _to_params(f, moving, params, dy), dy, q),
     )
 
 
@@ -160,23 +149,22 @@ def _slope(f: Partial, params: Params, w: Array) -> Array:
     return jax.jvp(lambda w: f(params, w), (w,), (jnp.ones_like(w),))[1]
 
 
+@custom_vjp(name="trace_funmh")
+def trace_function(a: Array, params: Params, *, f: Partial, basis: Basis) -> Array:
+    return f(params, basis[0]).sum(-1)
+
+
 # The gradient of tr f(A) is f'(A), which is a matrix function again.
+@trace_function.defrule
 def _trace_rule(a: Array, params: Params, *, f: Partial, basis: Basis) -> tuple[Array, Pullback]:
-    def pullback(dy: Array) -> tuple[Thunk[Any], Thunk[Any]]:
+    def pullback(dy: Array) -> tuple[Thunk[Array], Thunk[Params]]:
         def da() -> Array:
-            slope = matrix_function("funmh")(a, params, f=Partial(_slope, f), basis=basis)
+            slope = matrix_function(a, params, f=Partial(_slope, f), basis=basis)
             g = dy[..., None, None].astype(slope.dtype) * slope
             return (hermitian_part(g) if jnp.iscomplexobj(dy) else g).mT
 
-        return Thunk(da), _through(
+        return Thunk(da), through(
             lambda params: f(params, _moving(a, basis)[0]).sum(-1), params, dy
         )
 
-    return trace_function("trace_funmh")(a, params, f=f, basis=basis), pullback
-
-
-@functools.cache
-def trace_function(name: str) -> Any:
-    function = custom_vjp(lambda a, params, *, f, basis: f(params, basis[0]).sum(-1), name=name)
-    function.defrule(_trace_rule)
-    return function
+    return trace_function(a, params, f=f, basis=basis), pullback

@@ -14,8 +14,9 @@ use them slices away, unless the change of the matrix leaves the tie closed.
 Second derivatives are NaN if a tied value or vector is used at all, and so are all third ones.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ Y = TypeVar("Y")
 Arrays = list[Array]
 Outputs = tuple[Array, Arrays]  # the values, and each set of vectors as columns
 Changes = tuple[Array | None, Sequence[Array | None]]  # their tangents or cotangents
-Inputs = tuple[Changes, Arrays]  # and those of the matrices
+Inputs = tuple[Changes, Arrays | None]  # and those of the matrices
 
 
 class Ties(NamedTuple):
@@ -56,33 +57,33 @@ def guard(outputs: Outputs, matrices: Arrays, *, ties: Ties, second: bool = Fals
     return outputs
 
 
-def _rule(
+@functools.partial(guard.defrule, symbolic_zeros=True)
+def _guard_rule(
     outputs: Outputs, matrices: Arrays, *, ties: Ties, second: bool = False
 ) -> tuple[Outputs, Pullback]:
     held = lax.stop_gradient((outputs, matrices))
 
     def pullback(dy: Changes) -> Inputs:
-        def used(x: Any) -> Any:
+        def used(x: Outputs) -> Changes:
             return jax.tree.map(lambda d, x: None if d is None else x, dy, x, is_leaf=_is_none)
 
         like = used(held[0]), held[1] if any(dv is not None for dv in dy[1]) else None
         pull = Partial(_pull_again if second else _pull, ties, outputs[0], held)
         push = Partial(_push_again if second else _push, ties, outputs[0])
-        return _as_linear(pull, push, dy, like)
+        return as_linear(pull, push, dy, like)
 
     return guard(outputs, matrices, ties=ties, second=True), pullback
 
 
-def _jvp(primals: Sequence[Any], tangents: Inputs, *, ties: Ties, second: bool = False) -> Any:
+@guard.defjvp
+def _guard_jvp(
+    primals: tuple[Outputs, Arrays], tangents: Inputs, *, ties: Ties, second: bool = False
+) -> tuple[Outputs, Changes]:
     push = _push_again if second else _push
     return guard(*primals, ties=ties, second=True), push(ties, primals[0][0], tangents)
 
 
-guard.defrule(_rule, symbolic_zeros=True)
-guard.defjvp(_jvp)
-
-
-def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) -> Any:
+def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) -> Inputs:
     (dvalues, dvectors), (outputs, _) = dy, held
     if all(dv is None for dv in dvectors):
         return _spoil(dy, ties, values, False, []), None
@@ -98,7 +99,7 @@ def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) 
     return _spoil((dvalues, dvectors), ties, values, False, _used(ties, dvectors), order=1), missing
 
 
-def _pull_again(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) -> Any:
+def _pull_again(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) -> Inputs:
     is_used = dy[0] is not None and ties.values & (dy[0] != 0)
     missing = None if all(dv is None for dv in dy[1]) else [*map(jnp.zeros_like, held[1])]
     return _spoil(dy, ties, values, is_used, _used(ties, dy[1])), missing
@@ -169,7 +170,7 @@ def _flat_rule(x: Array, *, at: Array, order: int) -> tuple[Array, Pullback]:
     return _flat(x, at=at, order=order), lambda dy: (dy * slope,)
 
 
-def _as_linear(f: Callable[[X], Y], transposed: Callable[[Y], X], x: X, like: Y) -> Y:
+def as_linear(f: Callable[[X], Y], transposed: Callable[[Y], X], x: X, like: Y) -> Y:
     """`f(x)`, as the tangent of a rule. JAX can transpose that, although `f` tests its argument,
     and `implicit` and the iterative solvers transpose pullbacks."""
 
@@ -184,20 +185,26 @@ _level.defrule(lambda x, *, like, f, transposed: (like, lambda dy: (transposed(d
 _level.defjvp(lambda xs, dxs, *, like, f, transposed: (like, f(dxs[0])))
 
 
-def nudge(vectors: Array, suspected: Array, is_tied: Callable[[], Array]) -> Array:
-    """Moves the vectors of tied values by eps², which takes away their exact zeros.
+def examine(
+    rounding: _ties.Rounding, vectors: Array, is_tied: Callable[[Array], Array]
+) -> tuple[Array, Array, Array]:
+    """Which matrices may have a tie, the values' errors, and the vectors for the rule to use.
 
     A pair without cotangents counts as unused. But `(v * log(w)) @ v.T` gives none to `v` at the
-    identity, and its entries off the diagonal would give none to `w` either.
+    identity, and its entries off the diagonal would give none to `w` either. So the vectors for
+    which `is_tied(errors)` are moved by eps², which takes away their exact zeros.
     """
+    suspected = rounding.suspected()
 
-    def moved(v: Array) -> Array:
+    def look_closer(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        bound, v = state
+        errors = rounding._replace(bound=bound).sharpened(suspected)
         angles = jnp.arange(1, v.shape[-2] + 1).astype(v.dtype)
         pattern = jnp.exp(1j * angles) if jnp.iscomplexobj(v) else jnp.cos(angles)
-        size = jnp.where(is_tied(), jnp.finfo(v.dtype).eps ** 2, 0).astype(v.dtype)
-        return v + lax.expand_dims(pattern[:, None], range(v.ndim - 2)) * size[..., None, :]
+        size = jnp.where(is_tied(errors), jnp.finfo(v.dtype).eps ** 2, 0).astype(v.dtype)
+        return errors, v + lax.expand_dims(pattern[:, None], range(v.ndim - 2)) * size[..., None, :]
 
-    return _ties.update_if(suspected, moved, vectors)
+    return suspected, *_ties.update_if(suspected, look_closer, (rounding.bound, vectors))
 
 
 def peaks(x: Array) -> Array:

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from thunks._kernels.branches import repair
 from thunks._kernels.products import matmul
 from thunks.linalg._common import hermitian_part
+from thunks.linalg._divided_differences import Params
 from thunks.linalg._eigh import Basis
-from thunks.linalg._funmh import Params
 from thunks.linalg._ties import largest
 
 
@@ -30,8 +30,9 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
 
     Rounding the entries of A moves one by eps |v|ᵀ |A| |v|, and hardly ever by more than eps ‖A‖.
     Forming A has rounded them several times. The decomposition's error shows in the distance from
-    vᴴ A v. If A should be `semidefinite`, a slightly negative eigenvalue beyond those errors shows
-    that A came with more noise than that.
+    vᴴ A v. Two signs show that A came with more noise than that, as I - Q Qᴴ does, whose small
+    entries have the errors of large ones. One is an eigenvalue near eps ‖A‖ that is all that is
+    left of far larger terms. The other is a slightly negative one, if A should be `semidefinite`.
     """
     (w, v), a = basis, lax.stop_gradient(a)
     eps = jnp.finfo(w.dtype).eps
@@ -42,7 +43,8 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
         h = hermitian_part(a)
         moved = (abs(v) * matmul(eps * abs(h), abs(v))).sum(-2)
         drift = abs((v.conj() * matmul(h, v)).sum(-2).real - w)
-        errors = jnp.minimum(32 * moved, 8 * unit) + 2 * drift
+        roundings = jnp.where(1024 * abs(w) > unit, eps ** (-2 / 3), 32).astype(w.dtype)
+        errors = jnp.minimum(roundings * moved, 8 * unit) + 2 * drift
         is_evidence = semidefinite & (w < -errors) & (w >= -16 * unit)
         noise = jnp.where(is_evidence, -w, 0).max(-1, keepdims=True, initial=0)
         return abs(w) <= errors + 2 * noise

@@ -1,7 +1,6 @@
 """The polar decomposition A = Q H."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,87 +11,84 @@ from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
 from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp, implicit
+from thunks._rules import custom_vjp
 from thunks.linalg import _ties
-from thunks.linalg._common import hermitian_part, matrices
-from thunks.linalg._svd import Factors, Triple, singular_value_errors, transposed
+from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices
+from thunks.linalg._svd import Factors, singular_value_rounding, transposed
+
+Outputs = tuple[Array, Array, Array, Array]
 
 
-def _lyapunov(k: Array, b: Array, h: Array) -> Array:
-    return matmul(h, k) + matmul(k, h) - b
+def _quotient(b: Array, d: Array, *, factors: Array) -> Array:
+    return b * factors.astype(b.dtype)
 
 
-def _by_division(residual: Callable[..., Array]) -> Callable[..., Array]:
-    return implicit(
-        lambda b, h, *, inverse: b * inverse.astype(b.dtype),
-        residual,
-        linear_solve=lambda _, b, *, inverse: b * inverse.astype(b.dtype),
-        name="polar",
-        check=False,
-    )
-
-
-_divide_by_sums = _by_division(_lyapunov)
-_divide_by_values = _by_division(lambda x, b, h: matmul(x, h) - b)
+_divide_by_sums = _ties.by_division(
+    "polar", lambda k, b, d: matmul(d, k) + matmul(k, d) - b, _quotient
+)
+_divide_by_values = _ties.by_division("polar", lambda x, b, d: matmul(x, d) - b, _quotient)
 
 
 @custom_vjp(name="polar")
-def _polar(a: Array, *, svd: Factors, errors: Array, left: bool, proper: bool) -> Triple:
-    """Q, H, and Q V for the V that is held constant. In that basis H is diagonal here."""
+def _polar(a: Array, *, svd: Factors, errors: Array, left: bool, proper: bool) -> Outputs:
+    """Q and H, and for the rule U = Q V and D = Uᴴ A V, where V is held constant."""
     u, s, vh = svd
     basis = u if left else adjoint(vh)
-    return matmul(u, vh), symmetric_product(_ties.weighted(basis, s), adjoint(basis)), u
+    h = symmetric_product(_ties.weighted(basis, s), adjoint(basis))
+    return matmul(u, vh), h, u, add_to_diagonal(jnp.zeros_like(vh), s.astype(vh.dtype))
 
 
-# For a tall A, Q̇ = Q Ω + (I - Q Qᴴ) Ȧ H⁻¹, where H Ω + Ω H = Qᴴ Ȧ - Ȧᴴ Q. So
-#   G = Q K + (I - Q Qᴴ) G_Q H⁻¹,  where  H K + K H = Qᴴ G_Q - G_Qᴴ Q.
-# That divides by sᵢ + sⱼ, never by a gap, so ties do no harm. The other factor is Qᴴ A or A Qᴴ.
-def _rule(
+# For a tall A, differentiate A V = U D with Uᴴ U = I and D = Dᴴ. That gives
+#   G V = U (K + G_D) + (I - U Uᴴ) G_U D⁻¹,  where  D K + K D = B - Bᴴ  and  B = Uᴴ G_U + D G_D.
+# D is diagonal here, so this divides by sᵢ + sⱼ, never by a gap, and ties do no harm. The factors
+# are Q = U Vᴴ, and H = V D Vᴴ on the right or A V Uᴴ on the left.
+@functools.partial(_polar.defrule, symbolic_zeros=True)
+def _polar_rule(
     a: Array, *, svd: Factors, errors: Array, left: bool, proper: bool
-) -> tuple[Triple, Pullback]:
-    q, _, u = factors = _polar(a, svd=svd, errors=errors, left=left, proper=proper)
+) -> tuple[Outputs, Pullback]:
+    _, _, u, d = outputs = _polar(a, svd=svd, errors=errors, left=left, proper=proper)
     _, s, vh = svd
 
-    def from_u(gu: Array, undefined: float) -> Array:
-        """`undefined` stands for a quotient by zero, where Q is not unique."""
-        h = matmul(adjoint(u), matmul(a, adjoint(vh)))  # only higher derivatives compute it
-        b = matmul(adjoint(u), gu)
+    def turn(b: Array, undefined: float) -> Array:
+        """K. `undefined` stands for a quotient by zero, where Q is not unique."""
         is_noise = abs(_ties.sums(s)) <= _ties.ZERO * _ties.sums(errors)
-        inverse = _ties.reciprocal(_ties.sums(s), is_noise, undefined)
+        factors = _ties.reciprocal(_ties.sums(s), is_noise, undefined)
         if not jnp.iscomplexobj(b):  # K has no diagonal, and rounding must not give it one
-            inverse = jnp.where(identity_like(b) == 0, inverse, 0)
-        g = matmul(u, _divide_by_sums(b - adjoint(b), h, inverse=inverse))
-        if a.shape[-2] > a.shape[-1]:
-            inverse = _ties.reciprocal(s, _ties.is_zero(s, errors), undefined)[..., None, :]
-            g += _divide_by_values(gu - matmul(u, b), h, inverse=inverse)
-        return matmul(g, vh)
+            factors = jnp.where(identity_like(b) == 0, factors, 0)
+        return _divide_by_sums(b - adjoint(b), d, factors=factors)
 
-    def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
-        gq, gh, gu = (None if d is None else d.conj() for d in cotangents)
+    def pullback(cotangents: tuple[Array | None, ...]) -> tuple[Array]:
+        gq, gh, gu, gd = (None if dy is None else dy.conj() for dy in cotangents)
         # H alone keeps its derivative at a fixed rank, unless two rotations are equally near.
-        direct, undefined = None, 0.0 if gq is None and not proper else jnp.nan
-        if gh is not None:
-            gh = hermitian_part(gh)
-            direct, turn = (matmul(gh, x) if left else matmul(x, gh) for x in (q, a))
-            gq = _sum(gq, turn)
-        gu = _sum(gu, None if gq is None else matmul(gq, adjoint(vh)))
-        return (_sum(from_u(gu, undefined), direct).conj(),)
+        undefined, direct = 0.0 if gq is None and not proper else jnp.nan, None
+        if gq is not None:
+            gu = _sum(gu, matmul(gq, adjoint(vh)))
+        if gh is not None and left:
+            direct = matmul(hermitian_part(gh), u)
+            gu = _sum(gu, matmul(direct, d))
+        elif gh is not None:
+            gd = _sum(gd, matmul(matmul(vh, gh), adjoint(vh)))
+        gd = None if gd is None else hermitian_part(gd)
+        inside = None if gu is None else matmul(adjoint(u), gu)
+        b = _sum(inside, None if gd is None else matmul(d, gd))
+        g = _sum(matmul(u, _sum(turn(b, undefined), gd)), direct)
+        if inside is not None and a.shape[-2] > a.shape[-1]:
+            factors = _ties.reciprocal(s, _ties.is_zero(s, errors), undefined)[..., None, :]
+            g += _divide_by_values(gu - matmul(u, inside), d, factors=factors)
+        return (matmul(g, vh).conj(),)
 
-    return factors, pullback
+    return outputs, pullback
 
 
-_polar.defrule(_rule, symbolic_zeros=True)
-
-
-def _sum(x: Any, y: Any) -> Array:
-    return y if x is None else x if y is None else x + y
+def _sum(*terms: Array | None) -> Array:
+    return functools.reduce(jnp.add, [x for x in terms if x is not None])
 
 
 def _factors(a: Array, svd: Factors, left: bool, proper: bool) -> tuple[Array, Array]:
     if a.shape[-2] < a.shape[-1]:
         q, h = _factors(a.mT, transposed(svd), not left, proper)
         return q.mT, h.mT
-    (u, s, vh), errors = svd, singular_value_errors(a, svd)
+    (u, s, vh), errors = svd, singular_value_rounding(a, svd).errors()
     if proper and a.shape[-1]:  # a reflection is cheapest to undo along the least singular value
         is_reflection = jnp.linalg.det(matmul(u, vh)) < 0
         signs = jnp.ones_like(s).at[..., -1].set(jnp.where(is_reflection, -1.0, 1.0))

@@ -1,7 +1,7 @@
 """`Spectral`, and the functions of a Hermitian matrix."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,15 @@ from thunks._kernels import spectral
 from thunks._ops.op import op, op_of_function, operands
 from thunks.linalg._common import square
 from thunks.linalg._eigh import Basis, eigenpairs
+from thunks.linalg._factorization import Seal
 from thunks.linalg._funmh import matrix_function
 from thunks.linalg._null import on_range, within_rounding, within_rtol
+from thunks.linalg._rootmh import Spectrum, root
 from thunks.linalg._subspaces import project
 from thunks.linalg._symmetric import evaluate, like
-from thunks.linalg._ties import largest
 
 Function = Callable[..., Array]
+Leaves = tuple[Array, Basis, Seal]
 
 
 @op
@@ -27,26 +29,23 @@ def _factorize(a: ArrayLike) -> Basis:
     return spectral.eigh(lax.stop_gradient(jnp.asarray(a)))
 
 
-@op
-def _unless_stale(a: ArrayLike, values: ArrayLike, vectors: ArrayLike) -> Basis:
-    """NaN unless A V x = V diag(w) x and |V x| = |x| for a probe x."""
-    a, w, v = map(jnp.asarray, (a, values, vectors))
-    if not a.shape == v.shape == (*w.shape, *w.shape[-1:]):
+@jax.jit
+def _sealed(a: Array) -> tuple[Basis, Seal]:
+    basis = _factorize(a)
+    return basis, Seal.of(a, basis[0])
+
+
+@jax.jit
+def _unless_stale(a: Array, basis: Basis, seal: Seal) -> Basis:
+    """`basis`, or NaN if the leaves are not those that were sealed."""
+    w, v = basis
+    if not (a.shape == v.shape == (*w.shape, *w.shape[-1:]) and seal.step.shape == w.shape[:-1]):
         raise ValueError(
             f"Spectral: it was rebuilt from leaves of shapes {a.shape}, {w.shape} and {v.shape}, "
             "which do not belong together. Make a new one from the matrix."
         )
-
-    def times(m: Array, x: Array) -> Array:
-        return (m * x[..., None, :].astype(m.dtype)).sum(-1)
-
-    x = jnp.cos(lax.broadcasted_iota(w.dtype, w.shape, w.ndim - 1) ** 2)
-    y, size = times(v, x), jnp.where(largest(w) > 0, largest(w), 1).astype(v.dtype)
-    residual = (times(a, y / 2) + times(a.conj().mT, y / 2) - times(v, w * x)) / size
-    tolerance, length = 100 * jnp.finfo(w.dtype).eps, (x**2).sum(-1)
-    fits = (abs(residual) ** 2).sum(-1) <= tolerance**2 * length
-    fits &= abs((abs(y) ** 2).sum(-1) - length) <= tolerance * length
-    return jnp.where(fits[..., None], w, jnp.nan), jnp.where(fits[..., None, None], v, jnp.nan)
+    factor = seal.check(a, w)
+    return w * factor.astype(w.dtype), v * factor.astype(v.dtype)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -67,43 +66,46 @@ class Spectral:
     """
 
     def __init__(self, a: ArrayLike) -> None:
-        self._matrix = square("Spectral", a)
-        self._factors, self._is_rebuilt = _factorize(self._matrix), False
+        matrix = square("Spectral", a)
+        self._leaves, self._is_rebuilt = (matrix, *_sealed(matrix)), False
 
-    def tree_flatten(self) -> tuple[tuple[Array, Basis], None]:
-        return (self._matrix, self._factors), None
+    def tree_flatten(self) -> tuple[Leaves, None]:
+        return self._leaves, None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Array, Basis]) -> Self:
+    def tree_unflatten(cls, _: None, children: Leaves) -> Self:
         self = object.__new__(cls)
-        (self._matrix, self._factors), self._is_rebuilt = children, True
+        self._leaves, self._is_rebuilt = tuple(children), True
         return self
 
     def __repr__(self) -> str:
-        return f"Spectral({self._matrix!r})"
+        return f"Spectral({self._leaves[0]!r})"
 
-    @property
-    def _basis(self) -> Basis:
+    def _opened(self) -> tuple[Array, Basis]:
         """A loop or a branch may have given the leaves tangents, and an optimizer new values."""
-        a, basis = lax.stop_gradient((self._matrix, self._factors))
-        return _unless_stale(a, *basis) if self._is_rebuilt else basis
+        a, basis, seal = self._leaves
+        if not self._is_rebuilt:
+            return a, basis
+        basis = _unless_stale(*lax.stop_gradient(self._leaves))
+        return seal.attach(a), basis
 
     @property
     def eigenvalues(self) -> Array:
         """The ascending eigenvalues, whose derivatives are those of `eigvalsh(a, ties="nan")`."""
-        return eigenpairs("Spectral.eigenvalues", self._matrix, None, self._basis, "nan")[0]
+        a, basis = self._opened()
+        return eigenpairs(a, None, basis, "nan")[0]
 
-    def apply(self, f: Function, *params: Any, rtol: ArrayLike | None = None) -> Array:
+    def apply(self, f: Function, *params: object, rtol: ArrayLike | None = None) -> Array:
         """`funmh(f, a, *params, rtol=rtol)`."""
-        return _evaluate("Spectral.apply", f, self._matrix, self._basis, params, rtol)
+        return _evaluate("Spectral.apply", f, *self._opened(), params, rtol)
 
-    def trace(self, f: Function, *params: Any, rtol: ArrayLike | None = None) -> Array:
+    def trace(self, f: Function, *params: object, rtol: ArrayLike | None = None) -> Array:
         """`trace_funmh(f, a, *params, rtol=rtol)`."""
-        return _evaluate("Spectral.trace", f, self._matrix, self._basis, params, rtol, summed=True)
+        return _evaluate("Spectral.trace", f, *self._opened(), params, rtol, summed=True)
 
     def projector(self, k: int, *, largest: bool = False) -> Array:
         """`projector(a, k, largest=largest)`."""
-        return project("Spectral.projector", self._matrix, self._basis, k, largest)
+        return project("Spectral.projector", *self._opened(), k, largest)
 
 
 def _evaluate(
@@ -111,7 +113,7 @@ def _evaluate(
     f: Function,
     a: Array,
     basis: Basis,
-    params: tuple[Any, ...],
+    params: tuple[object, ...],
     rtol: ArrayLike | None,
     *,
     summed: bool = False,
@@ -130,7 +132,7 @@ def _factorized(name: str, a: ArrayLike) -> tuple[Array, Basis]:
 
 
 @op_of_function(_factorize)
-def funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None = None) -> Array:
+def funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = None) -> Array:
     """The matrix function that applies `f(eigenvalues, *params)` to a Hermitian matrix.
 
     First and second derivatives are accurate at and near tied eigenvalues, in n² memory. Third
@@ -153,7 +155,7 @@ def funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None = None
 
 
 @op_of_function(_factorize)
-def trace_funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None = None) -> Array:
+def trace_funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = None) -> Array:
     """`sum(f(eigenvalues, *params))`, with first and second derivatives that are right at ties.
 
     Args:
@@ -173,17 +175,16 @@ def trace_funmh(f: Function, a: ArrayLike, *params: Any, rtol: ArrayLike | None 
 
 def _fixed(name: str, f: Function, a: ArrayLike) -> Array:
     matrix = square(name, a)
-    return matrix_function(name)(matrix, (), f=Partial(lambda _, w: f(w)), basis=_factorize(matrix))
+    return matrix_function(matrix, (), f=Partial(lambda _, w: f(w)), basis=_factorize(matrix))
 
 
-def _root(name: str, f: Function, a: ArrayLike, rtol: ArrayLike | None) -> Array:
+def _root(name: str, a: ArrayLike, rtol: ArrayLike | None, *, inverse: bool) -> Array:
     matrix, basis = _factorized(name, a)
     if rtol is None:
         is_zero = within_rounding(matrix, basis, semidefinite=True)
     else:
         is_zero = within_rtol(name, basis[0], rtol)
-    root = on_range(Partial(lambda _, w: f(w)), is_zero)
-    return matrix_function(name)(matrix, (), f=root, basis=basis)
+    return root(matrix, spectrum=Spectrum(basis, is_zero), inverse=inverse)
 
 
 def _power(p: Array, w: Array) -> Array:
@@ -227,6 +228,8 @@ def logmh(a: ArrayLike) -> Array:
 def sqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
     """The square root of a positive semi-definite matrix.
 
+    Derivatives of every order are right at and near tied eigenvalues.
+
     Args:
         a: Positive semi-definite matrices.
         rtol: Eigenvalues within `rtol * max|eigenvalue|` of zero map to zero, and derivatives are
@@ -235,7 +238,7 @@ def sqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
     >>> print(jax.grad(lambda a: thunks.linalg.sqrtmh(a)[0, 1])(4 * jnp.eye(2))[0, 1])
     0.125
     """
-    return _root("sqrtmh", jnp.sqrt, a, rtol)
+    return _root("sqrtmh", a, rtol, inverse=False)
 
 
 @op
@@ -249,7 +252,7 @@ def invsqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
     >>> print(thunks.linalg.invsqrtmh(jnp.diag(jnp.array([4.0, 0.0]))).diagonal())
     [0.5 0. ]
     """
-    return _root("invsqrtmh", lax.rsqrt, a, rtol)
+    return _root("invsqrtmh", a, rtol, inverse=True)
 
 
 @op
@@ -276,4 +279,4 @@ def powmh(a: ArrayLike, p: ArrayLike, *, rtol: ArrayLike | None = None) -> Array
         f = Partial(_smooth_power, is_zero)
     else:
         f = on_range(Partial(_power), within_rtol("powmh", basis[0], rtol))
-    return matrix_function("powmh")(matrix, power, f=f, basis=basis)
+    return matrix_function(matrix, power, f=f, basis=basis)

@@ -6,7 +6,7 @@ only by the gaps across the cut. Of all such bases, Y is the one nearest to the 
 """
 
 import operator
-from typing import Any
+from typing import SupportsIndex
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,8 +20,8 @@ from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg import _ties
 from thunks.linalg._common import hermitian_part, matrices, square
-from thunks.linalg._eigh import Basis, eigenvalue_errors
-from thunks.linalg._svd import Factors, singular_value_errors
+from thunks.linalg._eigh import Basis, eigenvalue_rounding
+from thunks.linalg._svd import Factors, singular_value_rounding
 from thunks.linalg._ties import weighted
 
 Pair = tuple[Array, Array]
@@ -105,7 +105,7 @@ def _leading(a: Array, *, svd: Factors, inverse: Array) -> Pair:
 _singular_spaces = implicit(_leading, _pairing, linear_solve=_unpair, name="low_rank", check=False)
 
 
-def _count(name: str, k: Any, most: int | None = None) -> int:
+def _count(name: str, k: SupportsIndex, most: int | None = None) -> int:
     try:
         count = operator.index(k)
     except TypeError:
@@ -117,7 +117,11 @@ def _count(name: str, k: Any, most: int | None = None) -> int:
 
 
 def project(name: str, a: Array, basis: Basis, k: int, largest: bool) -> Array:
-    k, (w, v), errors = _count(name, k, a.shape[-1]), basis, eigenvalue_errors(a, None, basis)
+    k, (w, v), errors = (
+        _count(name, k, a.shape[-1]),
+        basis,
+        eigenvalue_rounding(a, None, basis).errors(),
+    )
     if boolean(name, "largest", largest):
         w, v, errors = w[..., ::-1], v[..., ::-1], errors[..., ::-1]
     y = _eigenspace(hermitian_part(a), v=v, inverse=_across(w, errors, k))
@@ -161,6 +165,6 @@ def low_rank(a: ArrayLike, k: int) -> Array:
     if k >= min(matrix.shape[-2:]):
         return matrix
     svd = spectral.svd(lax.stop_gradient(matrix))
-    inverse = _across(svd[1], singular_value_errors(matrix, svd), k)
+    inverse = _across(svd[1], singular_value_rounding(matrix, svd).errors(), k)
     y, _ = _singular_spaces(matrix, svd=svd, inverse=inverse)
     return matmul(y, matmul(adjoint(y), matrix))

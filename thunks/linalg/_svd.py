@@ -85,6 +85,12 @@ def _coordinates(all_u: Array, vh: Array, du: Array | None, dvh: Array | None) -
     return j, k, outside
 
 
+@custom_vjp(name="svd")
+def _svd(a: Array, *, value: Factors, basis: Factors, errors: Array) -> Factors:
+    """The decomposition that is `value` when it is not differentiated, and `basis` when it is."""
+    return value
+
+
 # For a tall A, differentiate A vₖ = sₖ uₖ and Aᴴ uₖ = sₖ vₖ. Write U̇ = U X + Z, with Z ⟂ U,
 # and V̇ = V Y. With S = Uᴴ A V and R = A V - U S, which are diagonal and zero here but not nearby,
 #   X s - S Y = Uᴴ Ȧ V     Y s - Sᴴ X - Rᴴ Z = Vᴴ Ȧᴴ U     Z s - R Y = (I - U Uᴴ) Ȧ V.
@@ -92,12 +98,15 @@ def _coordinates(all_u: Array, vh: Array, du: Array | None, dvh: Array | None) -
 #   G = U (diag(G_s) + X + Yᴴ) Vᴴ + Z Vᴴ.
 # X + Y comes from dividing by sₖ - sⱼ and X - Y by sₖ + sⱼ, so nothing is squared. As in `eigh`,
 # the implicit solve keeps second derivatives right when unused singular values are tied or zero.
-def _rule(a: Array, *, value: Factors, basis: Factors, errors: Array) -> tuple[Factors, Pullback]:
-    all_u, s, vh = _named("svd")(a, value=basis, basis=basis, errors=errors)
+@functools.partial(_svd.defrule, symbolic_zeros=True)
+def _svd_rule(
+    a: Array, *, value: Factors, basis: Factors, errors: Array
+) -> tuple[Factors, Pullback]:
+    all_u, s, vh = _svd(a, value=basis, basis=basis, errors=errors)
     m, n = a.shape[-2:]
     u = all_u[..., :n]
 
-    def pullback(cotangents: tuple[Any, Any, Any]) -> tuple[Array]:
+    def pullback(cotangents: tuple[Array | None, Array, Array | None]) -> tuple[Array]:
         du, ds, dvh = cotangents
         if du is None and dvh is None:
             return (matmul(weighted(u, ds), vh).conj(),)
@@ -110,29 +119,14 @@ def _rule(a: Array, *, value: Factors, basis: Factors, errors: Array) -> tuple[F
     return (all_u, s, vh), pullback
 
 
-@functools.cache
-def _named(name: str) -> Any:
-    """The decomposition that is `value` when it is not differentiated, and `basis` when it is."""
-
-    def of_a(a: Array, *, value: Factors, basis: Factors, errors: Array) -> Factors:
-        return value
-
-    def of_x(x: Array, *, value: Factors, basis: Factors, errors: Array) -> Factors:
-        return value
-
-    decomposition = custom_vjp(of_x if name == "svdvals" else of_a, name=name)
-    decomposition.defrule(_rule, symbolic_zeros=True)
-    return decomposition
-
-
-def singular_value_errors(a: Array, basis: Factors, *, always_own: bool = False) -> Array:
+def singular_value_rounding(a: Array, basis: Factors) -> _ties.Rounding:
     u, s, vh = basis
     a, k = lax.stop_gradient(a), s.shape[-1]
 
     def own(is_needed: Array) -> Array:
         return spectral.value_errors(a, u[..., :k], s, adjoint(vh[..., :k, :]), is_needed)
 
-    return _ties.rounding_errors(s, _ties.error_bound(s), own, always_own)
+    return _ties.Rounding(s, _ties.error_bound(s), own)
 
 
 def transposed(factors: Factors) -> Factors:
@@ -187,42 +181,42 @@ def _opened(basis: Factors, errors: Array, da: Array) -> list[Array]:
     return _masks(all_u, tied, _is_free(u, s, errors) & (rises | tied))
 
 
-def _triples(name: str, a: Array, value: Factors, basis: Factors, ties: str) -> Factors:
-    """`value` as a differentiable function of `a`."""
-    m, n = a.shape[-2:]
+def triples(a: Array, basis: Factors, ties: str, *, value: Factors | None = None) -> Factors:
+    """`basis`, or a cheaper `value`, as a differentiable function of `a`."""
+    (m, n), value = a.shape[-2:], value or basis
     if m < n:
-        return transposed(_triples(name, a.mT, transposed(value), transposed(basis), ties))
+        return transposed(triples(a.mT, transposed(basis), ties, value=transposed(value)))
     u, s, vh = basis
-    errors = singular_value_errors(a, basis, always_own=ties == "split")
+    rounding = singular_value_rounding(a, basis)
     if ties == "split":
-        shift = _ties.spread(s[..., ::-1], errors[..., ::-1])[..., ::-1]
+        shift = _ties.spread(s[..., ::-1], rounding.errors(always_own=True)[..., ::-1])[..., ::-1]
         a += matmul(weighted(u[..., :n], shift), vh)
-        return _named(name)(a, value=value, basis=(u, s + shift, vh), errors=jnp.zeros_like(s))
+        return _svd(a, value=value, basis=(u, s + shift, vh), errors=jnp.zeros_like(s))
     if ties == "drop":
-        return _named(name)(a, value=value, basis=basis, errors=errors)
+        return _svd(a, value=value, basis=basis, errors=rounding.errors())
 
-    def masks() -> list[Array]:
+    def masks(errors: Array) -> list[Array]:
         return _masks(u, _ties.has_tie(s, errors), _is_free(u, s, errors))
 
-    suspected, (left, right) = _ties.may_have_ties(s, _ties.error_bound(s)), masks()
-    basis = _guard.nudge(u, suspected, lambda: masks()[0]), s, vh
+    suspected, errors, nudged = _guard.examine(rounding, u, lambda errors: masks(errors)[0])
+    basis, (left, right) = (nudged, s, vh), masks(errors)
     checks = (Partial(f, basis, errors) for f in (_restore, _opened))
     known = _guard.Ties(suspected, left[..., :n], [left, right], *checks)
-    u, s, vh = _named(name)(a, value=value, basis=basis, errors=errors)
+    u, s, vh = _svd(a, value=value, basis=basis, errors=errors)
     s, (u, v) = _guard.guard((s, [u, vh.mT]), [a], ties=known)
     return u, s, v.mT
 
 
-def _decompose(name: str, a: Array, ties: str, *, vectors: bool, full: bool = False) -> Factors:
+def _decompose(a: Array, ties: str, *, vectors: bool, full: bool = False) -> Factors:
     """Without `vectors`, they are computed only if the result is differentiated."""
     held = lax.stop_gradient(a)
     u, _, vh = basis = spectral.svd(held, full=full and vectors)
     value = basis if vectors else (unread(u, held), spectral.svdvals(held), unread(vh, held))
-    return _triples(name, a, value, basis, ties)
+    return triples(a, basis, ties, value=value)
 
 
 def _from_eigh(a: Array, ties: str, *, vectors: bool) -> Factors:
-    w, v = _eigh.decompose("svd", a, None, ties, vectors=vectors)
+    w, v = _eigh.decompose(a, None, ties, vectors=vectors)
     order = jnp.argsort(abs(w), -1)[..., ::-1]
     w, u = jnp.take_along_axis(w, order, -1), jnp.take_along_axis(v, order[..., None, :], -1)
     return u, abs(w), adjoint(jnp.where(w[..., None, :] < 0, -u, u))
@@ -237,7 +231,7 @@ def svd(
     subset_by_index: tuple[int, int] | None = None,
     *,
     ties: str = "nan",
-) -> Any:
+) -> Any:  # `SVDResult` or an array, by `compute_uv`. A union would make every caller check.
     """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
 
     Tied or zero singular values do no harm if the loss does not use their vectors. A derivative
@@ -262,14 +256,14 @@ def svd(
         u, s, vh = _from_eigh(square("svd", a), ties, vectors=vectors)
     else:
         (matrix,) = matrices("svd", a=(a, "mn"))
-        u, s, vh = _decompose("svd", matrix, ties, vectors=vectors, full=full)
+        u, s, vh = _decompose(matrix, ties, vectors=vectors, full=full)
     if subset_by_index not in (None, (0, s.shape[-1])):
         part = _subset(subset_by_index, s.shape[-1])
         u, s, vh = u[..., part], s[..., part], vh[..., part, :]
     return SVDResult(u, s, vh) if vectors else s
 
 
-def _subset(indices: Any, count: int) -> slice:
+def _subset(indices: object, count: int) -> slice:
     if not (
         isinstance(indices, tuple) and len(indices) == 2 and 0 <= indices[0] < indices[1] <= count
     ):
@@ -296,4 +290,4 @@ def svdvals(x: ArrayLike, /, *, ties: str = "nan") -> Array:
     [2. 1.]
     """
     (matrix,) = matrices("svdvals", x=(x, "mn"))
-    return _decompose("svdvals", matrix, _ties.policy("svdvals", ties), vectors=False)[1]
+    return _decompose(matrix, _ties.policy("svdvals", ties), vectors=False)[1]

@@ -5,11 +5,15 @@ So the term is dropped, or the tie is spread until the term shows, or `_guard` m
 """
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
+from thunks._rules import implicit
+
+X = TypeVar("X")
 
 # In units of a value's rounding error. LAPACK splits a tie by about 10 eps at n = 4, and 20 at 64.
 TIE, ZERO = 16, 4
@@ -35,25 +39,33 @@ def error_bound(values: Array) -> Array:
     return jnp.finfo(values.dtype).eps * largest(values)
 
 
-def rounding_errors(
-    values: Array, bound: Array, own: Callable[[Array], Array], always_own: bool
-) -> Array:
-    """Each value's error. The small values of a graded matrix can be far better than the `bound`
-    that holds for any matrix, so their `own` errors are computed if it finds a tie or a zero."""
-    is_needed = may_have_ties(values, bound)
-    is_needed = jnp.ones_like(is_needed) if always_own else is_needed
+class Rounding(NamedTuple):
+    """How to find each value's error. The small values of a graded matrix can be far better than
+    the `bound` that holds for any matrix, so their `own` errors count if it finds a tie or a zero.
+    """
 
-    def improve(bound: Array) -> Array:
-        return jnp.where(is_needed[..., None], jnp.minimum(bound, own(is_needed)), bound)
+    values: Array
+    bound: Array
+    own: Callable[[Array], Array]  # for the matrices in a mask, and else zeros
 
-    return update_if(is_needed, improve, bound)
+    def suspected(self) -> Array:
+        return may_have_ties(self.values, self.bound)
+
+    def sharpened(self, mask: Array) -> Array:
+        return jnp.where(mask[..., None], jnp.minimum(self.bound, self.own(mask)), self.bound)
+
+    def errors(self, *, always_own: bool = False) -> Array:
+        mask = self.suspected()
+        if always_own:
+            return self.sharpened(jnp.ones_like(mask))
+        return update_if(mask, lambda bound: self._replace(bound=bound).sharpened(mask), self.bound)
 
 
-def update_if(flags: Array, f: Callable[[Array], Array], x: Array) -> Array:
+def update_if(flags: Array, f: Callable[[X], X], x: X) -> X:
     """`f(x)` if any flag is set, and else `x`. A `cond` alone would copy `x`, and from a loop
     alone XLA would hoist most of `f`."""
 
-    def once(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def once(carry: tuple[Array, X]) -> tuple[Array, X]:
         return ~carry[0], lax.cond(carry[0], f, lambda x: x, carry[1])
 
     return lax.while_loop(lambda carry: carry[0], once, (any_in_batch(flags), x))[1]
@@ -96,6 +108,17 @@ def sums(x: Array) -> Array:
 
 def reciprocal(x: Array, is_noise: Array, otherwise: float = 0.0) -> Array:
     return jnp.where(is_noise, otherwise, 1 / jnp.where(is_noise, 1, x))
+
+
+def by_division(
+    name: str, residual: Callable[..., Array], solve: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`implicit`, for a Jacobian that only scales entries. The option `factors` undoes that."""
+
+    def divide(_: object, b: Array, *, factors: Array) -> Array:
+        return b * factors.astype(b.dtype)
+
+    return implicit(solve, residual, linear_solve=divide, check=False, name=name)
 
 
 def spread(values: Array, errors: Array) -> Array:

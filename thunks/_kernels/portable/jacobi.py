@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from thunks._kernels.target import target
 MOST_SWEEPS = 16  # three to five are usual
 CHUNK = 2048  # matrices that a CPU iterates on at a time, so that they stay in its cache
 
+T = TypeVar("T")
 Entries = list[list[Array]]
 
 
@@ -54,7 +55,7 @@ def svd(a: Array) -> tuple[Array, Array, Array]:
     return _in_chunks(solve, a)
 
 
-def _in_chunks(f: Callable[[Array], Any], a: Array) -> Any:
+def _in_chunks(f: Callable[[Array], T], a: Array) -> T:
     batch, count = a.shape[:-2], math.prod(a.shape[:-2])
     if not target().is_cpu or target().is_partitioned or count < 2 * CHUNK:
         return f(a)
@@ -80,7 +81,7 @@ def _diagonalize(
     )
     state = _State([[x * scale for x in row] for row in entries], [list(eye)] * basis_count)
 
-    def is_unfinished(carry: tuple[Any, _State]) -> Array:
+    def is_unfinished(carry: tuple[Array | int, _State]) -> Array:
         steps, (a, _) = carry
         pairs = itertools.combinations(range(n), 2)
         is_done = functools.reduce(operator.and_, (_is_diagonal(a, *pair) for pair in pairs)).all()
@@ -96,7 +97,7 @@ def _diagonalize(
 
 
 def _shift(state: _State) -> _State:
-    def roll(items: list[Any]) -> list[Any]:
+    def roll(items: list[T]) -> list[T]:
         return [*items[1:], items[0]]
 
     return _State(roll([*map(roll, state.a)]), [*map(roll, state.bases)])
@@ -167,7 +168,7 @@ def _assemble(p: Array, q: Array, rows: Entries, columns: Entries) -> Entries:
 
 def _sorted(
     values: list[Array], bases: list[list[Array]], is_misplaced: Callable[[Array, Array], Array]
-) -> Any:
+) -> tuple[Array, ...]:
     """The values and each basis as arrays, with the batch axes first."""
     lists = [values, *bases]
     for i in [0] if len(values) == 2 else [0, 1, 0]:
