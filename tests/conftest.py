@@ -44,7 +44,7 @@ for name in "allclose", "array_equal", "equal", "almost_equal", "array_almost_eq
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("caching", "clients", "compat", "rewrite", "rules"):
+        if item.path.parent.name in ("caching", "clients", "compat", "lazy", "rewrite", "rules"):
             item.add_marker("internals")
 
 

@@ -6,7 +6,8 @@ from thunks._caching._cached_property import cached_property
 from thunks._caching._lru_cache import lru_cache
 from thunks._caching._memoize import memoize
 from thunks._kernels.config import __version__, show_config
-from thunks._rewrite import with_rules
+from thunks._lazy import lazy
+from thunks._rewrite import grad, value_and_grad, with_rules
 from thunks._rules import custom_vjp, explain, implicit, scalar_rule, tangent
 from thunks._thunk import CachedThunk, Thunk, not_implemented, unthunk
 
@@ -19,7 +20,9 @@ __all__ = [
     "clear_caches",
     "custom_vjp",
     "explain",
+    "grad",
     "implicit",
+    "lazy",
     "linalg",
     "lru_cache",
     "memoize",
@@ -29,5 +32,6 @@ __all__ = [
     "tangent",
     "testing",
     "unthunk",
+    "value_and_grad",
     "with_rules",
 ]

@@ -50,6 +50,13 @@ class Rewriter:
         log: Log = []
         return self._evaluate(jaxpr, log, *args), log
 
+    def claims(self, eqn: Equation) -> bool:
+        """Whether `lazy` must leave it whole, because its replacement may give another answer."""
+        if any(rule(eqn, {}) for rule in self._given):
+            return True
+        verdict = self._shipped(eqn, {}) if jaxprs.callee(eqn) else None
+        return bool(verdict and verdict.find and verdict.name != "diagonal")
+
     def _plan(self, program: Program) -> Plan:
         jaxpr = jaxprs.opened(program)[0]
         if (known := self._plans.get(jaxpr)) is not None:

@@ -1,12 +1,14 @@
 """The function transform."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from thunks._base.functions import name_of
-from thunks._jaxprs import trace_call
+from jax import Array
+
+from thunks._compat import trace
+from thunks._jaxprs import TracedCall
+from thunks._lazy import lazily, transformed
 from thunks._rewrite._given import given_rule
 from thunks._rewrite._rewriter import Rewriter
 from thunks._rewrite._shipped import Shipped
@@ -27,8 +29,8 @@ def with_rules(
 ) -> Callable[P, R]:
     """`f`, with this library's rules and kernels under the linear algebra that it calls.
 
-    The values are those of `f`, to rounding. Wrap first, then differentiate. `thunks.explain`
-    lists what was replaced and what was left alone.
+    It applies `lazy` first. The values are those of `f`, to rounding. Wrap first, then
+    differentiate. `thunks.explain` lists what was replaced and what was left alone.
 
     Args:
         f: Any function that `jax.jit` could trace, with any arguments.
@@ -41,8 +43,6 @@ def with_rules(
     >>> print(jax.grad(loss)(4 * jnp.eye(2))[0, 0])  # JAX has no derivative for sqrtm
     0.25
     """
-    if not callable(f):
-        raise TypeError(f"with_rules: f is a {type(f).__name__}. Pass a function.")
     if not isinstance(rules, Mapping | None):
         raise TypeError(
             f"with_rules: rules is a {type(rules).__name__}. Pass {{function: replacement}}."
@@ -51,25 +51,13 @@ def with_rules(
     ties = policy("with_rules", ties)
     rewriter = Rewriter(given, Shipped(ties)) if given else _shipped(ties)
 
-    @functools.wraps(f, updated=())
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            call = trace_call(f, *args, **kwargs)
-        except Exception as error:  # if `f` itself is at fault, it raises again below
-            problem = f"with_rules: {name_of(f)} cannot be traced ({type(error).__name__})."
-            if given:
-                error.add_note(f"{problem} Wrap only the part of it that jax.jit accepts.")
-                raise
-        else:
-            results, log = rewriter.run(call.jaxpr, call.operands)
-            for entry in log:
-                note(entry)
-            return call.result(results)
+    def run(call: TracedCall[R]) -> list[Array]:
+        jaxpr, operands = call.jaxpr, call.operands
+        if runner := lazily(call, rewriter.claims):
+            jaxpr, operands = trace(lambda: runner(*call.operands), [], prune=False)
+        results, log = rewriter.run(jaxpr, operands)
+        for entry in log:
+            note(entry)
+        return results
 
-        result = f(*args, **kwargs)
-        warnings.warn(
-            f"{problem} It ran unchanged. Wrap the part that jax.jit accepts.", stacklevel=2
-        )
-        return result
-
-    return wrapped
+    return transformed("with_rules", f, run, must_trace=bool(given))

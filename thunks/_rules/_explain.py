@@ -1,5 +1,6 @@
 """A report of what each rule in a gradient costs."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,14 @@ from thunks._base.functions import name_of
 from thunks._compat import Aval, Literal, cotangent_type, trace
 from thunks._compat.jitted import afresh
 from thunks._rules.linear import Derivative, derivative_p
-from thunks._rules.linear._record import OP_NAMES, Record, Replacement, ThunkUse, collect_notes
+from thunks._rules.linear._record import (
+    OP_NAMES,
+    LargeArray,
+    Record,
+    Replacement,
+    ThunkUse,
+    collect_notes,
+)
 
 
 @dataclass(frozen=True)
@@ -86,10 +94,19 @@ class Report:
         replacements: Each operation that `with_rules` considered, with its `name`, whether it was
             `replaced`, and the `reason`. That includes the linear algebra that it has no
             replacement for, and the calls that it does not look inside.
+        arrays: Each large product that `lazy` considered, with its `shape`, `dtype` and `nbytes`,
+            the operation that it is `made_by`, and the one that it is `forced_by`. That is None
+            if it is never formed.
     """
 
     rules: tuple[RuleReport, ...]
     replacements: tuple[Replacement, ...] = ()
+    arrays: tuple[LargeArray, ...] = ()
+
+    @property
+    def saved_bytes(self) -> int:
+        """The size of the arrays that are never formed."""
+        return sum(x.nbytes for x in self.arrays if x.forced_by is None)
 
     @property
     def advice(self) -> tuple[str, ...]:
@@ -105,13 +122,24 @@ class Report:
         elif any(x.replaced for x in self.replacements):
             parts = ["The replacements only give values here: other rules give the gradient."]
         else:
-            parts = ["No thunks rule takes part in this gradient."]
+            parts = [] if self.saved_bytes else ["No thunks rule takes part in this gradient."]
+        if self.arrays:
+            arrays = [
+                (f"{x.dtype}{list(x.shape)}", f"{x.nbytes:,}", x.made_by, _fate(x))
+                for x in sorted(self.arrays, key=lambda x: (x.forced_by is not None, -x.nbytes))
+            ]
+            parts.append(_table([("array", "bytes", "made by", "outcome"), *arrays]))
+            parts.append(f"{self.saved_bytes:,} bytes are never formed.")
         if changes := [
             (x.name, "replaced" if x.replaced else "left alone", x.reason)
             for x in dict.fromkeys(self.replacements)
         ]:
             parts.append(_table([("operation", "outcome", "why"), *changes]))
         return "\n\n".join(filter(None, [*parts, "\n".join(self.advice)]))
+
+
+def _fate(array: LargeArray) -> str:
+    return "never formed" if array.forced_by is None else f"formed for {array.forced_by}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -126,6 +154,9 @@ def explain(
 
     Arguments may be `jax.ShapeDtypeStruct`s. The report is plain data, and prints as a table.
 
+    A function from `lazy`, `thunks.grad` or `thunks.value_and_grad` is explained as it is, since
+    its derivatives are inside it. Its rules are then listed without their residuals.
+
     Args:
         f: A function that `jit` could trace.
         *args: Its arguments.
@@ -137,7 +168,8 @@ def explain(
     >>> report.rules[0].cotangents
     {'alpha': 'skipped', 'a': 'forced', 'b': 'skipped'}
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    is_whole = hasattr(inspect.unwrap(f, stop=lambda g: hasattr(g, "is_lazy")), "is_lazy")
+    positions = [] if is_whole else [argnums] if isinstance(argnums, int) else list(argnums)
     if any(not -len(args) <= i < len(args) for i in positions):
         raise ValueError(
             f"explain: argnums is {argnums}, but {name_of(f)} was given {len(args)} positional "
@@ -158,6 +190,9 @@ def explain(
 
     def linearized(*arrays: jax.Array) -> list[jax.Array]:
         args, kwargs = template.fill(iter(arrays))
+        if is_whole:
+            f(*args, **kwargs)
+            return []
         moving, xs = Template.split(
             {i: args[i] for i in positions},
             lambda x: is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact),
@@ -177,7 +212,16 @@ def explain(
     with collect_notes() as notes, afresh():  # `with_rules` reports only while it is traced
         jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
     replacements = tuple(x for x in notes if isinstance(x, Replacement))
-    return Report(tuple(_rules_in(jaxpr, 1, False, None)), replacements)
+    large = [x for x in notes if isinstance(x, LargeArray)]
+    # `thunks.grad` sees the forward pass twice.
+    large = [x for x in large if not x.forced_by] + [
+        *dict.fromkeys(x for x in large if x.forced_by)
+    ]
+    if is_whole:
+        records = (x for x in reversed(notes) if isinstance(x, Record))
+        rules = (RuleReport(x.name, dict(x.cotangents), x.thunks, (), 1, False) for x in records)
+        return Report(tuple(rules), replacements, tuple(large))
+    return Report(tuple(_rules_in(jaxpr, 1, False, None)), replacements, tuple(large))
 
 
 def _rehearse(derivative: Derivative, used: Mask) -> Record:

@@ -34,7 +34,18 @@ class Replacement:
     reason: str
 
 
-Note = Record | Replacement
+@dataclass(frozen=True)
+class LargeArray:
+    """A product that `lazy` considered. `forced_by` is None if it is never formed."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    made_by: str
+    forced_by: str | None
+
+
+Note = Record | Replacement | LargeArray
 
 # The names of the public ops, by the source of their jitted functions, for `explain`.
 OP_NAMES: dict[str, str] = {}
