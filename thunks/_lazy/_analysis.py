@@ -32,16 +32,20 @@ from thunks.linalg import inv, inv_pd, solve, solve_pd
 
 MOST_NODES = 96  # in one block. A longer formula starts afresh, which keeps the time linear
 SMALLEST_INVERSE = 32
-SOLVERS = {jnp.linalg.inv: jnp.linalg.solve, inv: solve, inv_pd: solve_pd}
+SOLVERS: dict[jaxprs.Function, jaxprs.Function] = {
+    jnp.linalg.inv: jnp.linalg.solve,
+    inv: solve,
+    inv_pd: solve_pd,
+}
 
 
 def is_inverse(eqn: jaxprs.Equation) -> bool:
-    shape = eqn.invars[0].aval.shape if eqn.primitive.name == "jit" and eqn.invars else ()
-    return (
-        len(shape) > 1
-        and eqn.params["name"] in ("inv", "inv_pd")
-        and isinstance(shape[-1], int)
-        and shape[-1] >= SMALLEST_INVERSE
+    if eqn.primitive.name != "jit" or eqn.params["name"] not in ("inv", "inv_pd"):
+        return False
+    shapes = [v.aval.shape for v in (*eqn.invars, *eqn.outvars)]
+    return len(shapes) == 2 and all(
+        len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] >= SMALLEST_INVERSE
+        for shape in shapes
     )
 
 

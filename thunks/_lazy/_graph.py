@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from thunks import _jaxprs as jaxprs
-from thunks._compat import Aval, Jaxpr, Tracer
+from thunks._compat import Aval, Jaxpr, Tracer, eval_context
 from thunks._jaxprs import Equation, Program
 from thunks._lazy._forms import Form
+from thunks._lazy._loops import filling
 from thunks._lazy._tensors import MOVE
 from thunks._rules.linear._record import OP_NAMES
 
@@ -127,6 +128,8 @@ def read(
                 step.bodies = [read_scope(inlined[0], operands[inlined[1] :], step)]
                 step.is_transparent, step.results = True, step.bodies[0].outputs
                 return step.results
+            if step.name == "scan" and not step.is_opaque:
+                step.replacement = filling(eqn, [*map(_known_index, operands)])
             programs = [] if step.is_opaque or step.replacement else jaxprs.bodies(eqn)
             if any(map(is_large, programs)):
                 inputs = ([Value(v.aval) for v in jaxprs.opened(p)[0].invars] for p in programs)
@@ -153,6 +156,20 @@ def _inlined(step: Step) -> tuple[Program, int] | None:
     if step.scope.is_in_blas and len(step.operands) <= 3 and (body := jaxprs.called(step.eqn)):
         return body, 0
     return jaxprs.inlined(step.eqn)
+
+
+def _known_index(value: Value, depth: int = 4) -> Array | None:
+    """Its entries, if they are integers that a few steps give from constants, as `arange` does."""
+    step = value.step
+    if not (value.size and jnp.issubdtype(value.aval.dtype, jnp.integer)):
+        return None
+    if not step or not depth or step.eqn.effects or jaxprs.programs(step.eqn):
+        return value.constant
+    operands = [x for v in step.operands if (x := _known_index(v, depth - 1)) is not None]
+    if len(operands) < len(step.operands):
+        return None
+    with eval_context():
+        return jaxprs.apply(step.eqn, operands)[step.results.index(value)]
 
 
 def _is_index(x: Array) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from thunks._lazy._analysis import has_product
 from thunks._lazy._expressions import NotLazy
@@ -18,6 +18,10 @@ class Plan(NamedTuple):
     shortcuts: Mapping[Value, Shortcut]
     spared: set[Value]  # never formed
     readers: Mapping[Value, Value | Step | None]  # for each formed value, what first needs it
+
+
+def factors(shortcut: Shortcut) -> list[Value]:
+    return cast(list[Value], shortcut.sources)
 
 
 def plan(top: Scope) -> Plan:
@@ -48,8 +52,8 @@ def plan(top: Scope) -> Plan:
         while pending:
             if way := shortcut(value := pending.pop()):
                 chosen[value] = way
-            for source in way.sources if way else value.sources:
-                if isinstance(source, Value) and source not in readers:
+            for source in factors(way) if way else value.sources:
+                if source not in readers:
                     readers[source] = value
                     pending.append(source)
 

@@ -106,6 +106,14 @@ def _iota(eqn: Equation) -> Form:
 # Sums of products
 
 
+def _sum_to(result: Names) -> forms.Build:
+    def build(parts: list[Expr], labels: Mapping[Hashable, Labels]) -> Expr:
+        summed = itertools.chain(*(ls for name, ls in labels.items() if name not in result))
+        return times(*parts, over=tuple(summed))
+
+    return build
+
+
 def _einsum(eqn: Equation, xs: Sequence[Form], names: Sequence[Names], result: Names) -> Form:
     precision = eqn.params.get("precision")
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) or not all(
@@ -113,11 +121,7 @@ def _einsum(eqn: Equation, xs: Sequence[Form], names: Sequence[Names], result: N
     ):
         raise NotLazy
 
-    def build(parts: list[Expr], labels: Mapping[Hashable, Labels]) -> Expr:
-        summed = itertools.chain(*(ls for name, ls in labels.items() if name not in result))
-        return times(*parts, over=tuple(summed))
-
-    return forms.combine(build, xs, names, result)
+    return forms.combine(_sum_to(result), xs, names, result)
 
 
 @rule("dot_general")
@@ -319,12 +323,8 @@ def _lookup(
 
     given, result = (of_table, of_slices) if is_gather else (of_slices, of_table)
 
-    def build(parts: list[Expr], labels: Mapping[Hashable, Labels]) -> Expr:
-        summed = itertools.chain(*(ls for name, ls in labels.items() if name not in result))
-        return times(*parts, over=tuple(summed))
-
-    operands, names = [other, *map(one_hot, looked_up)], [given, *([*rows, i] for i in looked_up)]
-    return forms.combine(build, operands, names, result)
+    names: list[Names] = [given, *([*rows, i] for i in looked_up)]
+    return forms.combine(_sum_to(result), [other, *map(one_hot, looked_up)], names, result)
 
 
 @rule("gather")

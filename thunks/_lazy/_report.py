@@ -37,7 +37,7 @@ def _is_product(step: Step) -> bool:
     if step.name == "mul":  # an outer product
         expands = all(2 * v.size <= step.results[0].size for v in step.operands)
         return expands and not any(has_product(v.form) for v in step.operands)
-    return is_inverse(step.eqn) and bool(step.results)
+    return is_inverse(step.eqn)
 
 
 def _forcer(value: Value, plan: Plan) -> Step | None:

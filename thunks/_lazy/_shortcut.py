@@ -160,7 +160,9 @@ class _Block:
             elif not isinstance(expr, Sum | Product):
                 if isinstance(expr, Inverse):  # a solve is as safe as the inverse
                     return one, one
-                if not (isinstance(expr, Constant) or is_real(getattr(expr, "dtype", np.int32))):
+                if not (
+                    isinstance(expr, Constant) or is_real(getattr(expr, "dtype", np.dtype(int)))
+                ):
                     return one, one
                 peak = _largest(read.number(as_written(expr, known)))
                 return jnp.maximum(peak, 1), jnp.where(peak == 0, 1, jnp.minimum(peak, 1))

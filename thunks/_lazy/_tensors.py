@@ -4,6 +4,7 @@ Costs are times, in multiplications inside a large matrix product.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -61,6 +62,10 @@ class Reader:
         order = [tensor.labels.index(label) for label in labels if label in tensor.labels]
         return x.transpose(order).reshape([l.size if l in tensor.labels else 1 for l in labels])
 
+    def source(self, key: Hashable) -> Array:
+        """A leaf that has no source makes its own entries."""
+        return jnp.zeros(()) if key is None else self.arrays[key]
+
     def number(self, tensor: Tensor, labels: Labels | None = None) -> Array:
         return self(tensor, labels).astype(self.dtype)
 
@@ -92,7 +97,7 @@ def _as_written(expr: Expr, of: Callable[[Expr], Tensor]) -> Tensor:
             return contract(pair, labels)
         case Leaf(source, _, view):
             return Tensor(
-                labels, 0, lambda read: view(read.arrays.get(source)).reshape(shape_of(labels))
+                labels, 0, lambda read: view(read.source(source)).reshape(shape_of(labels))
             )
         case Constant(value):
             return Tensor((), 0, lambda read: jnp.asarray(value))
@@ -169,6 +174,9 @@ def _without_identities(factors: Sequence[Expr], kept: Labels) -> Sequence[Expr]
 def _einsum(tensors: Sequence[Tensor], kept: Labels) -> Tensor:
     if not tensors:
         return Tensor((), 0, lambda read: jnp.ones((), read.dtype))
+    counts = Counter(label for t in tensors for label in t.labels)
+    shared = union(kept, (label for label, count in counts.items() if count > 1))
+    tensors = [t if set(t.labels) <= set(shared) else _multiply([t], shared) for t in tensors]
     every = union(*(t.labels for t in tensors))
     inputs = tuple(tuple(map(every.index, t.labels)) for t in tensors)
     output = tuple(i for i, label in enumerate(every) if label in kept)
@@ -185,7 +193,7 @@ def _best_order(
 ) -> Sequence[Sequence[int]]:
     """Which tensors to multiply at each step. Their product goes to the end of the list."""
     if len(inputs) < 3:
-        return [range(len(inputs))]
+        return [(0, 1)][: len(inputs) - 1]
     letters = [frozenset(map(chr, axes)) for axes in (*inputs, output)]
     return opt_einsum.paths.auto(
         letters[:-1], letters[-1], {chr(i): n for i, n in enumerate(sizes)}
