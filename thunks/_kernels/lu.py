@@ -97,7 +97,8 @@ def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
 @getrf.defnative
 def _(a: Array) -> native.Result:
     n = a.shape[-1]
-    results = [((n, n), a.dtype), ((n,), a.dtype), ((n,), "int32"), ((n,), "int32")]
+    indices = (n,), jnp.dtype("int32")
+    results = [((n, n), a.dtype), ((n,), a.dtype), indices, indices]
     return native.call("getrf", [a], results, overwrite={0: 0})
 
 

@@ -6,7 +6,7 @@ every transformation sees the same primitive, whose parameters are plain data.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -22,7 +22,7 @@ from thunks._kernels.target import Target, compiling_for
 Function = TypeVar("Function", bound=Callable[..., object])
 Groups = tuple[tuple[int, ...], ...]
 Results = Any  # an array or a pytree of arrays, as each kernel's own signature says
-Parameters = Mapping[str, Hashable]
+Parameters = Mapping[str, object]
 Operands = Sequence[Array]
 Tangents = Sequence[Array | None]  # None stands for zero
 Implementation = Callable[..., Results]
@@ -62,7 +62,7 @@ class Kernel:
         self.__doc__, self.__name__ = portable.__doc__, portable.__name__.lstrip("_")
         self._native: Implementation | None = None
         self._jvp: Implementation | None = None
-        self._transposes: dict[int, Callable[..., Array]] = {}
+        self._transposes: dict[int, Implementation] = {}
         self._results = functools.lru_cache(256)(self._trace_results)
 
         p: Any = Primitive(f"thunks_{self.__name__}")
@@ -77,7 +77,7 @@ class Kernel:
         # A cached lowering would not see how its operands are stored.
         mlir.register_lowering(p, functools.partial(self._lower, True), "cpu", cacheable=False)
 
-    def __call__(self, *operands: Array, **parameters: Hashable) -> Results:
+    def __call__(self, *operands: Array, **parameters: object) -> Results:
         """Leading axes broadcast."""
         avals = [*map(jax.typeof, operands)]
         self._check(avals)
@@ -133,7 +133,7 @@ class Kernel:
     def _trace_results(
         self,
         types: Sequence[tuple[tuple[int, ...], np.dtype]],
-        parameters: Iterable[tuple[str, Hashable]],
+        parameters: Iterable[tuple[str, object]],
     ) -> Results:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             operands = (jax.ShapeDtypeStruct(*t) for t in types)
@@ -151,11 +151,11 @@ class Kernel:
     def _flat(self, f: Implementation, parameters: Parameters) -> Callable[..., list[Array]]:
         return lambda *operands: jax.tree.leaves(f(*operands, **parameters))
 
-    def _eager(self, *operands: Array, **parameters: Hashable) -> list[Array]:
+    def _eager(self, *operands: Array, **parameters: object) -> list[Array]:
         with jax.disable_jit(False):
             return _compiled(self.primitive, tuple(parameters.items()), *operands)
 
-    def _abstract_eval(self, *avals: Aval, **parameters: Hashable) -> list[Aval]:
+    def _abstract_eval(self, *avals: Aval, **parameters: object) -> list[Aval]:
         self._check(avals)  # again, for an interpreter that binds the primitive itself
         rank = avals[0].ndim - self._ranks[0]
         batch = jnp.broadcast_shapes(*(a.shape[:rank] for a in avals))
@@ -165,7 +165,7 @@ class Kernel:
         return [array_type(like, batch + y.shape[rank:], y.dtype, spec) for y in results]
 
     def _batch(
-        self, operands: Operands, dims: Sequence[int | None], **parameters: Hashable
+        self, operands: Operands, dims: Sequence[int | None], **parameters: object
     ) -> tuple[Operands, list[int]]:
         moved = [
             lax.expand_dims(x, [0]) if d is None else jnp.moveaxis(x, d, 0)
@@ -175,7 +175,7 @@ class Kernel:
         return results, [0] * len(results)
 
     def _differentiate(
-        self, operands: Operands, tangents: Operands, **parameters: Hashable
+        self, operands: Operands, tangents: Operands, **parameters: object
     ) -> tuple[Operands, Sequence[Array | ad.Zero]]:
         dxs = [None if type(t) is ad.Zero or t.dtype == jax.dtypes.float0 else t for t in tangents]
         moving = [i for i, dx in enumerate(dxs) if dx is not None]
@@ -201,7 +201,7 @@ class Kernel:
         ]
 
     def _transpose(
-        self, cotangents: Operands, *operands: Any, **parameters: Hashable
+        self, cotangents: Operands, *operands: Any, **parameters: object
     ) -> list[Array | None]:
         linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
         known = [x.aval if i in linear else x for i, x in enumerate(operands)]
@@ -217,9 +217,10 @@ class Kernel:
         return [dict(zip(linear, dxs)).get(i) for i in range(len(operands))]
 
     def _lower(
-        self, is_cpu: bool, ctx: mlir.LoweringRuleContext, *values: object, **parameters: Hashable
-    ) -> object:
-        rank = ctx.avals_in[0].ndim - self._ranks[0]
+        self, is_cpu: bool, ctx: mlir.LoweringRuleContext, *values: object, **parameters: object
+    ) -> Results:
+        first: Aval = ctx.avals_in[0]
+        rank = first.ndim - self._ranks[0]
         native = self._native if is_cpu and _suits_lapack(ctx, rank, self._tiny) else None
         target = Target(is_cpu, is_partitioned(ctx), rank, (*map(is_transpose, values),))
 
@@ -244,17 +245,18 @@ class Kernel:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(
-    primitive: Primitive, parameters: Iterable[tuple[str, Hashable]], *operands: Array
+    primitive: Primitive, parameters: Iterable[tuple[str, object]], *operands: Array
 ) -> list[Array]:
     return primitive.bind(*operands, **dict(parameters))
 
 
 def _suits_lapack(ctx: mlir.LoweringRuleContext, rank: int, tiny: int) -> bool:
     """An export must run without this library, and LAPACK counts in 32 bits."""
-    shapes = [a.shape for a in (*ctx.avals_in, *ctx.avals_out)]
+    avals: list[Aval] = [*ctx.avals_in, *ctx.avals_out]
+    shapes = [a.shape for a in avals]
     return (
         not is_export(ctx)
-        and ctx.avals_in[0].dtype in _LAPACK_DTYPES
+        and avals[0].dtype in _LAPACK_DTYPES
         and all(isinstance(n, int) and n > 0 for shape in shapes for n in shape)
         and any(n > tiny for shape in shapes for n in shape[rank:])
         and all(math.prod(shape[rank:]) < 2**31 for shape in shapes)

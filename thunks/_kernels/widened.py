@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from thunks._compat import ad, mlir
-from thunks._kernels.primitive import Groups, Kernel, Operands, Tangents, of_some, sum_to
+from thunks._kernels.primitive import Groups, Kernel, Operands, Results, Tangents, of_some, sum_to
 
 Axes = Sequence[str]  # for each array, a letter for each axis
 Function = Callable[..., list[Array]]
@@ -50,9 +50,11 @@ class Widened(Kernel):
         # A TPU cannot factorize in double precision.
         mlir.register_lowering(self.primitive, mlir.lower_fun(as_given), "tpu")
 
-    def _lower(self, *arguments: Any) -> Any:
+    def _lower(
+        self, is_cpu: bool, ctx: mlir.LoweringRuleContext, *values: object, **_: object
+    ) -> Results:
         with jax.enable_x64(True):
-            return super()._lower(*arguments)
+            return super()._lower(is_cpu, ctx, *values)
 
     def _tangents(self, _: object, operands: Operands, tangents: Tangents) -> list[Array]:
         moving = tuple(i for i, dx in enumerate(tangents) if dx is not None)

@@ -118,5 +118,5 @@ class Cholesky(Factorization[CholeskyFactors, Array]):
 
     @part_of("Cholesky.logdet")
     def _attach(self, a: ArrayLike, z: ArrayLike | None) -> Array:
-        factors = self._like(self._a)
-        return log_determinant(factors.logdet(), a, factors=factors, z=z)
+        factors, known = self._like(self._a), None if z is None else jnp.asarray(z)
+        return log_determinant(factors.logdet(), jnp.asarray(a), factors=factors, z=known)

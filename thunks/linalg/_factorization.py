@@ -5,8 +5,8 @@ reads: that is where the derivatives go, so nothing is factorized twice.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Generic, NamedTuple, Self, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -204,7 +204,7 @@ class Factorization(Generic[Factors, Logarithm]):
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
-    def _unflatten(cls, _: None, children: tuple[Array, Factors, Logarithm, Seal]) -> Self:
+    def _unflatten(cls, _: None, children: Iterable[Any]) -> Self:
         self = object.__new__(cls)
         self._hold(*children)
         self._is_rebuilt = True

@@ -66,4 +66,5 @@ class LU(Factorization[LUFactors, SlogdetResult]):
     @part_of("LU.slogdet")
     def _attach(self, a: ArrayLike, z: ArrayLike | None) -> SlogdetResult:
         factors = self._like(self._a)
-        return log_determinant(SlogdetResult(*factors.slogdet()), a, factors=factors, z=z)
+        y, known = SlogdetResult(*factors.slogdet()), None if z is None else jnp.asarray(z)
+        return log_determinant(y, jnp.asarray(a), factors=factors, z=known)

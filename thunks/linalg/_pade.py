@@ -231,7 +231,7 @@ def _(dl: Array, a: Array, _: object, *constants: Array) -> Array:
 
 @expm_frechet.defjvp
 def _(_: Array, operands: Operands, tangents: Tangents) -> Array | None:
-    (a, e, *constants), (da, de, *_) = operands, tangents
+    (a, e, *constants), (da, de) = operands, tangents[:2]
     terms = [] if de is None else [expm_frechet(a, de, *constants)]
     terms += [] if da is None else [_derivative_of_order(2)(a, e, da)]
     return sum(terms[1:], terms[0]) if terms else None

@@ -99,7 +99,7 @@ def _in_double_rule(
     wanted: Sequence[bool | None], *system: Array | None, kernel: Widened
 ) -> tuple[Array, Pullback]:
     def of_moving(*xs: Array | None) -> Array:
-        return _in_double.fun(*(y if x is None else x for x, y in zip(xs, system)), kernel=kernel)
+        return kernel(*(y if x is None else x for x, y in zip(xs, system) if y is not None))[0]
 
     return jax.vjp(of_moving, *(x if is_wanted else None for x, is_wanted in zip(system, wanted)))
 

@@ -65,7 +65,7 @@ def _lower(
     rank: int,
     aliases: Sequence[tuple[int, int]],
     flags: Sequence[tuple[str, int]],
-) -> object:
+) -> Sequence[mlir.ir.Value]:
     numbers = {key: np.int32(value) for key, value in (*flags, ("batch_rank", rank))}
     rule = foreign_call(PREFIX + kernel, ctx, rank, dict(aliases))
     return rule(ctx, *operands, kernel=kernel, **numbers)
