@@ -7,7 +7,6 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import jax_privacy
 import numpy as np
 import optax
 from jax import Array
@@ -45,6 +44,8 @@ class Network(NamedTuple):
         return optax.per_example_global_norm_clip(gradients, CLIP_NORM)[0]
 
     def with_jax_privacy(self, *args: optax.Params) -> list[Array]:
+        import jax_privacy
+
         clipped = jax_privacy.clipped_grad(
             self.batch_loss, l2_clip_norm=CLIP_NORM, batch_argnums=(1, 2)
         )

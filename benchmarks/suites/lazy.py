@@ -205,6 +205,9 @@ def tracing(name: str, program: Callable[[], Program]) -> Case:
 def run(quick: bool) -> Iterator[Row | str]:
     yield "Float32. A clipping step's ratio to the ordinary gradient is its share of that speed."
     clips = {"optax": (Network.with_optax, 20), "jax-privacy": (Network.with_jax_privacy, 10)}
+    if not importlib.util.find_spec("jax_privacy"):
+        del clips["jax-privacy"]
+        yield "For the rows through jax-privacy, install it with: pip install jax-privacy"
     for key, (clip, target) in clips.items():
         for library in "Flax", "Equinox":
             yield Row(f"MLP, {library}, {key}", clipped_mlp, quick, library, clip, target)

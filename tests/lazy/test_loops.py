@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import thunks
 from tests.helpers import assert_close, mostly_slow
 from thunks._jaxprs import apply, equations, interpret
 from thunks._lazy._loops import filling
@@ -211,6 +212,17 @@ def test_a_cumulative_sum_and_its_gradient_at_any_length():
     np.testing.assert_array_equal(gradient, np.arange(n, 0, -1))
     sizes = {len([*equations(jax.make_jaxpr(f)(jnp.ones(m)))]) for m in (1000, n)}
     assert len(sizes) == 1
+
+
+@pytest.mark.parametrize("name", mostly_slow(["a recurrence", "reverse"], "a recurrence"))
+def test_through_grad(arrays, name):
+    def loss(y, x):
+        return (jax.jit(LOOPS[name])(y, x) ** 2).sum()
+
+    ours = thunks.grad(loss, (0, 1))
+    assert largest_in_a_loop(ours, *arrays) == WIDTH
+    for dx, plain in zip(jax.jit(ours)(*arrays), jax.jit(jax.grad(loss, (0, 1)))(*arrays)):
+        assert_close(dx, plain)
 
 
 def late_counter(y, x):
