@@ -11,7 +11,7 @@ from jax.experimental import checkify
 from tests.caching.jax_settings import changed, trace_settings
 from thunks._caching import _equations as equations
 from thunks._caching._tracing import _has_checks
-from thunks._compat.equations import outward_effects
+from thunks._compat import outward_effects
 from thunks._compat.settings import NUMERICAL, numerical_settings, settings
 
 # These show in the jaxpr, turn a result into an error, or change no more than how it is compiled.

@@ -9,8 +9,8 @@ from jax import lax
 
 from thunks import _jaxprs as jaxprs
 from thunks._compat import Primitive
-from thunks._compat.jaxprs import called_back
 from thunks._compat.jitted import afresh, jit_facts
+from thunks._compat.programs import called_back
 from thunks._jaxprs._matching import same
 from thunks._rewrite._shipped import _hides_its_code
 

@@ -14,8 +14,9 @@ import numpy as np
 from thunks._caching import _equations
 from thunks._caching._bytes import to_bytes
 from thunks._caching._origin import CallOrigin
-from thunks._compat import ClosedJaxpr, Jaxpr, Literal, Tracer, jaxprs, trace
+from thunks._compat import ClosedJaxpr, Jaxpr, Literal, Tracer, trace
 from thunks._compat.expansion import expanded, needs_expansion
+from thunks._compat.programs import called_back
 from thunks._compat.settings import Numerical, numerical_settings
 from thunks._jaxprs import Atom, Equation, Program, context, interpret, opened
 from thunks._rules.linear import Derivative
@@ -84,7 +85,7 @@ class Fingerprint:
             if x.fingerprint.is_opaque:
                 self._call(x.origin)
         elif " at 0x" in repr(x) or (callable(x) and not isinstance(x, type | jax.sharding.Mesh)):
-            self.leave_out(jaxprs.called_back(x))
+            self.leave_out(called_back(x))
         else:
             self._write(x)
 

@@ -22,9 +22,9 @@ from thunks._compat import (
     communicates,
     expand_before_lowering,
     mlir,
+    outward_effects,
     with_spec,
 )
-from thunks._compat.equations import outward_effects
 from thunks._compat.settings import settings
 from thunks._rules.linear import Derivative, derivative_p
 

@@ -54,9 +54,6 @@ __all__ = [
 
 Aval = Any  # the type of an array, as `jax.typeof` gives it
 
-# Beside a jaxpr, the parameters of these say how to transform it, not what it computes.
-CALLS = "jit", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat", "checkpoint"
-
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`. Type checkers cannot read the type of its structure in JAX 0.10."""
@@ -189,6 +186,11 @@ def communicates(jaxpr: Any, axis: Any = None) -> bool:
 def has_io(jaxpr: Jaxpr) -> bool:
     """Whether a jaxpr has an `io_callback`, ordered or not."""
     return any("IOEffect" in type(effect).__name__ for effect in jaxpr.effects)
+
+
+def outward_effects(jaxpr: Jaxpr) -> set[object]:
+    """Its effects, but for the use of references that it makes itself."""
+    return {e for e in jaxpr.effects if type(e).__name__ != "InternalMutableArrayEffect"}
 
 
 def writes_refs(jaxpr: Jaxpr) -> bool:

@@ -130,3 +130,8 @@ def has_jit_options(eqn: Equation) -> bool:
         or any(params["donated_invars"])
         or bool(params["compiler_options_kvs"])
     )
+
+
+def called_back(parameter: object) -> object:
+    """The user's function, if this is the parameter of a callback that holds it."""
+    return getattr(parameter, "callback_func", None)

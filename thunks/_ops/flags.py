@@ -1,9 +1,7 @@
 """Reading the flags of a shipped op."""
 
-from typing import Any
 
-
-def letter(name: str, argument: str, value: Any, choices: str = "NTC") -> str:
+def letter(name: str, argument: str, value: object, choices: str = "NTC") -> str:
     """A flag in upper case."""
     if not isinstance(value, str) or value.upper() not in list(choices):
         options = ", ".join(map(repr, choices))
@@ -11,7 +9,7 @@ def letter(name: str, argument: str, value: Any, choices: str = "NTC") -> str:
     return value.upper()
 
 
-def boolean(name: str, argument: str, value: Any) -> bool:
+def boolean(name: str, argument: str, value: object) -> bool:
     """Refuses the likes of `lower="U"`, which would count as true."""
     if value not in (True, False):
         raise ValueError(f"{name}: {argument} is {value!r}. Choose True or False.")

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from thunks._base.flat import Template
 from thunks._base.registry import register
+from thunks._compat import Aval
 from thunks._compat.jitted import jit_facts
 from thunks._rules.linear._record import OP_NAMES
 
@@ -19,6 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 Pullback = Callable[[Any], tuple[Any, ...]]
+Check = Callable[[tuple[object, ...], dict[str, object]], None]  # of a call that has failed
 
 
 class Op(Generic[P, R]):
@@ -31,7 +33,7 @@ class Op(Generic[P, R]):
     __slots__ = "__dict__", "__weakref__", "_check", "_jitted"
     __name__: str
 
-    def __init__(self, fn: Callable[P, R], jitted: Any, check: Callable[[Any, Any], None]) -> None:
+    def __init__(self, fn: Callable[P, R], jitted: Any, check: Check) -> None:
         functools.update_wrapper(self, fn)
         self._jitted, self._check = jitted, check
 
@@ -47,7 +49,7 @@ class Op(Generic[P, R]):
     lower = property(lambda self: self._jitted.lower)
     trace = property(lambda self: self._jitted.trace)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str:
@@ -108,7 +110,11 @@ def op_of_function(compiled_part: Op[..., Any]) -> Callable[[Callable[P, R]], Op
 
 
 def _check_call(
-    name: str, signature: inspect.Signature, static: list[str], args: Any, kwargs: Any
+    name: str,
+    signature: inspect.Signature,
+    static: list[str],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> None:
     """Raises for the mistakes that `jit` would report in its own terms."""
     parameters = signature.parameters
@@ -140,11 +146,11 @@ def _check_call(
 _ARRAYS = (jax.typing.ArrayLike, jax.typing.ArrayLike | None)
 
 
-def _explicitly_sharded(fn: Callable[..., R], arrays: list[jax.Array], widest: Any) -> R:
+def _explicitly_sharded(fn: Callable[..., R], arrays: list[jax.Array], widest: Aval) -> R:
     """Lets the compiler place the intermediates, so that no rule has to name their shardings."""
     mesh = widest.sharding.mesh
 
-    def like_widest(y: Any) -> NamedSharding:
+    def like_widest(y: jax.ShapeDtypeStruct) -> NamedSharding:
         spec = [
             s if m == n else None
             for s, m, n in zip(widest.sharding.spec, widest.shape[:-1], y.shape)
