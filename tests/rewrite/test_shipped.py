@@ -117,7 +117,7 @@ def test_failures_look_the_same(f, rng):
     assert replaced(f, a)
     ours, theirs = jax.jit(lambda a: (with_rules(f)(a), f(a)))(a)
     assert not np.isfinite(theirs).all()
-    np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_allclose(ours, theirs, rtol=0, equal_nan=True)
 
 
 @pytest.mark.slow

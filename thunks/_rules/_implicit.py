@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._base.flags import boolean
 from thunks._base.flat import Arrays, Template, restrict, scatter, select
 from thunks._base.functions import accepted
 from thunks._compat import Tracer, flatten, has_tangent, vary_as
-from thunks._ops.flags import boolean
 from thunks._rules._cotangents import Pullback
 from thunks._rules._custom_vjp import custom_vjp
 from thunks._rules._jacobian import (

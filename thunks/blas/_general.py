@@ -3,9 +3,9 @@
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._base.flags import axes, letter
 from thunks._kernels.matrices import orient
 from thunks._kernels.products import Precision, lone_product, matmul
-from thunks._ops.flags import axes, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._shared import Ruled, accumulate, from_rule, optional

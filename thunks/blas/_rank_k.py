@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._base.flags import axes, boolean, letter
 from thunks._kernels.matrices import adjoint, mirror, orient
 from thunks._kernels.products import Precision, gram, matmul, plus_adjoint, symmetrized_product
-from thunks._ops.flags import axes, boolean, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._shared import Ruled, accumulate, from_rule, optional

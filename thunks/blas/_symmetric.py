@@ -3,9 +3,9 @@
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean, letter
 from thunks._kernels.matrices import fold, mirror
 from thunks._kernels.products import Precision, mirrored_product, symmetrized_product
-from thunks._ops.flags import boolean, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._general import matvec

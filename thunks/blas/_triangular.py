@@ -5,10 +5,10 @@ from typing import NamedTuple
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean, letter
 from thunks._kernels.matrices import triangular
 from thunks._kernels.products import HIGHEST, Precision, triangle_of_product, triangular_product
 from thunks._kernels.substitution import solve_triangular
-from thunks._ops.flags import boolean, letter
 from thunks._ops.op import op, operands
 from thunks._thunk import CachedThunk, Thunk
 from thunks.blas._general import gemv_rule

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean
 from thunks._kernels.cholesky import CholeskyFactors, cholesky_pullback
 from thunks._kernels.matrices import adjoint, fold
 from thunks._ops.computed import computed
-from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks.linalg._common import hermitian_part, matrices, square
 from thunks.linalg._factorization import Factorization, Seal, method, part_of, sealed

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean, letter
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, mirror
 from thunks._kernels.products import matmul, symmetric_product
 from thunks._kernels.substitution import solve_triangular
-from thunks._ops.flags import boolean, letter
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks._thunk import CachedThunk, Thunk

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean
 from thunks._kernels.matrices import adjoint, identity_like, largest
 from thunks._kernels.products import gram, matmul
 from thunks._ops.computed import computed
-from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk

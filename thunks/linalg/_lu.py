@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from thunks._base.flags import letter
 from thunks._kernels.lu import LUFactors
-from thunks._ops.flags import letter
 from thunks._ops.op import op
 from thunks.linalg._common import square
 from thunks.linalg._factorization import Factorization, Seal, method, part_of, sealed

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.widened import Widened
 from thunks._ops.computed import computed_root
-from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp
 from thunks.linalg._common import hermitian_part, matrices

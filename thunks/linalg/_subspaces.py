@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
-from thunks._ops.flags import boolean
 from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg import _ties

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from thunks._base.flags import boolean
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
-from thunks._ops.flags import boolean
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _eigh, _guard, _ties

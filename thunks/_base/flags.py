@@ -1,4 +1,4 @@
-"""Reading the flags of a shipped op."""
+"""Reading the options that are letters or booleans."""
 
 
 def letter(name: str, argument: str, value: object, choices: str = "NTC") -> str:
