@@ -60,7 +60,9 @@ def filling(
     literals = [v.val if isinstance(v, Literal) else None for v in eqn.invars]
     given = [x if y is None else y for x, y in zip(literals, known or literals, strict=True)]
     values = zip(body.invars, [*constants, *given])
-    concrete = {v: x for v, x in values if x is not None and not isinstance(x, Tracer)}
+    concrete: dict[Atom, Concrete] = {
+        v: x for v, x in values if x is not None and not isinstance(x, Tracer)
+    }
     indices = Indices(body, fixed, carries, concrete)
 
     found = {
@@ -103,7 +105,7 @@ def _is_plain(aval: Aval) -> bool:
 
 def _writes(program: Program, shapes: set[tuple[int, ...]]) -> bool:
     return any(
-        eqn.outvars[0].aval.shape in shapes
+        getattr(eqn.outvars[0].aval, "shape", None) in shapes
         if eqn.primitive in WRITES
         else (call := inlined(eqn)) and _writes(call[0], shapes)
         for eqn in opened(program)[0].eqns
@@ -197,7 +199,8 @@ def _run(
     order = slice(None, None, -1 if scan.params["reverse"] else 1)
     initial = {i: jnp.moveaxis(operands[i], rows.axis, 0) for i, rows in plans.items()}
     filled = {i - fixed: rows for i, rows in plans.items() if i >= fixed}
-    accesses, tables, near = {}, [], {}
+    tables: list = []
+    accesses, near = {}, {}
     for i, rows in plans.items():
         for access, reads in rows.reads.items():
             accesses[id(access.window.eqn)] = i, access, len(tables)
@@ -220,7 +223,7 @@ def _run(
             return [recent + access.write(rows, place, values[access.window.update])]
         return [access.read(rows, place)]
 
-    def step(carry: list, xs: tuple[list, list]) -> tuple[list, tuple[dict, list]]:
+    def step(carry: list, xs: tuple) -> tuple[list, tuple]:
         args = [*operands[:fixed], *carry, *xs[0]]
         results = interpret(body, args, functools.partial(run, xs[1]))
         written = {i: results[i][rows.carried :] for i, rows in filled.items()}
