@@ -13,8 +13,9 @@ from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import geev, to_complex
+from thunks._ops.computed import computed_root
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp, implicit
+from thunks._rules import custom_vjp
 from thunks.linalg._common import diagonal, square
 from thunks.linalg._guard import as_linear
 from thunks.linalg._solve import solution
@@ -77,13 +78,6 @@ def _geev(a: Array, *, vectors: bool) -> tuple[Array, ...]:
     return join(w, excess[..., 0]), *v
 
 
-def _residual(x: Pair, a: Array, *, basis: _Basis) -> Pair:
-    """Each vector has length 1 and a real pivot, and is an eigenvector."""
-    w, v = x
-    length, phase = (v * v.conj()).real.sum(-2), jnp.where(basis.is_pivot, v.imag, 0).sum(-2)
-    return lax.complex((length - 1) / 2, phase), matmul(to_complex(a), v) - v * w[..., None, :]
-
-
 # With V̇ = V Y, the equation A V̇ - V̇ diag(w) - V diag(ẇ) = R becomes
 #   (wᵢ - wⱼ) Yᵢⱼ - δᵢⱼ ẇⱼ = (V⁻¹ R)ᵢⱼ,
 # and the normalization gives the diagonal of Y. Column j involves no other pair than the jth, so a
@@ -110,13 +104,12 @@ def _solve_by_gaps(_: object, b: Pair, *, basis: _Basis, transpose: bool) -> Pai
     return values, jnp.where(is_spoiled[..., None, :], jnp.nan, vectors)
 
 
-_eig = implicit(
-    lambda a, *, basis: (basis.w, basis.v),
-    _residual,
-    linear_solve=_solve_by_gaps,
-    check=False,
-    name="eig",
-)
+@computed_root(_solve_by_gaps)
+def _eig(x: Pair, a: Array, *, basis: _Basis) -> Pair:
+    """Each vector has length 1 and a real pivot, and is an eigenvector."""
+    w, v = x
+    length, phase = (v * v.conj()).real.sum(-2), jnp.where(basis.is_pivot, v.imag, 0).sum(-2)
+    return lax.complex((length - 1) / 2, phase), matmul(to_complex(a), v) - v * w[..., None, :]
 
 
 @custom_vjp(name="eigvals")
@@ -127,7 +120,7 @@ def _eigvals(a: Array, *, factors: _Factors) -> Array:
 # ẇ = diag(V⁻¹ Ȧ V), so dA = V⁻ᵀ diag(dw) Vᵀ, with no gap in it.
 @_eigvals.defrule
 def _eigvals_rule(a: Array, *, factors: _Factors) -> tuple[Array, Pullback]:
-    w, v = _eig(a, basis=_Basis.of(lax.stop_gradient(a), factors))
+    w, v = _eig((factors.w, factors.v), a, basis=_Basis.of(lax.stop_gradient(a), factors))
 
     def pullback(dw: Array) -> tuple[Array]:
         da = solution(v.mT, dw[..., None] * v.mT, factors=factors.lu, transposed=True)
@@ -191,7 +184,7 @@ def _decompose(a: Array, *, vectors: bool) -> Pair:
     basis = _Basis.of(fixed, factors)
     tied, rows = basis.is_tied.any(-1), lax.broadcasted_iota(w.real.dtype, v.shape, v.ndim - 2)
     tilt = to_complex(jnp.where(tied[..., None, :], eps**2 * jnp.cos(rows), 0))
-    return _guard(*_eig(a, basis=basis), defective=defective, nudges=(shift, tilt))
+    return _guard(*_eig((w, v), a, basis=basis), defective=defective, nudges=(shift, tilt))
 
 
 @op

@@ -16,7 +16,7 @@ from thunks._kernels.matrices import adjoint, mirror
 from thunks._kernels.products import matmul, symmetric_product
 from thunks._kernels.substitution import solve_triangular
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
+from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg import _guard, _ties
 from thunks.linalg._cholesky import cholesky
@@ -39,8 +39,12 @@ def _gap_equation(x: Array, k: Array, a: Array, w: Array, v: Array, *, has_tie: 
     return x * _ties.gaps(w).astype(x.dtype) - matmul(mixed, x) - k
 
 
-_divide_by_gaps = _ties.by_division(
-    "eigh", _gap_equation, lambda k, a, w, v, *, factors, has_tie: k * factors
+_divide_by_gaps = implicit(
+    lambda k, a, w, v, *, factors, has_tie: k * factors,
+    _gap_equation,
+    linear_solve=_ties.by_factors,
+    name="eigh",
+    check=False,
 )
 
 

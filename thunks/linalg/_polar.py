@@ -11,7 +11,7 @@ from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
 from thunks._ops.op import Pullback, op
-from thunks._rules import custom_vjp
+from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _ties
 from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices
 from thunks.linalg._svd import Factors, singular_value_rounding, transposed
@@ -23,10 +23,11 @@ def _quotient(b: Array, d: Array, *, factors: Array) -> Array:
     return b * factors.astype(b.dtype)
 
 
-_divide_by_sums = _ties.by_division(
-    "polar", lambda k, b, d: matmul(d, k) + matmul(k, d) - b, _quotient
+_division = functools.partial(
+    implicit, _quotient, linear_solve=_ties.by_factors, name="polar", check=False
 )
-_divide_by_values = _ties.by_division("polar", lambda x, b, d: matmul(x, d) - b, _quotient)
+_divide_by_sums = _division(lambda k, b, d: matmul(d, k) + matmul(k, d) - b)
+_divide_by_values = _division(lambda x, b, d: matmul(x, d) - b)
 
 
 @custom_vjp(name="polar")

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.matrices import identity_like
+from thunks._ops.computed import computed_root
 from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
@@ -20,7 +21,6 @@ from thunks.linalg._common import add_to_diagonal
 from thunks.linalg._divided_differences import through
 from thunks.linalg._eigh import Basis
 from thunks.linalg._funmh import compose, from_basis, in_basis, pull_into_basis
-from thunks.linalg._ties import by_division
 
 
 class Spectrum(NamedTuple):
@@ -85,15 +85,15 @@ def _solution(b: Array, spectrum: Spectrum, inverse: bool) -> Array:
     is_across = _ties.gaps(kept) != 0
     slopes = jnp.where(is_across, -_ties.gaps(w), _ties.sums(kept) - 1)
     factors = _ties.reciprocal(slopes, slopes == 0)
-    p = _projector(b, solution=diagonal_matrix(kept), factors=factors, is_across=is_across)
+    p = _projector(diagonal_matrix(kept), b, factors=factors, is_across=is_across)
 
     shift = c[..., None].astype(b.dtype)
     factors = 1 / jnp.where(_ties.among(is_zero), c[..., None], _ties.sums(roots))
-    x = _root(b, p, solution=diagonal_matrix(roots), factors=factors, c=shift)
+    x = _root(diagonal_matrix(roots), b, p, factors=factors, c=shift)
     if not inverse:
         return x
     factors = 1 / jnp.where(is_zero, c, roots)[..., None]
-    return _inverse(x, p, solution=diagonal_matrix(spectrum.roots(True)), factors=factors, c=shift)
+    return _inverse(diagonal_matrix(spectrum.roots(inverse)), x, p, factors=factors, c=shift)
 
 
 def _dot(x: Array, y: Array) -> Array:
@@ -101,21 +101,17 @@ def _dot(x: Array, y: Array) -> Array:
     return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
 
 
-def _is_projector(p: Array, b: Array, *, is_across: Array) -> Array:
+@computed_root(_ties.by_factors)
+def _projector(p: Array, b: Array, *, is_across: Array) -> Array:
     return jnp.where(is_across, _dot(b, p) - _dot(p, b), _dot(p, p) - p)
 
 
-def _is_root(x: Array, b: Array, p: Array, *, c: Array) -> Array:
+@computed_root(_ties.by_factors)
+def _root(x: Array, b: Array, p: Array, *, c: Array) -> Array:
     q = identity_like(p) - p
     return _dot(x, x) + c * _dot(_dot(q, x), q) - _dot(b, p)
 
 
-def _is_inverse(y: Array, x: Array, p: Array, *, c: Array) -> Array:
+@computed_root(_ties.by_factors)
+def _inverse(y: Array, x: Array, p: Array, *, c: Array) -> Array:
     return _dot(x + c * (identity_like(p) - p), y) - p
-
-
-_projector = by_division(
-    "sqrtmh", _is_projector, lambda b, *, solution, factors, is_across: solution
-)
-_root = by_division("sqrtmh", _is_root, lambda b, p, *, solution, factors, c: solution)
-_inverse = by_division("sqrtmh", _is_inverse, lambda x, p, *, solution, factors, c: solution)

@@ -16,8 +16,8 @@ from thunks._base.flags import boolean
 from thunks._kernels import spectral
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
+from thunks._ops.computed import computed_root
 from thunks._ops.op import op
-from thunks._rules import implicit
 from thunks.linalg import _ties
 from thunks.linalg._common import hermitian_part, matrices, square
 from thunks.linalg._eigh import Basis, eigenvalue_rounding
@@ -59,13 +59,7 @@ def _divide(_: object, b: Array, *, v: Array, inverse: Array, transpose: bool) -
     return matmul(v.mT, b) * factors if transpose else matmul(v, b * factors)
 
 
-_eigenspace = implicit(
-    lambda a, *, v, inverse: v[..., : inverse.shape[-1]],
-    _invariance,
-    linear_solve=_divide,
-    name="projector",
-    check=False,
-)
+_eigenspace = computed_root(_divide)(_invariance)
 
 
 # The spans of Y and Z belong together: (I - Y Yᴴ) A Z = 0 and (I - Z Zᴴ) Aᴴ Y = 0. With the drift
@@ -97,12 +91,7 @@ def _unpair(_: object, b: Pair, *, svd: Factors, inverse: Array, transpose: bool
     )
 
 
-def _leading(a: Array, *, svd: Factors, inverse: Array) -> Pair:
-    k = inverse.shape[-1]
-    return svd[0][..., :k], adjoint(svd[2][..., :k, :])
-
-
-_singular_spaces = implicit(_leading, _pairing, linear_solve=_unpair, name="low_rank", check=False)
+_singular_spaces = computed_root(_unpair)(_pairing)
 
 
 def _count(name: str, k: SupportsIndex, most: int | None = None) -> int:
@@ -124,7 +113,7 @@ def project(name: str, a: Array, basis: Basis, k: int, largest: bool) -> Array:
     )
     if boolean(name, "largest", largest):
         w, v, errors = w[..., ::-1], v[..., ::-1], errors[..., ::-1]
-    y = _eigenspace(hermitian_part(a), v=v, inverse=_across(w, errors, k))
+    y = _eigenspace(v[..., :k], hermitian_part(a), v=v, inverse=_across(w, errors, k))
     return symmetric_product(y, adjoint(y))
 
 
@@ -166,5 +155,6 @@ def low_rank(a: ArrayLike, k: int) -> Array:
         return matrix
     svd = spectral.svd(lax.stop_gradient(matrix))
     inverse = _across(svd[1], singular_value_rounding(matrix, svd).errors(), k)
-    y, _ = _singular_spaces(matrix, svd=svd, inverse=inverse)
+    leading = svd[0][..., :k], adjoint(svd[2][..., :k, :])
+    y, _ = _singular_spaces(leading, matrix, svd=svd, inverse=inverse)
     return matmul(y, matmul(adjoint(y), matrix))

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
-from thunks._rules import implicit
 
 X = TypeVar("X")
 
@@ -110,15 +109,9 @@ def reciprocal(x: Array, is_noise: Array, otherwise: float = 0.0) -> Array:
     return jnp.where(is_noise, otherwise, 1 / jnp.where(is_noise, 1, x))
 
 
-def by_division(
-    name: str, residual: Callable[..., Array], solve: Callable[..., Array]
-) -> Callable[..., Array]:
-    """`implicit`, for a Jacobian that only scales entries. The option `factors` undoes that."""
-
-    def divide(_: object, b: Array, *, factors: Array) -> Array:
-        return b * factors.astype(b.dtype)
-
-    return implicit(solve, residual, linear_solve=divide, check=False, name=name)
+def by_factors(_: object, b: Array, *, factors: Array) -> Array:
+    """The `linear_solve` for a Jacobian that only scales entries, which `factors` undo."""
+    return b * factors.astype(b.dtype)
 
 
 def spread(values: Array, errors: Array) -> Array:
