@@ -123,18 +123,20 @@ def recomposed_from_svd(u, s, vh):
 
 
 def power_sums(w):
-    """Functions of the eigenvalues that do not depend on their order.
-
-    They leave out |w| for a small w, whose own third derivative cancels terms of size 1 / w².
-    """
-    size = abs(w).max()
+    """Functions of the eigenvalues that do not depend on their order."""
+    size = abs(w).sum()
     return size, w.sum() / size, ((w / size) ** 2).sum()
 
 
 def eigensystem(w, v):
-    """The same for vectors of any phase and length."""
-    v = v / abs(v).sum(0)[None]
-    return *power_sums(w), (v * (w / abs(w).max())[None]) @ H(v)
+    """Each eigenpair in a set order, whatever its vector's phase and length.
+
+    A sum over the pairs would cancel their large derivatives, which no decomposition could match.
+    """
+    key = w.astype(complex) if w.dtype == object else w
+    order = (key.real + 1e-3 * key.imag).argsort()
+    w, v = w[order], v[:, order]
+    return w, v * v[:1].conj() / (v * v.conj()).sum(0)[None]
 
 
 def polar(la, a):

@@ -145,7 +145,7 @@ def _kept(eqn: Equation, i: int, result: tuple[int, ...]) -> dict[int, int]:
     if name == "transpose":
         return dict(zip(p["permutation"], places))
     if name in (*_REDUCTIONS, "argmax", "argmin", "squeeze"):
-        return dict(zip(without(axes, *p.get("axes", p.get("dimensions"))), places))
+        return dict(zip(without(axes, *(p["axes"] if "axes" in p else p["dimensions"])), places))
     if name == "stack":
         return dict(zip(axes, without(places, p["axis"])))
     if name == "unstack":

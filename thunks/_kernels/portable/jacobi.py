@@ -36,7 +36,7 @@ class _State(NamedTuple):
 def eigh(a: Array) -> tuple[Array, Array]:
     """Of a finite Hermitian `a`."""
 
-    def solve(a: Array) -> tuple[Array, Array]:
+    def solve(a: Array) -> tuple[Array, ...]:
         diagonal, bases = _diagonalize(a, _hermitian_step, 1)
         return _sorted([d.real for d in diagonal], bases, operator.gt)
 
