@@ -40,7 +40,8 @@ def eigh(a: Array) -> tuple[Array, Array]:
         diagonal, bases = _diagonalize(a, _hermitian_step, 1)
         return _sorted([d.real for d in diagonal], bases, operator.gt)
 
-    return _in_chunks(solve, a)
+    w, v = _in_chunks(solve, a)
+    return w, v
 
 
 def svd(a: Array) -> tuple[Array, Array, Array]:
