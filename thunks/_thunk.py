@@ -5,22 +5,25 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Generic, NoReturn, TypeVar, overload
+from typing import Generic, NoReturn, TypeVar, overload
 
 import jax
 
+from thunks._base.flat import PyTree
 from thunks._base.slot import MISSING, Slot
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-# While a pullback is watched: each thunk forced, and whether that ran its body.
-_forcings: ContextVar[list[tuple["Thunk[Any]", bool]] | None] = ContextVar("forcings", default=None)
+Forcing = tuple["Thunk[object]", bool]  # a thunk that was called, and whether that ran its body
+
+# This is a list while a pullback is watched.
+_forcings: ContextVar[list[Forcing] | None] = ContextVar("forcings", default=None)
 
 
 @contextlib.contextmanager
-def watch() -> Iterator[list[tuple["Thunk[Any]", bool]]]:
-    forcings: list[tuple[Thunk[Any], bool]] = []
+def watch() -> Iterator[list[Forcing]]:
+    forcings: list[Forcing] = []
     token = _forcings.set(forcings)
     try:
         yield forcings
@@ -139,15 +142,15 @@ class CachedThunk(Thunk[T_co]):
         self._has_run = False
 
 
-def site(thunk: Thunk[Any]) -> str:
+def site(thunk: Thunk[object]) -> str:
     """The file and line where a thunk was written."""
     filename, line = thunk._site
     return f"{os.path.basename(filename)}:{line}"
 
 
-def force(value: Any) -> Any:
+def force(value: PyTree) -> PyTree:
     """Calls `value` until it is no thunk."""
-    chain: set[Thunk[Any]] = set()
+    chain: set[Thunk[object]] = set()
     while isinstance(value, Thunk):
         if value in chain:
             raise RecursionError(f"{value!r} returns itself, so it has no value. Return an array.")
@@ -159,8 +162,8 @@ def force(value: Any) -> Any:
 @overload
 def unthunk(tree: Thunk[jax.Array] | jax.Array) -> jax.Array: ...
 @overload
-def unthunk(tree: object) -> Any: ...
-def unthunk(tree: Any) -> Any:
+def unthunk(tree: object) -> PyTree: ...
+def unthunk(tree: PyTree) -> PyTree:
     """Forces every thunk in a pytree, and the thunks that those return.
 
     Args:

@@ -12,6 +12,7 @@ from tests.compat.test_traces import seen_under
 from thunks import _compat
 from thunks._compat import rules
 from thunks._jaxprs import linearity
+from thunks._rules._loops import has_loop_to_guard
 
 X = np.ones(2)
 
@@ -50,8 +51,9 @@ def test_loops_and_effects_are_recognized():
     def printing(x):
         jax.debug.print("{}", x)
 
-    assert rules.has_loop(jaxpr(jax.jit(lambda x: lax.map(jnp.sin, x))))
-    assert not rules.has_loop(jaxpr(jax.jit(jnp.sin)))
+    looping = jaxpr(jax.jit(lambda x: lax.map(jnp.sin, x)))
+    assert has_loop_to_guard(looping) == rules.PARTIAL_EVAL_DROPS_RULES
+    assert not has_loop_to_guard(jaxpr(jax.jit(jnp.sin)))
     for ordered in False, True:
         assert _compat.has_io(jaxpr(lambda x, o=ordered: io_callback(print, None, x, ordered=o)))
     assert not _compat.has_io(jaxpr(printing))

@@ -162,6 +162,21 @@ def test_a_usual_tolerance_passes_at_any_scale(linear_solve):
             assert np.isnan(slope(x, a, scale, 0))
 
 
+def test_a_huge_leaf_hides_no_wrong_small_one():
+    @jax.jit
+    def slope(x):
+        def residual(x, a):
+            return x[0] - 1e6 * a, x[1] ** 3 - a, x[2] - x[1], x[3] + x[3] ** 3
+
+        return jax.grad(lambda a: implicit(lambda a: x, residual)(a)[1])(8.0)
+
+    # The third equation's terms cancel, and the last unknown's root is zero.
+    for x in (8e6, 2.0, 2.0, 0.0), (8e6 + 100, 2.001, 1.999, 1e-5):
+        np.testing.assert_allclose(slope(x), 1 / 12, 2e-3)
+    for x in (8e6, 3.0, 3.0, 0.0), (8e6, 2.0, 3.0, 0.0), (8e6, 2.0, 2.0, 0.1):
+        assert np.isnan(slope(x))
+
+
 def test_a_failed_row_spoils_a_shared_gradient_only_if_it_is_used():
     f = implicit(lambda a, w: jnp.minimum(a * w, 5), lambda x, a, w: x - a * w)
     rows = jax.jit(jax.grad(lambda w, dy: dy @ jax.vmap(f, (0, None))(np.array([2.0, 9.0]), w)))

@@ -2,31 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import set_current_trace
 from jax.extend.core.primitives import custom_jvp_call_p, remat_p
 
-from thunks._base.flat import Arrays, Mask, restrict, select
+from thunks._base.flat import Arrays, Flat, Leaf, Mask, present
 from thunks._compat import (
+    Aval,
     Jaxpr,
     Primitive,
     SymbolicZero,
     ad,
-    apply_equation,
     eval_jaxpr,
     has_io,
-    interpret,
-    jaxprs_in_params,
     pe,
     trace,
     uses_refs,
     wrapped,
 )
-from thunks._compat.traces import current_trace, is_staging, named_batch_axes
+from thunks._compat.traces import Trace, current_trace, is_staging, named_batch_axes
 
-Function = Callable[..., Arrays]
+T = TypeVar("T")
+
 # (operands, their tangents, whether the call was staged) -> (results, their tangents)
 JVP = Callable[[Arrays, Arrays, bool], tuple[Arrays, Arrays]]
 # (operands, which of them move) -> (results, the map from those operands' tangents to theirs)
@@ -38,46 +37,47 @@ JAXCustomVJP = jax.custom_vjp  # as it is now: a program may rebind that name to
 PARTIAL_EVAL_DROPS_RULES = jax.__version_info__ < (0, 12)
 
 
-def with_jvp(name: str, fn: Function, jvp: JVP, operands: Arrays) -> Arrays:
+def with_jvp(name: str, fn: Flat, jvp: JVP, operands: Arrays) -> Arrays:
     """`fn(*operands)` as a `jax.custom_jvp` call, in which a zero tangent is `None`."""
     count, has_run = len(operands), False
 
-    def primal(*operands: Any) -> Arrays:
+    def primal(*operands: jax.Array) -> Arrays:
         nonlocal has_run
         has_run = True
         if PARTIAL_EVAL_DROPS_RULES and is_staging():
             return _shielded(functools.partial(bind, fn), operands)
         return fn(*operands)
 
-    def rule(*xs: Any) -> Arrays:
-        dxs = [dx if _moves(dx) else None for dx in xs[count:]]
+    def rule(*xs: Leaf) -> Arrays:
+        dxs = [*map(nonzero, xs[count:])]
         run = functools.partial(jvp, xs[:count], dxs, has_run)
         ys, dys = _with_axes(run) if has_run and named_batch_axes() else run()
         return [*ys, *(SymbolicZero(_tangent_type(y)) if d is None else d for y, d in zip(ys, dys))]
 
-    def bind(fn: Function, *operands: Any) -> Arrays:
+    def bind(fn: Flat, *operands: jax.Array) -> Arrays:
         functions = wrapped(fn, name), wrapped(rule, name)
         return custom_jvp_call_p.bind(*operands, subfuns=functions, symbolic_zeros=True)
 
     return bind(primal, *operands)
 
 
-def _tangent_type(x: Any) -> Any:
+def _tangent_type(x: jax.Array) -> Aval:
     return jax.typeof(x).to_tangent_aval()
 
 
-def _moves(tangent: Any) -> bool:
+def nonzero(tangent: Leaf) -> jax.Array | None:
+    """The tangent, or `None` if it is any of the things that JAX writes for zero."""
     is_zero = type(tangent) in (SymbolicZero, ad.Zero)
-    return not is_zero and jax.typeof(tangent).dtype != jax.dtypes.float0
+    return None if is_zero or jax.typeof(tangent).dtype == jax.dtypes.float0 else tangent
 
 
-def _with_axes(fn: Callable[[], Any]) -> Any:
+def _with_axes(fn: Callable[[], T]) -> T:
     """JAX runs a staged rule after its `vmap` has ended, and with the axis names unbound."""
     jaxpr, shapes = jax.make_jaxpr(fn, axis_env=named_batch_axes(), return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(shapes), eval_jaxpr(jaxpr.jaxpr, jaxpr.consts))
 
 
-def _shielded(fn: Function, operands: Arrays) -> Arrays:
+def _shielded(fn: Flat, operands: Arrays) -> Arrays:
     """Calls a `custom_jvp` from inside something that partial evaluation leaves intact.
 
     Otherwise a second derivative through `scan` would silently ignore the rule.
@@ -89,7 +89,7 @@ def _shielded(fn: Function, operands: Arrays) -> Arrays:
             *consts, *operands, jaxpr=jaxpr, prevent_cse=False, differentiated=False, policy=keep
         )
 
-    def staged(*args: Any) -> Arrays:
+    def staged(*args: jax.Array) -> Arrays:
         return eval_jaxpr(jaxpr, (), *args)
 
     shield: Any = JAXCustomVJP(staged)  # since `checkpoint` refuses these effects
@@ -107,46 +107,12 @@ def allow_refs(jaxpr: Jaxpr) -> None:
         _mark_p.bind()
 
 
-def has_loop(jaxpr: Jaxpr) -> bool:
-    return any(map(_loops, jaxpr.eqns))
-
-
-def _loops(eqn: Any) -> bool:
-    return eqn.primitive.name == "scan" or any(map(has_loop, jaxprs_in_params(eqn.params)))
-
-
-def with_whole_loops(fn: Function, operands: Arrays) -> Arrays:
-    """`fn(*operands)`, in a staged rule, with each `scan` inside a call that is never split.
-
-    Before 0.12, JAX hoists what it can out of a `custom_jvp` rule's loops, at a cost in memory.
-    """
-    if not PARTIAL_EVAL_DROPS_RULES:
-        return fn(*operands)
-    jaxpr, consts = trace(fn, [*map(jax.typeof, operands)], prune=False)
-
-    def whole(eqn: Any, xs: Arrays) -> Arrays:
-        run = functools.partial(apply_equation, eqn)
-        if eqn.effects or not _loops(eqn):
-            return run(xs)
-        call: Any = jax.custom_jvp(run)
-
-        @functools.partial(call.defjvp, symbolic_zeros=True)
-        def jvp(primals: Any, tangents: Any) -> Any:
-            moving = [*map(_moves, tangents[0])]
-            of_moving = restrict(lambda *xs: run(xs), primals[0], moving)
-            return jax.jvp(of_moving, select(primals[0], moving), select(tangents[0], moving))
-
-        return call(xs)
-
-    return interpret(jaxpr, [*consts, *operands], whole)
-
-
 def tangents_under_vjp(operands: Arrays) -> list[bool]:
     """Which operands move, if the innermost transformation is `jax.vjp`. Otherwise, none."""
     trace = current_trace()
     if not getattr(trace, "is_vjp", False):
         return [False] * len(operands)
-    return [_moves(trace.to_primal_tangent_pair(x)[1]) for x in operands]
+    return [nonzero(trace.to_primal_tangent_pair(x)[1]) is not None for x in operands]
 
 
 def with_linearization(linearize: Linearize, operands: Arrays) -> Arrays:
@@ -164,9 +130,9 @@ class _LinearizePrimitive(Primitive):
     multiple_results = True
     skip_canonicalization = True
 
-    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Arrays:
+    def bind_with_trace(self, trace: Trace, args: Arrays, avals: object, params: Any, /) -> Arrays:
         xs, dxs = zip(*map(trace.to_primal_tangent_pair, args))
-        moving = [*map(_moves, dxs)]
+        moving = present(map(nonzero, dxs))
         with set_current_trace(trace.parent_trace):
             ys, linear = params["linearize"](xs, moving)
         with set_current_trace(trace.tangent_trace):

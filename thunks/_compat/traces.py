@@ -4,11 +4,11 @@ import contextlib
 import enum
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
-from jax.core import eval_context
+from jax.core import Tracer, eval_context
 from jax.extend.core import find_top_trace, set_current_trace
 from jax.interpreters import ad
 
@@ -53,16 +53,16 @@ def is_staging() -> bool:
     return _kinds().staging in map(type, open_traces())
 
 
-def is_open(tracer: Any) -> bool:
+def is_open(tracer: Tracer) -> bool:
     """Whether the tracer belongs to a transformation that is under way here."""
     return any(_owns(trace, tracer) for trace in open_traces())
 
 
-def carries_tangent(tracer: Any) -> bool:
+def carries_tangent(tracer: Tracer) -> bool:
     return hasattr(tracer, "tangent")
 
 
-def _owns(trace: Trace, tracer: Any) -> bool:
+def _owns(trace: Trace, tracer: Tracer) -> bool:
     """JAX resumes a `vmap` or a `jvp` inside a call with a new trace that has the same tag."""
     home = tracer._trace
     return home is trace or (
@@ -79,7 +79,7 @@ class Fate(enum.Enum):
     STAGED = enum.auto()  # so its rule may run later, when the traces around it have ended
 
 
-def fate_of(operands: Sequence[Any]) -> Fate:
+def fate_of(operands: Sequence[object]) -> Fate:
     kinds = _kinds()
     for trace in open_traces():
         if type(trace) is kinds.staging:
@@ -94,30 +94,42 @@ def fate_of(operands: Sequence[Any]) -> Fate:
     return Fate.EVALUATED
 
 
-@contextlib.contextmanager
-def sharing_dispatch_entries() -> Iterator[None]:
+def sharing_dispatch_entries() -> contextlib.AbstractContextManager[object]:
     """For a trace that is made again on every eager call.
 
     A jitted function that meets only plain arrays adds an entry to JAX's dispatch cache, keyed on
-    the current trace, which says no more than "trace this call". One key serves all such traces.
+    the current trace, which says no more than "trace this call". Such entries would pile up and
+    push the useful ones out, so all these traces work through a relay that has one key.
     """
-    trace = current_trace()
-    own, trace._weakref = trace._weakref, _SHARED_KEY
-    try:
-        with set_current_trace(trace):
-            yield
-    finally:
-        trace._weakref = own
+    return set_current_trace(_Relay(current_trace()))  # type: ignore[arg-type]
 
 
-_SHARED_KEY = weakref.ref(Fate)
+class _Relay:
+    """Passes everything on to a trace, except the attribute that JAX's caches take as the key."""
+
+    _weakref = weakref.ref(Fate)  # any object that lives for ever
+
+    def __init__(self, trace: Trace) -> None:
+        self.parent_trace, self.process_primitive = trace, trace.process_primitive
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.parent_trace, name)
 
 
-def named_batch_axes() -> list[tuple[Any, int]]:
+class BatchAxis(Protocol):
+    """What JAX tells a batching rule about its `vmap`."""
+
+    name: Hashable
+    size: int
+    spmd_name: Any
+    explicit_mesh_axis: Any
+
+
+def named_batch_axes() -> list[tuple[Hashable, int]]:
     """The name and size of each enclosing `vmap` axis that has a name."""
     axes = (t.axis_data for t in open_traces() if type(t) is _kinds().batching)
     return [(axis.name, axis.size) for axis in axes if is_named(axis)]
 
 
-def is_named(axis: Any) -> bool:
+def is_named(axis: BatchAxis) -> bool:
     return type(axis.name) is not object

@@ -1,15 +1,15 @@
 """One call of a function with a rule: its arguments, split into arrays and everything else."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 
-from thunks._base.flat import Arrays, Template, select
-from thunks._base.functions import accepted
-from thunks._compat import Aval, cotangent_type, has_tangent, valid_jaxtype
+from thunks._base.flat import Arrays, Leaf, Mask, PyTree, Template, TreeDef, select
+from thunks._base.functions import Function, Options, accepted
+from thunks._compat import Aval, Tracer, cotangent_type, has_tangent, valid_jaxtype
 from thunks._rules._closures import substitute
 from thunks._rules.linear._derivative import Map
 
@@ -23,7 +23,7 @@ class Argument(NamedTuple):
     is_static: bool
     is_keyword: bool
 
-    def fill(self, operands: Arrays, rest: Callable[[Any], Any] = lambda x: x) -> Any:
+    def fill(self, operands: Arrays, rest: Callable[[Leaf], Leaf] = lambda x: x) -> PyTree:
         return self.template.fill(iter(operands[self.span]), rest)
 
 
@@ -36,12 +36,15 @@ class BoundCall:
     """
 
     name: str
-    fun: Callable[..., Any]
+    fun: Function
+    reverse: "ReverseRule | None"
+    forward: "ForwardRule | None"
     strict: bool
     arguments: list[Argument]
-    defaults: dict[str, Any]  # of the keyword-only options that were not passed
+    defaults: Options  # of the keyword-only options that were not passed
     avals: list[Aval]
-    closure: tuple[Any, ...] = ()
+    closure: tuple[Tracer, ...] = ()
+    read: int = 0  # how many of those, from the first, the function itself is known to read
 
     @functools.cached_property
     def differentiable(self) -> list[Argument]:
@@ -62,21 +65,23 @@ class BoundCall:
             for path in select(_paths(a.template.tree), a.template.holes)
         ]
 
-    def positional(self, operands: Arrays) -> list[Any]:
+    def positional(self, operands: Arrays) -> list[PyTree]:
         return [a.fill(operands) for a in self.arguments if not a.is_keyword]
 
-    def statics(self, operands: Arrays) -> list[Any]:
+    def statics(self, operands: Arrays) -> list[PyTree]:
         return [a.fill(operands) for a in self.arguments if a.is_static and not a.is_keyword]
 
-    def options(self, operands: Arrays) -> dict[str, Any]:
+    def options(self, operands: Arrays) -> Options:
         return {a.name: a.fill(operands) for a in self.arguments if a.is_keyword}
 
     def reopened(self, x: T, operands: Arrays) -> T:
         """`x`, closing over today's operands in place of the tracers that they came from."""
+        if not self.closure:
+            return x
         pairs = zip(self.closure[::-1], operands[::-1])
         return substitute(x, {id(old): new for old, new in pairs if new is not old})
 
-    def invoke(self, rule: Callable[..., Any], args: list[Any], operands: Arrays) -> Any:
+    def invoke(self, rule: Function, args: list[PyTree], operands: Arrays) -> PyTree:
         """Calls the function or a rule, with the options that the function has."""
         options = self.options(operands)
         if rule is not self.fun:
@@ -84,7 +89,7 @@ class BoundCall:
         rule, args, options = self.reopened((rule, args, options), operands)
         return rule(*args, **options)
 
-    def value(self, operands: Arrays) -> Any:
+    def value(self, operands: Arrays) -> PyTree:
         return self.invoke(self.fun, self.positional(operands), operands)
 
     def evaluate(self, *operands: jax.Array) -> Arrays:
@@ -95,15 +100,15 @@ class BoundCall:
 class Outputs(NamedTuple):
     """The structure and types of a function's value, and which leaves have cotangents."""
 
-    tree: Any
+    tree: TreeDef
     avals: list[Aval]
     inexact: list[bool]
 
     @staticmethod
-    def of(call: BoundCall, value: Any) -> tuple["Outputs", Arrays]:
+    def of(call: BoundCall, value: PyTree) -> tuple["Outputs", Arrays]:
         leaves, tree = jax.tree.flatten(value)
         for leaf in leaves:
-            if not valid_jaxtype(leaf):
+            if not isinstance(leaf, jax.Array) and not valid_jaxtype(leaf):
                 raise TypeError(
                     f"{call.name}: the rule's value must hold only arrays, but holds a "
                     f"{type(leaf).__name__}. Return the value first, as the function gives it."
@@ -116,7 +121,7 @@ class Outputs(NamedTuple):
         return [cotangent_type(a) for a in select(self.avals, self.inexact)]
 
 
-def pair(call: BoundCall, result: Any, rule: str, second: str) -> tuple[Any, Any]:
+def pair(call: BoundCall, result: PyTree, rule: str, second: str) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"{call.name}: {rule} must return a pair, but returned {jax.tree.structure(result)}. "
@@ -125,7 +130,9 @@ def pair(call: BoundCall, result: Any, rule: str, second: str) -> tuple[Any, Any
     return result[0], result[1]
 
 
-def _paths(tree: Any) -> list[str]:
+def _paths(tree: TreeDef) -> list[str]:
+    if tree.node_data() is None:
+        return [""]
     try:
         keyed = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
     except Exception:  # a class that checks its leaves
@@ -143,3 +150,19 @@ class ForwardPass(NamedTuple):
     residuals: Arrays
     pull: Map
     is_traced: bool = False  # whether `pull` replays a trace, and runs none of the author's code
+
+
+class ReverseRule(Protocol):
+    """`defrule` or `defvjp`. Iterating gives what the author passed to that method."""
+
+    def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass: ...
+    def __iter__(self) -> Iterator[object]: ...
+
+
+class ForwardRule(Protocol):
+    """`defjvp`. It gives the value, and the tangents of those outputs that have one."""
+
+    def __call__(
+        self, call: BoundCall, operands: Arrays, dxs: Arrays
+    ) -> tuple[Outputs, Arrays, Arrays]: ...
+    def __iter__(self) -> Iterator[object]: ...

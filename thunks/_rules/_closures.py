@@ -14,12 +14,14 @@ from thunks._compat import Tracer
 
 T = TypeVar("T")
 
+_ATOMS = {type(None), bool, int, float, str}
+
 
 class HoldsFunctions:
     """An object whose attributes `tracers_in` searches, although it is no pytree."""
 
 
-def tracers_in(*roots: object) -> list[tuple[str, Any]]:
+def tracers_in(*roots: object) -> list[tuple[str, Tracer]]:
     """The tracers in closures, partials and pytrees, each with the variable that holds it.
 
     Other objects are not searched: through them nearly everything is in reach.
@@ -28,14 +30,14 @@ def tracers_in(*roots: object) -> list[tuple[str, Any]]:
     pending = [("", root) for root in roots]
     while pending:
         name, x = pending.pop()
-        if id(x) in seen:
+        if type(x) in _ATOMS or id(x) in seen:
             continue
         seen[id(x)] = x
         if isinstance(x, Tracer):
             found.append((name, x))
         elif isinstance(x, FunctionType):
-            cells = zip(x.__code__.co_freevars, x.__closure__ or ())
-            pending += [(key, value) for key, cell in cells for value in gc.get_referents(cell)]
+            for key, cell in zip(x.__code__.co_freevars, x.__closure__ or ()):
+                pending += [(key, value) for value in gc.get_referents(cell)]  # none if unset
             pending += [(name, x.__defaults__), (name, x.__kwdefaults__)]
         elif isinstance(x, functools.partial):
             pending += [(name, part) for part in (x.func, x.args, x.keywords)]
@@ -45,7 +47,7 @@ def tracers_in(*roots: object) -> list[tuple[str, Any]]:
             pending += [(name, part) for part in vars(x).values()]
         elif isinstance(x, tuple | list | dict):  # whose keys a pytree would have to sort
             parts = x.values() if isinstance(x, dict) else x
-            pending += [(name, part) for part in parts if not isinstance(part, float | int | str)]
+            pending += [(name, part) for part in parts if type(part) not in _ATOMS]
         else:
             pending += [(name, leaf) for leaf in jax.tree_util.tree_leaves(x)]
     return found
@@ -56,7 +58,7 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
     if not replacements:
         return root
     objects, holders = {id(root): root}, defaultdict(list)
-    pending: list[Any] = [root]
+    pending: list[object] = [root]
     while pending:
         if id(holder := pending.pop()) not in replacements:
             for x in _held_by(holder):
@@ -64,7 +66,7 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
                 if id(x) not in objects:
                     pending.append(objects.setdefault(id(x), x))
 
-    stale: dict[int, Any] = {}
+    stale: dict[int, object] = {}
     keys = [key for replaced in replacements for key in holders[replaced]]
     while keys:
         if (key := keys.pop()) not in stale:
@@ -88,7 +90,7 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
     return copy.deepcopy(root, memo)
 
 
-def _held_by(x: object) -> list[Any]:
+def _held_by(x: object) -> list[object]:
     if isinstance(x, FunctionType):
         return [*(x.__closure__ or ()), x.__defaults__, x.__kwdefaults__, x.__dict__]
     if isinstance(x, type | ModuleType | FrameType | Tracer | jax.Array):

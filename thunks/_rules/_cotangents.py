@@ -4,21 +4,20 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from thunks._base.flat import Arrays, Mask
+from thunks._base.flat import Arrays, Leaf, Mask, PyTree, TreeDef
 from thunks._compat import SymbolicZero, Tracer, cotangent_type, flatten, valid_jaxtype, vary_as
 from thunks._rules._call import BoundCall
 from thunks._rules.linear._record import Record, ThunkUse, is_collecting, note
 from thunks._thunk import CachedThunk, Thunk, force, site, watch
 
-Pullback = Callable[[Any], Any]
+Pullback = Callable[[PyTree], PyTree]
 
 
-def run_pullback(call: BoundCall, wanted: Mask, pullback: Pullback, dy: Any) -> Arrays:
+def run_pullback(call: BoundCall, wanted: Mask, pullback: Pullback, dy: PyTree) -> Arrays:
     """The cotangent of each wanted operand, with `None` for zero."""
     harvest = _Harvest(call, wanted, jax.tree.leaves(dy))
     with watch() if is_collecting() else contextlib.nullcontext() as forcings:
@@ -46,11 +45,12 @@ class _Harvest:
     found: dict[int, jax.Array] = field(default_factory=dict)
     status: dict[int, str] = field(default_factory=dict)
 
-    def visit(self, dx: Any, tree: Any, places: list[int | None], name: str, lazy: bool) -> None:
+    def visit(
+        self, dx: PyTree, tree: TreeDef, places: list[int | None], name: str, lazy: bool
+    ) -> None:
         """`places` has the operand for each leaf of `tree`, or `None` for a static leaf."""
         operands = [i for i in places if i is not None]
-        is_wanted = any(self.wanted[i] for i in operands)
-        if is_wanted and isinstance(dx, Thunk):
+        if isinstance(dx, Thunk) and any(map(self.wanted.__getitem__, operands)):
             label = self.call.labels[operands[0]] if len(places) == 1 else name
             dx, lazy = self._force(dx, label), True
         if not operands:
@@ -63,8 +63,8 @@ class _Harvest:
             self.visit(part, subtree, places[: subtree.num_leaves], name, lazy)
             places = places[subtree.num_leaves :]
 
-    def _take(self, dx: Any, i: int, lazy: bool) -> str:
-        is_given = any(dx is dy for dy in self.dys)
+    def _take(self, dx: Leaf, i: int, lazy: bool) -> str:
+        is_given = id(dx) in map(id, self.dys)
         if isinstance(dx, SymbolicZero):
             _check_shape(self.call, i, dx, may_sum=is_given)
         if not self.wanted[i]:
@@ -74,7 +74,7 @@ class _Harvest:
         self.found[i] = _project(self.call, i, dx)
         return "forced" if lazy else "eager"
 
-    def _force(self, thunk: Thunk[Any], label: str) -> Any:
+    def _force(self, thunk: Thunk[PyTree], label: str) -> PyTree:
         try:
             return force(thunk)
         except NotImplementedError as error:
@@ -83,7 +83,7 @@ class _Harvest:
             error.add_note(f"Raised by the cotangent of `{label}` in the rule of {self.call.name}.")
             raise
 
-    def _children(self, dx: Any, tree: Any, name: str) -> list[Any]:
+    def _children(self, dx: PyTree, tree: TreeDef, name: str) -> list[PyTree]:
         children, node = flatten(dx, is_leaf=lambda x: x is not dx)
         if node.node_data() != tree.node_data() or len(children) != len(tree.children()):
             raise TypeError(
@@ -101,7 +101,7 @@ def missing_derivative(function: str, label: str, reason: object) -> NotImplemen
     )
 
 
-def _one_for_each_argument(call: BoundCall, cotangents: Any) -> Sequence[Any]:
+def _one_for_each_argument(call: BoundCall, cotangents: PyTree) -> Sequence[PyTree]:
     is_sequence = isinstance(cotangents, tuple | list)
     if is_sequence and len(cotangents) == len(call.differentiable):
         return cotangents
@@ -115,11 +115,11 @@ def _one_for_each_argument(call: BoundCall, cotangents: Any) -> Sequence[Any]:
     )
 
 
-def _describe(x: Any) -> str:
+def _describe(x: object) -> str:
     return "None" if x is None else "an array" if valid_jaxtype(x) else f"a {type(x).__name__}"
 
 
-def _check_shape(call: BoundCall, i: int, dx: Any, may_sum: bool) -> None:
+def _check_shape(call: BoundCall, i: int, dx: Leaf, may_sum: bool) -> None:
     shape, may_sum = call.avals[i].shape, may_sum and not call.strict
     if dx.shape == shape:
         return
@@ -139,7 +139,7 @@ def _check_shape(call: BoundCall, i: int, dx: Any, may_sum: bool) -> None:
     )
 
 
-def _project(call: BoundCall, i: int, dx: Any) -> jax.Array:
+def _project(call: BoundCall, i: int, dx: Leaf) -> jax.Array:
     """Undoes what broadcasting and promotion did to operand `i`."""
     target = cotangent_type(call.avals[i])
     if isinstance(dx, jax.Array) and jax.typeof(dx) == target:

@@ -8,21 +8,22 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from thunks._base.functions import name_of, signature_of
+from thunks._base.functions import Function, name_of
 from thunks._base.registry import register
 from thunks._compat.rules import JAXCustomVJP
-from thunks._rules._bind import bind
+from thunks._rules._bind import Parameters, split_arguments
+from thunks._rules._call import BoundCall, ReverseRule
 from thunks._rules._closures import HoldsFunctions
 from thunks._rules._defjvp import JVPRule
 from thunks._rules._defrule import PullbackRule
 from thunks._rules._defvjp import VJPRule
-from thunks._rules._engine import Rules, apply
+from thunks._rules._engine import apply
 from thunks._thunk import unthunk
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Function)
 
 
 class custom_vjp(HoldsFunctions, Generic[P, R]):
@@ -83,9 +84,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         strict: bool = False,
     ) -> None: ...
     @overload
-    def __init__(
-        self: "custom_vjp[[Callable[..., Any]], custom_vjp[..., Any]]", **options: Any
-    ) -> None: ...
+    def __init__(self: "custom_vjp[[Function], custom_vjp[..., Any]]", **options: Any) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
         fun: Callable[P, R],
@@ -100,16 +99,16 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         functools.update_wrapper(self, fun, updated=())
         self.fun = fun
         self.__name__ = name or name_of(fun)
-        self.fwd: Callable[..., Any] | None = None
-        self.bwd: Callable[..., Any] | None = None
+        self.fwd: Function | None = None
+        self.bwd: Function | None = None
         self.symbolic_zeros = self.optimize_remat = False
         self._strict = strict
-        self._signature = signature_of(fun)
+        self._parameters = Parameters(fun)
         self._pullback_rule: PullbackRule | None = None
         self._jvp_rule: JVPRule | None = None
         self._in_jax: Any = None  # a `jax.custom_vjp`, once there is a rule that only it knows
 
-        parameters = self._signature.parameters
+        parameters = self._parameters.signature.parameters
         positions: set[int] = (
             {nondiff_argnums} if isinstance(nondiff_argnums, int) else {*nondiff_argnums}
         )
@@ -154,7 +153,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     def defvjp(
         self,
         fwd: Callable[..., tuple[R, Any]],
-        bwd: Callable[..., Any],
+        bwd: Function,
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
         *newer: Any,
@@ -212,17 +211,22 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             )
         if self._in_jax:
             return self._in_jax(*args, **kwargs)
-        name, rules = self.__name__, Rules(self._pullback_rule, self._jvp_rule)
+        name = self.__name__
+        reverse: ReverseRule | None = self._pullback_rule
         if self.fwd and self.bwd:
             reverse = VJPRule(self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat)
-            rules = Rules(reverse, self._jvp_rule)
-        if not any(rules):
+        if not reverse and not self._jvp_rule:
             raise AttributeError(
                 f"{name} has no rule. Define one with @{name}.defrule or {name}.defvjp(fwd, bwd) "
                 "before calling it."
             )
-        signature, nondiff = self._signature, self.nondiff_argnums
-        return apply(*bind(name, self.fun, signature, nondiff, self._strict, args, kwargs), rules)
+        positional, options, defaults = self._parameters.match(name, args, kwargs)
+        arguments, operands = split_arguments(name, positional, options, self.nondiff_argnums)
+        avals = [*map(jax.typeof, operands)]
+        call = BoundCall(
+            name, self.fun, reverse, self._jvp_rule, self._strict, arguments, defaults, avals
+        )
+        return apply(call, operands)
 
     def __getattr__(self, key: str) -> Any:
         """What the installed `jax.custom_vjp` has beyond this class, and the function's own."""
@@ -263,7 +267,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         return f"<thunks.custom_vjp {self.__name__}>"
 
 
-def _forcing_thunks(define: Callable[..., Any]) -> Callable[..., Any]:
+def _forcing_thunks(define: Function) -> Function:
     """A `def...` method of a `jax.custom_vjp`, whose `bwd` may now return thunks."""
 
     @functools.wraps(define)

@@ -1,18 +1,18 @@
 """Forward rules, in the form of `jax.custom_jvp.defjvp`."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from thunks._base.flat import Arrays, select
+from thunks._base.flat import Arrays, Leaf, select
+from thunks._base.functions import Function
 from thunks._compat import SymbolicZero, zeros
 from thunks._rules._call import BoundCall, Outputs, pair
 
 
 class JVPRule(NamedTuple):
-    rule: Callable[..., Any]
+    rule: Function
     symbolic_zeros: bool
 
     def __call__(
@@ -22,7 +22,7 @@ class JVPRule(NamedTuple):
         zero = SymbolicZero if self.symbolic_zeros else zeros
         dxs = [zero(a.to_tangent_aval()) if dx is None else dx for dx, a in zip(dxs, call.avals)]
 
-        def of_static(x: Any) -> Any:
+        def of_static(x: object) -> Leaf:
             return zero(jax.typeof(x).to_tangent_aval()) if isinstance(x, int) else None
 
         primals = tuple(a.fill(operands) for a in call.differentiable)

@@ -8,11 +8,12 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from thunks._base.flat import Arrays, Mask, present, scatter, select
+from thunks._base.flat import Arrays, Leaf, Mask, PyTree, TreeDef, present, scatter, select
+from thunks._base.functions import Function
 from thunks._base.slot import holds_tracers
 from thunks._compat import Aval, cotangent_type, has_tangent, with_children, zeros
 from thunks._compat.traces import sharing_dispatch_entries
@@ -25,11 +26,11 @@ from thunks._rules.linear._traced import TracedMap
 # With symbolic zeros, a pullback with up to this many outputs is traced for each subset of them.
 _MOST_OUTPUTS = 4
 
-Run = Callable[[Arrays], Arrays]  # a pullback between flat lists
+Pattern = tuple[bool, ...]  # which outputs are used
 
 
 class PullbackRule(NamedTuple):
-    rule: Callable[..., Any]
+    rule: Function
     symbolic_zeros: bool
     takes_wanted: bool
 
@@ -43,39 +44,49 @@ class PullbackRule(NamedTuple):
             dy = (_with_nones if self.symbolic_zeros else _with_zeros)(outputs.tree, leaves)
             return run_pullback(call, wanted, pullback, dy)
 
-        # Each pattern of used outputs has its own trace. They share one list of residuals.
-        everything = (True,) * len(avals)
-        patterns = [everything]
-        if self.symbolic_zeros and len(avals) <= _MOST_OUTPUTS:
-            patterns = [p for p in itertools.product((True, False), repeat=len(avals)) if any(p)]
-        kept: dict[int, tuple[int, Any]] = {}
-        pulls: dict[tuple[bool, ...], tuple[list[int], Map]] = {}
+        residuals: dict[int, Leaf] = {}  # by id, since the traces read many of the same arrays
 
-        def places(arrays: Arrays) -> list[int]:
-            return [kept.setdefault(id(x), (len(kept), x))[0] for x in arrays]
+        def keeping(arrays: Arrays, pull: Map) -> Map:
+            """`pull`, which takes `arrays`, as a function of all the residuals."""
+            residuals.update(zip(map(id, arrays), arrays))
+            places = {key: i for i, key in enumerate(residuals)}
+            own = [places[key] for key in map(id, arrays)]
+            return lambda xs, dys: pull([xs[i] for i in own], dys)
 
-        for used in patterns:
+        pulls: dict[Pattern, Map] = {}
+        for used in self._patterns(len(avals)):
             if traced := _trace(functools.partial(run, pullback), avals, used):
-                pulls[used] = places(traced[0]), traced[1]
+                pulls[used] = keeping(*traced)
 
         # What could not be traced keeps the closure, or, since tracers in it would die, the
         # operands to make it anew.
         is_traced = len(pulls) >= (2 ** len(avals) - 1 if self.symbolic_zeros else 1)
-        untraced: Any = None
-        if not is_traced and holds_tracers(pullback):
-            untraced = places(operands), lambda xs, dys: run(self._invoke(call, xs, wanted)[1], dys)
-        elif not is_traced:
-            untraced = [], functools.partial(lambda kept, _, dys: run(kept, dys), pullback)
+        if is_traced:
+            untraced = None
+        elif holds_tracers(pullback):
+            untraced = keeping(
+                operands, lambda xs, dys: run(self._invoke(call, xs, wanted)[1], dys)
+            )
+        else:
+            untraced = functools.partial(lambda kept, _, dys: run(kept, dys), pullback)
 
         def pull(residuals: Arrays, dys: Arrays) -> Arrays:
-            used = tuple(present(dys)) if self.symbolic_zeros else everything
-            positions, pull_used = pulls.get(used, untraced)
-            return pull_used([residuals[i] for i in positions], dys)
+            used = tuple(present(dys)) if self.symbolic_zeros else (True,) * len(dys)
+            if self.symbolic_zeros and not any(used):  # it is never called with nothing but None
+                return [None] * sum(wanted)
+            chosen = pulls.get(used, untraced)
+            assert chosen is not None
+            return chosen(residuals, dys)
 
-        residuals = [x for _, x in kept.values()]
-        return ForwardPass(outputs, ys, residuals, self._guard(pull, wanted), is_traced)
+        return ForwardPass(outputs, ys, [*residuals.values()], pull, is_traced)
 
-    def _invoke(self, call: BoundCall, operands: Arrays, wanted: Mask) -> tuple[Any, Pullback]:
+    def _patterns(self, count: int) -> list[Pattern]:
+        """Those that get a trace each."""
+        if self.symbolic_zeros and count <= _MOST_OUTPUTS:
+            return [used for used in itertools.product((True, False), repeat=count) if any(used)]
+        return [(True,) * count]
+
+    def _invoke(self, call: BoundCall, operands: Arrays, wanted: Mask) -> tuple[PyTree, Pullback]:
         args = call.positional(operands)
         if self.takes_wanted:
             flags = (
@@ -92,14 +103,10 @@ class PullbackRule(NamedTuple):
             )
         return value, pullback
 
-    def _guard(self, pull: Map, wanted: Mask) -> Map:
-        """A pullback that takes symbolic zeros is never called with nothing else."""
-        if not self.symbolic_zeros:
-            return pull
-        return lambda xs, dys: pull(xs, dys) if any(present(dys)) else [None] * sum(wanted)
 
-
-def _trace(run: Run, avals: Sequence[Aval], used: Mask) -> tuple[Arrays, Map] | None:
+def _trace(
+    run: Callable[[Arrays], Arrays], avals: Sequence[Aval], used: Mask
+) -> tuple[Arrays, Map] | None:
     """The arrays that `run` reads, and its replay. `None` if it may need concrete values."""
 
     def of_used(dys: Arrays) -> Arrays:
@@ -132,14 +139,14 @@ def _without_frames(error: Exception) -> Exception:
     return error.with_traceback(None)
 
 
-def _with_zeros(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
+def _with_zeros(tree: TreeDef, leaves: Sequence[tuple[Leaf, Aval]]) -> PyTree:
     """An integer output gets integer zeros."""
     return tree.unflatten(
         zeros(cotangent_type(a) if has_tangent(a) else a) if dy is None else dy for dy, a in leaves
     )
 
 
-def _with_nones(tree: Any, leaves: Sequence[tuple[Any, Aval]]) -> Any:
+def _with_nones(tree: TreeDef, leaves: Sequence[tuple[Leaf, Aval]]) -> PyTree:
     """A user's pytree class may reject `None` as a leaf, so it is zero as a whole or not at all."""
     node = tree.node_data()
     if node is None or not issubclass(node[0], tuple | list | dict):

@@ -1,13 +1,12 @@
 """Rules in JAX's form: `fwd` names the residuals, and `bwd` runs in the backward pass."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.dtypes import float0
 
-from thunks._base.flat import Arrays, Mask, Template, scatter, select
-from thunks._base.functions import accepted
+from thunks._base.flat import Arrays, Leaf, Mask, PyTree, Template, scatter, select
+from thunks._base.functions import Function, accepted
 from thunks._base.slot import arrays_in
 from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, cotangent_type, valid_jaxtype, zeros
 from thunks._rules._call import BoundCall, ForwardPass, Outputs, pair
@@ -16,15 +15,15 @@ from thunks._rules._remat import forward_or_plain
 
 
 class VJPRule(NamedTuple):
-    fwd: Callable[..., Any]
-    bwd: Callable[..., Any]
+    fwd: Function
+    bwd: Function
     symbolic_zeros: bool
     optimize_remat: bool
 
     def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass:
         layouts: list[tuple[Outputs, Template]] = []
 
-        def forward(*operands: Any) -> Arrays:
+        def forward(*operands: Leaf) -> Arrays:
             result = call.invoke(self.fwd, self._arguments(call, operands, wanted), operands)
             value, saved = pair(call, result, "fwd", "residuals")
             template, residuals = Template.split(saved, valid_jaxtype)
@@ -55,7 +54,7 @@ class VJPRule(NamedTuple):
 
         return ForwardPass(outputs, ys, [*residuals, *select(operands, call.is_static)], pull)
 
-    def _arguments(self, call: BoundCall, operands: Arrays, wanted: Mask) -> list[Any]:
+    def _arguments(self, call: BoundCall, operands: Arrays, wanted: Mask) -> list[PyTree]:
         if not self.symbolic_zeros:
             return call.positional(operands)
         marked = [*map(CustomVJPPrimal, operands, wanted)]
@@ -65,10 +64,10 @@ class VJPRule(NamedTuple):
             if not a.is_keyword
         ]
 
-    def _cotangent(self, outputs: Outputs, dys: Arrays) -> Any:
+    def _cotangent(self, outputs: Outputs, dys: Arrays) -> PyTree:
         """The cotangent of the whole value, with zeros spelled as `jax.custom_vjp` spells them."""
 
-        def zero(aval: Aval) -> Any:
+        def zero(aval: Aval) -> Leaf:
             if self.symbolic_zeros:
                 return SymbolicZero(aval)
             return np.zeros(aval.shape, float0) if aval.dtype == float0 else zeros(aval)

@@ -3,22 +3,22 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._base.flags import boolean
-from thunks._base.flat import Arrays, Template, restrict, scatter, select
-from thunks._base.functions import accepted
+from thunks._base.flat import Arrays, Leaf, PyTree, Template, restrict, scatter, select
+from thunks._base.functions import Function, Options, accepted
 from thunks._compat import Tracer, flatten, has_tangent, vary_as
 from thunks._rules._cotangents import Pullback
 from thunks._rules._custom_vjp import custom_vjp
 from thunks._rules._jacobian import (
     MOST_DENSE,
     Dense,
-    Function,
+    VectorMap,
     at_unit_size,
     is_root,
     norm,
@@ -32,14 +32,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # (whether J is transposed, the product with it, b) -> (the solution, whether to trust it)
-Inverse = Callable[[bool, Function, Arrays], tuple[Arrays, Any]]
+Inverse = Callable[[bool, VectorMap, Arrays], tuple[Arrays, Array | bool]]
 
 
 def implicit(
     solve: Callable[P, R],
-    residual: Callable[..., Any],
+    residual: Function,
     *,
-    linear_solve: Callable[..., Any] | None = None,
+    linear_solve: Function | None = None,
     has_aux: bool = False,
     check: bool = True,
     name: str | None = None,
@@ -79,7 +79,7 @@ def implicit(
     # Higher orders follow, since x is the solver's own result and JAX differentiates a linear solve
     # through its matrix.
     @solver.defrule(wanted=True)
-    def rule(wanted: Any, *args: Any, **options: Any) -> tuple[R, Pullback]:
+    def rule(wanted: PyTree, *args: PyTree, **options: PyTree) -> tuple[R, Pullback]:
         result, name = solver(*args, **options), solver.__name__
         solution, xs = Template.split(
             _without_aux(result, name) if has_aux else result, _is_unknown
@@ -87,7 +87,7 @@ def implicit(
         leaves, tree = flatten(args)
         mask = [bool(flag) for flag in jax.tree.leaves(wanted)]
 
-        def r(xs: Arrays, leaves: Arrays, options: dict[str, Any]) -> Arrays:
+        def r(xs: Arrays, leaves: Arrays, options: Options) -> Arrays:
             x, args = solution.fill(iter(xs)), tree.unflatten(leaves)
             return _shaped_like(xs, residual(x, *args, **accepted(residual, options)), name)
 
@@ -102,7 +102,7 @@ def implicit(
             else equation.dense_inverse()
         )
 
-        def divide(transpose: bool, matvec: Function, b: Arrays) -> Arrays:
+        def divide(transpose: bool, matvec: VectorMap, b: Arrays) -> Arrays:
             y, is_right = inverse(transpose, matvec, b)
             if not check:
                 return y
@@ -110,7 +110,7 @@ def implicit(
             otherwise = jnp.where(norm(b) == 0, 0, jnp.nan)
             return [jnp.where(is_solved & is_right, x, otherwise.astype(x.dtype)) for x in y]
 
-        def pullback(dy: Any) -> Any:
+        def pullback(dy: PyTree) -> PyTree:
             dxs = select(jax.tree.leaves(dy[0] if has_aux else dy), solution.holes)
             _, by_jacobian = jax.vjp(lambda xs: r(xs, theta, fixed), at)
             dr = lax.custom_linear_solve(
@@ -132,11 +132,11 @@ class _Equation:
     """The residual near a solution. Nothing that is computed here is differentiated."""
 
     name: str
-    residual: Function
+    residual: VectorMap
     xs: Arrays
     check: bool
 
-    def linearized(self) -> tuple[Arrays, Arrays, Function]:
+    def linearized(self) -> tuple[Arrays, Arrays, VectorMap]:
         """The solution, its residual, and the product with Jᵀ."""
         xs = [*map(jnp.asarray, _held(self.xs))]
         rs, pullback = jax.vjp(self.residual, xs)
@@ -178,19 +178,17 @@ class _Equation:
                     "with one that picks the solver's root."
                 )
 
-        def inverse(transpose: bool, _: Function, b: Arrays) -> tuple[Arrays, Any]:
+        def inverse(transpose: bool, _: VectorMap, b: Arrays) -> tuple[Arrays, Array | bool]:
             dense = factorized()[0]
             return dense.solve(b, not transpose), dense.is_regular
 
         return inverse
 
-    def inverse_by(
-        self, linear_solve: Callable[..., Any], solution: Template, options: dict[str, Any]
-    ) -> Inverse:
-        def tree_of(leaves: Arrays) -> Any:
+    def inverse_by(self, linear_solve: Function, solution: Template, options: Options) -> Inverse:
+        def tree_of(leaves: Arrays) -> PyTree:
             return solution.fill(iter(leaves), lambda _: None)
 
-        def inverse(transpose: bool, matvec: Function, b: Arrays) -> tuple[Arrays, Any]:
+        def inverse(transpose: bool, matvec: VectorMap, b: Arrays) -> tuple[Arrays, Array | bool]:
             named = accepted(linear_solve, options | {"transpose": transpose})
 
             def solve(b: Arrays) -> Arrays:
@@ -208,7 +206,7 @@ class _Equation:
         return inverse
 
 
-def _without_aux(result: Any, name: str) -> Any:
+def _without_aux(result: PyTree, name: str) -> PyTree:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"{name}: with has_aux=True the solver must return a pair, but returned "
@@ -217,23 +215,23 @@ def _without_aux(result: Any, name: str) -> Any:
     return result[0]
 
 
-def _held(tree: Any) -> Any:
+def _held(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, Tracer) else x, tree)
 
 
-def _is_unknown(x: Any) -> bool:
+def _is_unknown(x: Leaf) -> bool:
     return has_tangent(jax.typeof(x))
 
 
-def _varying_as(models: Arrays, tree: Any) -> Any:
+def _varying_as(models: Arrays, tree: PyTree) -> PyTree:
     avals = [*map(jax.typeof, models)]
     return jax.tree.map(lambda x: vary_as(x, *avals) if isinstance(x, jax.Array) else x, tree)
 
 
-def _shaped_like(xs: Arrays, r: Any, name: str) -> Arrays:
+def _shaped_like(xs: Arrays, r: PyTree, name: str) -> Arrays:
     """The residual's numbers, in the shapes and dtypes of the unknowns."""
 
-    def layout(arrays: Arrays) -> list[Any]:
+    def layout(arrays: Arrays) -> list[tuple[tuple[int, ...], bool]]:
         return [(jnp.shape(x), jnp.iscomplexobj(x)) for x in arrays]
 
     rs = [jnp.asarray(r) for r in jax.tree.leaves(r) if _is_unknown(r)]

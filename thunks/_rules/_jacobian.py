@@ -1,7 +1,7 @@
 """The Jacobian of `implicit`'s equation: solving with it, and checking what that assumes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from thunks._base.flat import Arrays
+from thunks._base.flat import Arrays, PyTree
 from thunks._compat import Tracer, vary_as
 
-Function = Callable[[Arrays], Arrays]  # between lists shaped like the unknowns
+VectorMap = Callable[[Arrays], Arrays]  # between lists shaped like the unknowns
 
 MOST_DENSE = 10_000  # real unknowns, whose matrix takes 400 MB in float32
 
@@ -20,12 +20,13 @@ MOST_DENSE = 10_000  # real unknowns, whose matrix takes 400 MB in float32
 _RELATIVE, _ABSOLUTE = 1e-2, 1e-4
 
 
-def is_root(residual: Function, xs: Arrays, rs: Arrays, jacobian: Function) -> Array:
+def is_root(residual: VectorMap, xs: Arrays, rs: Arrays, jacobian: VectorMap) -> Array:
     """Whether the residual `rs` at `xs` is one at which a solver may have stopped.
 
     It must be small beside J x, as a linear system's is beside its right-hand side. That fails
     near a root at zero, so it may also be what a small absolute step in x would cause, provided
     that the equation is straight over such a step. The residual's scale matters to neither.
+    A huge leaf would hide a wrong small one from both, so each leaf is checked by itself too.
     """
     size, error = norm(xs), norm(rs)
     direction = [jnp.where(size > 0, x / size.astype(x.dtype), 1) for x in xs]
@@ -37,19 +38,39 @@ def is_root(residual: Function, xs: Arrays, rs: Arrays, jacobian: Function) -> A
         return jnp.maximum(error, 2 * bend) <= _ABSOLUTE * norm(slopes)
 
     is_near = (error == 0) | (error <= _tolerance(xs) * size * norm(slopes))
-    if not isinstance(is_near, Tracer):  # a `cond` would be compiled anew on every eager call
-        return is_near or is_within_a_step()
-    return lax.cond(is_near, lambda: is_near, lambda: is_near | is_within_a_step())
+    if isinstance(is_near, Tracer):
+        is_near = lax.cond(is_near, lambda: is_near, lambda: is_near | is_within_a_step())
+    else:  # a `cond` would be compiled anew on every eager call
+        is_near = is_near or is_within_a_step()
+    if len(xs) < 2:
+        return is_near
+    sizes = [size * norm([slope]) for slope in slopes]
+    return is_near & _each_leaf_is_near(xs, rs, sizes, jacobian)
 
 
-def solves(matvec: Function, y: Arrays, b: Arrays) -> Array:
+def _each_leaf_is_near(xs: Arrays, rs: Arrays, sizes: Arrays, jacobian: VectorMap) -> Array:
+    """Whether tolerated errors in the leaves of x could cause each leaf of the residual.
+
+    `sizes` are those of the leaves of J x. They are no measure alone, since the terms of an
+    equation such as x₁ - x₂ = 0 cancel. So errors with no pattern are tried too.
+    """
+    tolerance = _tolerance(xs)
+    errors = [
+        ((tolerance * norm([x]) + _ABSOLUTE) * (p + jnp.sign(p))).astype(p.dtype)
+        for x, p in zip(xs, probe(xs))
+    ]
+    bounds = [jnp.maximum(tolerance * a, norm([b])) for a, b in zip(sizes, jacobian(errors))]
+    return jnp.stack([~(norm([r]) > bound) for r, bound in zip(rs, bounds)]).all()
+
+
+def solves(matvec: VectorMap, y: Arrays, b: Arrays) -> Array:
     """Both sides are scaled by an odd factor, or a huge `y` could round to a `b` such as (1, 0)."""
     odd = 0.7390851
     errors = [got - odd * want for got, want in zip(matvec([odd * x for x in y]), b)]
     return norm(errors) <= odd * _tolerance(b) * norm(b)
 
 
-def at_unit_size(solve: Function, b: Arrays) -> Arrays:
+def at_unit_size(solve: VectorMap, b: Arrays) -> Arrays:
     """`solve(b)`. An iterative solver would take a tiny `b` for zero, or overflow on a huge one."""
     size = norm(b)
     size = jnp.where(size > 0, size, 1)
@@ -73,7 +94,7 @@ class Dense(NamedTuple):
     is_regular: Array
 
     @staticmethod
-    def of(matvec: Function, like: Arrays) -> "Dense":
+    def of(matvec: VectorMap, like: Arrays) -> "Dense":
         flat, unravel = real_vector(like)
 
         def times(columns: Array) -> Array:
@@ -117,18 +138,18 @@ def norm(xs: Arrays) -> Array:
     return jnp.where(jnp.isnan(flat).any(), jnp.nan, largest)  # XLA's CPU maximum can drop a NaN
 
 
-def real_vector(tree: Any) -> tuple[Array, Callable[[Array], Any]]:
+def real_vector(tree: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
     """`ravel_pytree` over the real numbers, since a complex residual may take conjugates."""
     parts = jax.tree.map(lambda z: (z.real, z.imag) if jnp.iscomplexobj(z) else (z,), tree)
     flat, unravel = ravel_pytree(parts)
 
-    def joined(_: Any, part: Any) -> Array:
+    def joined(_: Array, part: Arrays) -> Array:
         return lax.complex(*part) if len(part) == 2 else part[0]
 
     return flat, lambda v: jax.tree.map(joined, tree, unravel(v))
 
 
-def _wide(x: Array) -> Any:
+def _wide(x: Array) -> jnp.dtype:
     """LAPACK has no half precision."""
     return jnp.dtype(jnp.float32) if x.dtype.itemsize < 4 else x.dtype
 

@@ -1,21 +1,20 @@
 """`optimize_remat`: a forward pass that turns into the plain function once its residuals die."""
 
-from collections.abc import Callable, Sequence
+import functools
 from typing import Any
 
 import jax
 
-from thunks._base.flat import Arrays, restrict, select
+from thunks._base.flat import Arrays, Flat, Mask, jvp_along, present, select
 from thunks._compat import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, pe, trace
+from thunks._compat.traces import BatchAxis
 from thunks._rules.linear._batching import map_rows
 
 _forward_p = Primitive("thunks_forward")
 _forward_p.multiple_results = True
 
 
-def forward_or_plain(
-    forward: Callable[..., Arrays], plain: Callable[..., Arrays], operands: Arrays
-) -> Arrays:
+def forward_or_plain(forward: Flat, plain: Flat, operands: Arrays) -> Arrays:
     """`forward(*operands)`, whose leading results are those of `plain(*operands)`."""
     avals = [jax.typeof(x) for x in operands]
     (full, consts), (lean, lean_consts) = trace(forward, avals), trace(plain, avals)
@@ -24,44 +23,38 @@ def forward_or_plain(
     return _forward_p.bind(*consts, *operands, *lean_consts, *operands, full=full, lean=lean)
 
 
-def _evaluate(*args: Any, full: Jaxpr, lean: Jaxpr) -> Arrays:
+def _evaluate(*args: jax.Array, full: Jaxpr, lean: Jaxpr) -> Arrays:
+    """The operands are those of `full`, and then those of `lean`."""
     return eval_jaxpr(full, (), *args[: len(full.invars)])
 
 
 def _jvp(args: Arrays, tangents: Arrays, **params: Jaxpr) -> tuple[Arrays, Arrays]:
     moving = [type(t) is not ad.Zero for t in tangents]
-    of_moving = restrict(lambda *args: _evaluate(*args, **params), args, moving)
-    return jax.jvp(of_moving, select(args, moving), select(tangents, moving))
+    return jvp_along(functools.partial(_evaluate, **params), args, moving, select(tangents, moving))
 
 
-def _batch(axis: Any, args: Arrays, dims: Arrays, *, full: Jaxpr, lean: Jaxpr) -> tuple[Any, Any]:
+def _batch(
+    axis: BatchAxis, args: Arrays, dims: Arrays, *, full: Jaxpr, lean: Jaxpr
+) -> tuple[Arrays, list[int | None]]:
     args = [x if d is None else batching.bdim_at_front(x, d, 1) for x, d in zip(args, dims)]
-    mask, split = [d is not None for d in dims], len(full.invars)
-    masks, out_mask = (mask[:split], mask[split:]), [False] * len(full.outvars)
+    mask, split, out_mask = present(dims), len(full.invars), [False] * len(full.outvars)
 
-    def forward(*args: Any) -> Arrays:
-        ys, out_mask[:] = map_rows(
-            lambda xs, _: eval_jaxpr(full, (), *xs),
-            axis,
-            (args[:split], args[split:]),
-            masks,
-            out_mask,
+    def mapped(jaxpr: Jaxpr, part: slice, *args: jax.Array) -> Arrays:
+        """`full` is mapped first, so `lean` batches the same results as it does."""
+        operands, masks = (args[part], ()), (mask[part], ())
+        ys, batched = map_rows(
+            lambda xs, _: eval_jaxpr(jaxpr, (), *xs), axis, operands, masks, out_mask
         )
+        if jaxpr is full:
+            out_mask[:] = batched
         return ys
 
-    def plain(*args: Any) -> Arrays:
-        return map_rows(
-            lambda _, xs: eval_jaxpr(lean, (), *xs),
-            axis,
-            (args[:split], args[split:]),
-            masks,
-            out_mask,
-        )[0]
-
+    forward = functools.partial(mapped, full, slice(split))
+    plain = functools.partial(mapped, lean, slice(split, None))
     return forward_or_plain(forward, plain, args), [0 if m else None for m in out_mask]
 
 
-def _eliminate_dead_code(used: Sequence[bool], *context: Any) -> tuple[list[bool], Any]:
+def _eliminate_dead_code(used: Mask, *context: Any) -> tuple[list[bool], Any]:
     eqn = context[-1]
     full, lean = eqn.params["full"], eqn.params["lean"]
     split, count = len(full.invars), len(lean.outvars)

@@ -2,13 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from thunks._base.functions import accepted, name_of, signature_of
+from thunks._base.flat import Arrays, PyTree
+from thunks._base.functions import Function, Options, accepted, name_of, signature_of
 from thunks._compat import SymbolicZero, flatten
 from thunks._rules._cotangents import Pullback, missing_derivative
 from thunks._rules._custom_vjp import custom_vjp
@@ -18,7 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> custom_vjp[P, R]:
+def scalar_rule(f: Callable[P, R], *partials: Function | None) -> custom_vjp[P, R]:
     """An elementwise function with rules for both modes, from one partial for each argument.
 
     Only the partials of the arguments being differentiated are computed. Arguments may broadcast.
@@ -44,7 +46,7 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
                 "(y, *args), None or not_implemented(...)."
             )
 
-    def checked(args: tuple[Any, ...]) -> range:
+    def checked(args: Arrays) -> range:
         if len(args) != len(partials):
             raise TypeError(
                 f"scalar_rule: {name} takes {len(args)} positional arguments, but has "
@@ -52,7 +54,7 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
             )
         return range(len(args))
 
-    def slope(i: int, y: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def slope(i: int, y: PyTree, args: Arrays, options: Options) -> PyTree:
         partial = partials[i]
         if partial is not None and not isinstance(partial, Thunk):
             partial = partial(y, *args, **accepted(partial, options))
@@ -64,10 +66,10 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
         return [*signature_of(f).parameters, *[f"args[{i}]"] * (i + 1)][i]
 
     @function.defrule
-    def reverse(*args: Any, **options: Any) -> tuple[R, Pullback]:
+    def reverse(*args: PyTree, **options: PyTree) -> tuple[R, Pullback]:
         y = function(*args, **options)
 
-        def cotangent(i: int, dy: Any) -> Any:
+        def cotangent(i: int, dy: PyTree) -> PyTree:
             if (slopes := slope(i, y, args, options)) is None:
                 return None
             terms = jax.tree.leaves(jax.tree.map(_times, dy, slopes))
@@ -76,7 +78,7 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
         return y, lambda dy: [Thunk(functools.partial(cotangent, i, dy)) for i in checked(args)]
 
     @function.defjvp(symbolic_zeros=True)
-    def forward(args: tuple[Any, ...], dxs: tuple[Any, ...], **options: Any) -> tuple[R, Any]:
+    def forward(args: Arrays, dxs: Arrays, **options: PyTree) -> tuple[R, PyTree]:
         y = function(*args, **options)
         terms = []
         for i in checked(args):
@@ -92,8 +94,8 @@ def scalar_rule(f: Callable[P, R], *partials: Callable[..., Any] | None) -> cust
     return function
 
 
-def _check_shapes(name: str, label: str, slopes: Any, y: Any, x: Any) -> None:
-    """Anything larger than the value would be broadcast with its cotangent, and then summed."""
+def _check_shapes(name: str, label: str, slopes: PyTree, y: PyTree, x: PyTree) -> None:
+    """PyTreething larger than the value would be broadcast with its cotangent, and then summed."""
     if flatten(slopes)[1] != flatten(y)[1]:
         raise TypeError(
             f"{name}: the partial for `{label}` has structure {jax.tree.structure(slopes)}. Give "
@@ -117,11 +119,11 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) <= len(to) and all(m in (1, n) for m, n in zip(shape[::-1], to[::-1]))
 
 
-def _is_zero(slope: Any) -> bool:
+def _is_zero(slope: ArrayLike) -> bool:
     return isinstance(slope, int | float) and slope == 0
 
 
-def _times(d: jax.Array, slope: Any) -> jax.Array | None:
+def _times(d: jax.Array, slope: ArrayLike) -> jax.Array | None:
     return None if _is_zero(slope) else d * slope
 
 
@@ -132,11 +134,11 @@ def _summed_to(shape: tuple[int, ...], term: jax.Array) -> jax.Array:
     return term.sum(tuple(axes)).reshape(shape) if axes else term
 
 
-def _total(terms: Any) -> jax.Array:
+def _total(terms: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
-def _tangent_of(y: jax.Array, *parts: jax.Array | None) -> Any:
+def _tangent_of(y: jax.Array, *parts: jax.Array | None) -> PyTree:
     if not (terms := [part for part in parts if part is not None]):
         return SymbolicZero(jax.typeof(y).to_tangent_aval())
     dy = _total(terms)

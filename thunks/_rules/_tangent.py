@@ -1,11 +1,11 @@
 """Cotangents for a few fields of a large argument."""
 
-from typing import Any
-
 import jax
 
+from thunks._base.flat import PyTree
 
-def tangent(tree: Any, /, **fields: Any) -> Any:
+
+def tangent(tree: PyTree, /, **fields: PyTree) -> PyTree:
     """A cotangent shaped like `tree`, with the named fields, and zero (`None`) in the others.
 
     Args:

@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from thunks._base.flat import Arrays, Mask, present, scatter, select
 from thunks._compat import Aval, Primitive, batching, cotangent_type, trace, unmapped_aval
+from thunks._compat.traces import BatchAxis
 from thunks._rules.linear._derivative import NOT_LINEAR, Derivative, Map
 from thunks._rules.linear._traced import TracedMap, transpose
 
 
 def batch(
-    base: Derivative, axis: Any, res_mask: Mask, in_mask: Mask, call_mask: Mask
+    base: Derivative, axis: BatchAxis, res_mask: Mask, in_mask: Mask, call_mask: Mask
 ) -> tuple[Derivative, Mask]:
     """`base` for a batch, and which of its output tangents are batched.
 
@@ -36,7 +36,7 @@ def batch(
 
         return push
 
-    def find_batched(*xs: Any) -> Arrays:
+    def find_batched(*xs: jax.Array) -> Arrays:
         operands, push = (xs[: len(res_mask)], xs[len(res_mask) :]), transposed_pull([True] * count)
         out_mask[:] = map_rows(push, axis, operands, (res_mask, in_mask), value_mask)[1]
         return []
@@ -122,7 +122,11 @@ def batch(
 
 
 def map_rows(
-    fn: Map, axis: Any, operands: tuple[Arrays, Arrays], masks: tuple[Mask, Mask], out_mask: Mask
+    fn: Map,
+    axis: BatchAxis,
+    operands: tuple[Arrays, Arrays],
+    masks: tuple[Mask, Mask],
+    out_mask: Mask,
 ) -> tuple[Arrays, Mask]:
     """Maps `fn`, and tells which results are batched: those in `out_mask`, and any that vary."""
     batched: list[bool] = []
@@ -150,14 +154,20 @@ def map_rows(
 
 
 def _map_and_sum(
-    fn: Map, axis: Any, operands: tuple[Arrays, Arrays], masks: tuple[Mask, Mask], out_mask: Mask
+    fn: Map,
+    axis: BatchAxis,
+    operands: tuple[Arrays, Arrays],
+    masks: tuple[Mask, Mask],
+    out_mask: Mask,
 ) -> Arrays:
     """Maps `fn`, and sums the results outside `out_mask` over the batch."""
     ys, batched = map_rows(fn, axis, operands, masks, out_mask)
     return [y.sum(0) if b and not m else y for y, b, m in zip(ys, batched, out_mask)]
 
 
-def _report_dims(axis: Any, xs: Arrays, dims: Arrays, *, into: list[Any]) -> tuple[Any, Any]:
+def _report_dims(
+    axis: BatchAxis, xs: Arrays, dims: Arrays, *, into: list[int | None]
+) -> tuple[Arrays, Arrays]:
     into.extend(dims)
     return xs, dims
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
 from thunks._base.flat import Arrays
 from thunks._compat import Aval, cotangent_type
+from thunks._compat.traces import BatchAxis
 from thunks._rules.linear._traced import TracedMap
 
 Map = Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents or cotangents) -> the other ones
@@ -23,7 +23,7 @@ class Origin:
     wanted: Sequence[int]  # the positions of the operands that the input tangents belong to
     is_staged: bool  # whether JAX has already fixed the types of the function's outputs
     is_traced: bool  # whether `pull` replays a trace, so that a trial run is harmless
-    is_collective: Callable[[Any], bool]  # whether the function communicates along a `vmap` axis
+    is_collective: Callable[[BatchAxis], bool]  # whether the function communicates along the axis
 
 
 @dataclass(frozen=True, eq=False, repr=False)

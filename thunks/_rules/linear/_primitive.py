@@ -6,13 +6,13 @@ elimination removes them before anything is kept for a backward pass.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from thunks._base.flat import Arrays, Mask, restrict, scatter, select
+from thunks._base.flat import Arrays, Leaf, Mask, jvp_along, restrict, scatter, select
 from thunks._compat import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
+from thunks._compat.traces import BatchAxis
 from thunks._rules.linear._batching import batch
 from thunks._rules.linear._derivative import Derivative, Map, push_from
 
@@ -20,18 +20,18 @@ derivative_p = Primitive("thunks_derivative")
 derivative_p.multiple_results = True
 
 
-def _split(operands: Sequence[Any], pullback: Derivative) -> tuple[Arrays, Arrays, Arrays]:
+def _split(operands: Arrays, pullback: Derivative) -> tuple[Arrays, Arrays, Arrays]:
     i = pullback.residual_count
     j = i + len(pullback.in_avals)
     return operands[:i], operands[i:j], operands[j:]
 
 
-def _evaluate(*operands: Any, pullback: Derivative) -> Arrays:
+def _evaluate(*operands: Leaf, pullback: Derivative) -> Arrays:
     residuals, dxs, _ = _split(operands, pullback)
     return pullback(*residuals, *dxs)
 
 
-def _transpose(dys: Arrays, *operands: Any, pullback: Derivative) -> Arrays:
+def _transpose(dys: Arrays, *operands: Leaf, pullback: Derivative) -> Arrays:
     dys = [None if type(dy) is ad.Zero else dy for dy in dys]
     if pullback.origin is None and all(dy is None for dy in dys):
         return [None] * len(operands)
@@ -89,11 +89,12 @@ def _differentiated(base: Derivative, moving: Mask) -> Derivative:
 
 
 def _along(fn: Map, residuals: Arrays, moving: Mask, dresiduals: Arrays, xs: Arrays) -> Arrays:
-    of_moving = restrict(lambda *residuals: fn(residuals, xs), residuals, moving)
-    return jax.jvp(of_moving, select(residuals, moving), list(dresiduals))[1]
+    return jvp_along(lambda *residuals: fn(residuals, xs), residuals, moving, dresiduals)[1]
 
 
-def _batch(axis: Any, operands: Arrays, dims: Arrays, *, pullback: Derivative) -> tuple[Any, Any]:
+def _batch(
+    axis: BatchAxis, operands: Arrays, dims: Arrays, *, pullback: Derivative
+) -> tuple[Arrays, list[int | None]]:
     operands = [x if d is None else batching.bdim_at_front(x, d, 1) for x, d in zip(operands, dims)]
     batched, out_mask = batch(pullback, axis, *_split([d is not None for d in dims], pullback))
     return derivative_p.bind(*operands, pullback=batched), [0 if m else None for m in out_mask]
