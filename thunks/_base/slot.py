@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
+from thunks._base.flat import PyTree
 from thunks._compat import Tracer, flatten, is_eager, open_traces
 
 T = TypeVar("T")
@@ -69,12 +70,12 @@ def holds_tracers(value: object, module: str | None = None) -> bool:
 
 
 class _Entry(NamedTuple):
-    load: Callable[[], Any]
+    load: Callable[[], PyTree]
     arrays: list[jax.Array]
-    trace: weakref.ref[Any] | None
+    trace: weakref.ref[object] | None
 
 
-def _entry(value: Any) -> _Entry | None:
+def _entry(value: PyTree) -> _Entry | None:
     arrays = arrays_in(value)
     concrete = [x for x in arrays if not isinstance(x, Tracer)]
     if len(concrete) == len(arrays):
@@ -91,7 +92,7 @@ def _entry(value: Any) -> _Entry | None:
         return None
     refs = [weakref.ref(x) for x in leaves]
 
-    def load() -> Any:
+    def load() -> PyTree:
         alive = [ref() for ref in refs]
         return MISSING if any(x is None for x in alive) else tree.unflatten(alive)
 

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from thunks._base.flat import PyTree
 from thunks._base.functions import Function, name_of
 from thunks._base.registry import register
 from thunks._compat.rules import JAXCustomVJP
@@ -56,7 +57,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
 
     def __new__(
         cls,
-        fun: Any = None,
+        fun: Function | None = None,
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
         *,
@@ -84,7 +85,9 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         strict: bool = False,
     ) -> None: ...
     @overload
-    def __init__(self: "custom_vjp[[Function], custom_vjp[..., Any]]", **options: Any) -> None: ...
+    def __init__(
+        self: "custom_vjp[[Function], custom_vjp[..., Any]]", **options: object
+    ) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
         fun: Callable[P, R],
@@ -130,8 +133,8 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         self, rule: None = None, symbolic_zeros: bool = False, *, wanted: bool = False
     ) -> Callable[[F], F]: ...
     def defrule(
-        self, rule: Any = None, symbolic_zeros: bool = False, *, wanted: bool = False
-    ) -> Any:
+        self, rule: Function | None = None, symbolic_zeros: bool = False, *, wanted: bool = False
+    ) -> Function:
         """Sets a rule that takes the function's arguments and returns `(value, pullback)`.
 
         `pullback(dy)` returns a tuple with a cotangent for each differentiable argument: an
@@ -152,12 +155,12 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
 
     def defvjp(
         self,
-        fwd: Callable[..., tuple[R, Any]],
+        fwd: Callable[..., tuple[R, PyTree]],
         bwd: Function,
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
-        *newer: Any,
-        **newer_options: Any,
+        *newer: object,
+        **newer_options: object,
     ) -> None:
         """Sets a rule as `jax.custom_vjp.defvjp` does. `bwd` may return thunks.
 
@@ -179,7 +182,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     def defjvp(self, rule: F, symbolic_zeros: bool = False) -> F: ...
     @overload
     def defjvp(self, rule: None = None, symbolic_zeros: bool = False) -> Callable[[F], F]: ...
-    def defjvp(self, rule: Any = None, symbolic_zeros: bool = False) -> Any:
+    def defjvp(self, rule: Function | None = None, symbolic_zeros: bool = False) -> Function:
         """Sets a forward rule as `jax.custom_jvp.defjvp` does.
 
         It is needed only when the pullback is not linear JAX code. Reverse mode still runs the
@@ -271,7 +274,7 @@ def _forcing_thunks(define: Function) -> Function:
     """A `def...` method of a `jax.custom_vjp`, whose `bwd` may now return thunks."""
 
     @functools.wraps(define)
-    def forcing(*args: Any, **kwargs: Any) -> Any:
+    def forcing(*args: object, **kwargs: object) -> object:
         bound = inspect.signature(define).bind(*args, **kwargs)
         if bwd := bound.arguments.get("bwd"):
             bound.arguments["bwd"] = functools.wraps(bwd)(lambda *args: unthunk(bwd(*args)))
