@@ -62,6 +62,21 @@ def test_loops_and_effects_are_recognized():
     assert not _compat.communicates(jaxpr(printing))
 
 
+@pytest.mark.parametrize(
+    ("f", "count"),
+    [
+        (lambda x, a, b: x * a * b, 2),
+        (lambda x, a, b: [x * a, x * b][0], 1),
+        (lambda x, a, b: jax.jit(lambda x, a, b: x * a)(x, a, b), 1),
+    ],
+)
+def test_pruning_drops_just_the_constants_that_dead_code_reads(f, count):
+    a, b = jnp.ones(2), jnp.zeros(2)
+    traced = _compat.trace(lambda x: [f(x, a, b)], [jax.typeof(a)], prune=False)
+    lean, consts = rules.pruned(*traced)
+    assert len(consts) == len(lean.invars) - 1 == count and consts[0] is a
+
+
 def test_references_are_recognized():
     ref = jax.new_ref(X)
     for f, writes, uses in [

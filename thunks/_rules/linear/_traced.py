@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from thunks._base.flat import Arrays, present, scatter, select
 from thunks._compat import Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
+from thunks._compat.rules import pruned
 from thunks._jaxprs.linearity import Terms, eval_with_zeros, terms_of, zero_results
 
 
@@ -26,7 +27,7 @@ class TracedMap:
             nonzero.extend(present(ys := fn(xs)))
             return select(ys, nonzero)
 
-        jaxpr, consts = trace(dense, avals)
+        jaxpr, consts = pruned(*trace(dense, avals, prune=False))
         return TracedMap(jaxpr, nonzero), consts
 
     def __call__(self, consts: Arrays, xs: Arrays) -> Arrays:
@@ -35,11 +36,11 @@ class TracedMap:
             return scatter(eval_jaxpr(self.jaxpr, (), *consts, *xs), self.nonzero)
         if not any(given) and self.is_zero_at_zero(len(consts), in_any_call=True):
             return [None] * len(self.nonzero)
-        pruned, read = TracedMap.trace(
+        lean, read = TracedMap.trace(
             lambda xs: eval_with_zeros(self.jaxpr, [*consts, *scatter(xs, given)]),
             select([v.aval for v in self.jaxpr.invars[len(consts) :]], given),
         )
-        return scatter(pruned(read, select(xs, given)), self.nonzero)
+        return scatter(lean(read, select(xs, given)), self.nonzero)
 
     def is_zero_at_zero(self, fixed: int, *, in_any_call: bool = False) -> bool:
         """Whether it is pure, and evidently zero when all but the first `fixed` inputs are."""
