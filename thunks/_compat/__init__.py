@@ -19,7 +19,6 @@ from jax.extend.core import (
     Jaxpr,
     Literal,
     Primitive,
-    jaxprs_in_params,
     primal_dtype_to_tangent_dtype,
     unmapped_aval,
     valid_jaxtype,
@@ -43,7 +42,6 @@ __all__ = [
     "eval_jaxpr",
     "io_callback",
     "is_eager",
-    "jaxprs_in_params",
     "mlir",
     "open_traces",
     "pe",
@@ -104,26 +102,6 @@ def trace(
     keep = [False] * len(consts) + [True] * len(avals)
     jaxpr, read = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keep)
     return jaxpr, [const for const, is_read in zip(consts, read) if is_read]
-
-
-def apply_equation(eqn: Any, xs: Sequence[Any], params: Any = None) -> list[Any]:
-    with eqn.ctx.manager:
-        ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(params or eqn.params))
-    return list(ys) if eqn.primitive.multiple_results else [ys]
-
-
-def interpret(
-    jaxpr: Jaxpr, args: Sequence[Any], step: Callable[[Any, list[Any]], Sequence[Any]]
-) -> list[Any]:
-    """Evaluates a jaxpr without constants, with `step(equation, operands)` for each equation."""
-    env = dict(zip(jaxpr.invars, args))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        env.update(zip(eqn.outvars, step(eqn, [*map(read, eqn.invars)])))
-    return [*map(read, jaxpr.outvars)]
 
 
 def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -> None:
