@@ -58,7 +58,7 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
     if not replacements:
         return root
     objects, holders = {id(root): root}, defaultdict(list)
-    pending: list[object] = [root]
+    pending: list[Any] = [root]
     while pending:
         if id(holder := pending.pop()) not in replacements:
             for x in _held_by(holder):

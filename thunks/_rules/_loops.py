@@ -10,13 +10,13 @@ from collections.abc import Callable
 import jax
 
 from thunks._base.flat import Arrays, jvp_along, present, select
-from thunks._compat import Jaxpr, trace
+from thunks._compat import trace
 from thunks._compat.rules import PARTIAL_EVAL_DROPS_RULES, nonzero
-from thunks._jaxprs import Equation, apply, equations, interpret, programs
+from thunks._jaxprs import Equation, Program, apply, equations, interpret, programs
 from thunks._rules._call import ForwardPass
 
 
-def has_loop_to_guard(jaxpr: Jaxpr) -> bool:
+def has_loop_to_guard(jaxpr: Program) -> bool:
     return PARTIAL_EVAL_DROPS_RULES and any(map(_is_scan, equations(jaxpr)))
 
 

@@ -3,11 +3,11 @@
 import functools
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from thunks._base.flat import Arrays, Flat, Mask, jvp_along, present, select
 from thunks._compat import Jaxpr, Primitive, ad, batching, eval_jaxpr, mlir, pe, trace
 from thunks._compat.traces import BatchAxis
-from thunks._jaxprs import Equation
 from thunks._rules.linear._batching import map_rows
 
 _forward_p = Primitive("thunks_forward")
@@ -54,7 +54,7 @@ def _batch(
     return forward_or_plain(forward, plain, args), [0 if m else None for m in out_mask]
 
 
-def _eliminate_dead_code(used: Mask, *context: Equation) -> tuple[list[bool], Equation | None]:
+def _eliminate_dead_code(used: Mask, *context: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     eqn = context[-1]
     full, lean = eqn.params["full"], eqn.params["lean"]
     split, count = len(full.invars), len(lean.outvars)

@@ -8,11 +8,11 @@ elimination removes them before anything is kept for a backward pass.
 import dataclasses
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from thunks._base.flat import Arrays, Leaf, Mask, jvp_along, restrict, scatter, select
 from thunks._compat import Primitive, ad, batching, expand_before_lowering, mlir, pe, zeros
 from thunks._compat.traces import BatchAxis
-from thunks._jaxprs import Equation
 from thunks._rules.linear._batching import batch
 from thunks._rules.linear._derivative import Derivative, Map, push_from
 
@@ -100,7 +100,7 @@ def _batch(
     return derivative_p.bind(*operands, pullback=batched), [0 if m else None for m in out_mask]
 
 
-def _eliminate_dead_code(used: Mask, *context: Equation) -> tuple[list[bool], Equation | None]:
+def _eliminate_dead_code(used: Mask, *context: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     eqn = context[-1]  # JAX 0.12 passes one more argument before it
     residuals, dxs, unread = _split(eqn.invars, eqn.params["pullback"])
     read = [any(used)] * (len(residuals) + len(dxs)) + [False] * len(unread)
