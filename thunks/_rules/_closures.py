@@ -90,7 +90,7 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
     return copy.deepcopy(root, memo)
 
 
-def _held_by(x: object) -> list[object]:
+def _held_by(x: object) -> list[Any]:
     if isinstance(x, FunctionType):
         return [*(x.__closure__ or ()), x.__defaults__, x.__kwdefaults__, x.__dict__]
     if isinstance(x, type | ModuleType | FrameType | Tracer | jax.Array):
