@@ -16,7 +16,7 @@ template <class T> void kronecker_solve(Call& call) {
   fortran<T>("trsv", 'U', 'N', 'N', size, lu.data, size, x.data, 1);
   if (!is_finite(x) || !is_finite(a) || !is_finite(b)) return call.fail();
 
-  // The test of `_is_singular`, in sylvester.py. Y is X scaled, and Z solves the transposed equation.
+  // The test of `is_singular`, in kronecker.py. Y is X scaled, and Z solves the transposed equation.
   T* memory = call.scratch<T>(4 * size);
   Matrix<T> y{memory, m, n}, z{memory + size, m, n}, yb = y, ay = y;
   Real<T> peak = 0, norm = 0, rounding = 0;
