@@ -1,5 +1,6 @@
 import functools
 import gc
+import hashlib
 import os
 
 import jax
@@ -41,8 +42,21 @@ for name in "allclose", "array_equal", "equal", "almost_equal", "array_almost_eq
     setattr(np.testing, f"assert_{name}", refusing_nan(getattr(np.testing, f"assert_{name}")))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, metavar="SEED", help="run one case of each slow test")
+
+
+def sample(items, seed):
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    slow.sort(key=lambda item: hashlib.sha1(f"{seed} {item.nodeid}".encode()).digest())
+    left_out = set(slow) - set({item.function: item for item in slow}.values())
+    return [item for item in items if item not in left_out]
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("sample")) is not None:
+        items[:] = sample(items, seed)
     for item in items:
         if item.path.parent.name in ("caching", "clients", "compat", "lazy", "rewrite", "rules"):
             item.add_marker("internals")

@@ -32,6 +32,7 @@ def value_and_gradient(f):
     return lambda *args: jax.value_and_grad(loss, range(len(args)))(*args)
 
 
+@pytest.mark.slow
 @every_op
 def test_derivatives(name, rng):
     """Each nesting of the modes is a compile, so by default the next test stands for the others."""
@@ -61,6 +62,7 @@ def test_derivatives_of_unrolled_factorizations(name, rng):
     check_rule(function(name), *arguments(name, rng, complex, n=3), modes="rev")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["trsm", "logdet_pd", "det", "eigvalsh", "sqrtm"])
 def test_kernels_let_the_tester_use_double_precision(name, rng):
     def mixed(*args):
@@ -134,6 +136,7 @@ def bare(name):
     return (lambda a, *rest: methods[name](op(a), *rest)) if name in methods else op
 
 
+@pytest.mark.slow
 @every_op
 def test_strict_dtype_promotion(name, rng):
     """Lowered too, since that is when a kernel's implementation is traced."""
@@ -148,6 +151,7 @@ def test_strict_dtype_promotion(name, rng):
     assert {np.finfo(y.dtype).bits for y in jax.tree.leaves(lowered.out_info)} == {32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in OPS if name.islower()])
 def test_clear_cache(name, rng):
     """An op's trace is reused until its cache is cleared."""

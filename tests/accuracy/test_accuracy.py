@@ -102,6 +102,7 @@ def value_faults(name, op, n, batch, dtype, rng):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "n", "batch", "dtype"), list(value_cases()))
 def test_values(name, n, batch, dtype, rng):
     assert not (found := value_faults(name, ours(name), n, batch, dtype, rng)), "\n".join(found)

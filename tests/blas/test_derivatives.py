@@ -25,6 +25,7 @@ def vjp(f, args, subset):
     return jax.vjp(of_subset, *(args[i] for i in subset))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", mostly_slow([name for name in BLAS if len(all_flags(name)) > 1], "her2k")
 )

@@ -71,6 +71,7 @@ def reference(name, args, flags):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", mostly_slow([np.float32, np.complex128], np.complex128))
 @pytest.mark.parametrize("name", BLAS)
 def test_against_scipy(name, dtype, rng):

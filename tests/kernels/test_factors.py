@@ -110,6 +110,7 @@ def test_solves_in_each_layout(matrices, k, dtype, rng):
     agree(qr.ormqr, *np.linalg.qr(a, "raw"), b, adjoint=True, expected=y)
 
 
+@pytest.mark.slow
 @needs_native
 @pytest.mark.parametrize("discrete", [False, True])
 def test_both_back_ends_find_the_same_equations_singular(discrete, rng):
@@ -200,7 +201,7 @@ def test_one_bad_pivot_spoils_its_whole_factor_and_no_other(pivot):
     for i, place in enumerate([0, N // 2, N - 1]):
         a[i, place, place] = pivot
     expected = [*[np.tril(np.full((N, N), np.nan))] * 3, 2 * np.eye(N)]
-    np.testing.assert_array_equal(cholesky.potrf(a)[0], expected)
+    assert np.array_equal(cholesky.potrf(a)[0], expected, equal_nan=True)
 
 
 @pytest.mark.slow

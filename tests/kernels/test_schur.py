@@ -43,6 +43,7 @@ def spoiled(a):
     return batch
 
 
+@pytest.mark.slow
 @needs_native
 @dtypes
 def test_gees(dtype, rng):
@@ -67,6 +68,7 @@ def test_gebal(dtype, rng):
         assert (scales / d).max() < 16 * (scales / d).min()
 
 
+@pytest.mark.slow
 @needs_native
 @dtypes
 @pytest.mark.parametrize("discrete", [pytest.param(False, marks=slow), True])

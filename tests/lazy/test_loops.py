@@ -163,6 +163,7 @@ def arrays(rng):
     return jnp.asarray(rng.normal(size=(N, WIDTH))), jnp.asarray(rng.normal(size=(N, WIDTH)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", mostly_slow(LOOPS, "past the last row", "reverse"))
 def test_loops(arrays, name):
     assert_improved(LOOPS[name], *arrays)
@@ -294,6 +295,7 @@ def random_loop(rng):
     return f
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", mostly_slow(range(16 * SWEEP), 0))
 def test_random_loops(seed):
     rng = np.random.default_rng(seed)

@@ -45,6 +45,7 @@ def test_clipping(mlp):
     assert_spares(clipped(loss), *mlp)
 
 
+@pytest.mark.slow
 def test_eager_clipping(mlp):
     assert_same(lazy(clipped(loss))(*mlp), clipped(loss)(*mlp))
 
@@ -98,6 +99,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookup", mostly_slow(LOOKUPS, "take"))
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_embeddings(rng, lookup, is_tied):
@@ -124,6 +126,7 @@ def test_the_diagonal_of_the_fisher_matrix(mlp):
     assert_spares(lambda *a: jax.tree.map(lambda g: (g**2).mean(0), each(loss)(*a)), *mlp)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_centred", [False, True])
 def test_raveled_jacobians(mlp, is_centred):
     def kernel(params, batch):
@@ -134,6 +137,7 @@ def test_raveled_jacobians(mlp, is_centred):
     assert_spares(kernel, *mlp)
 
 
+@pytest.mark.slow
 def test_a_merged_low_rank_update(rng):
     def merged(a, b, w, x):
         return jnp.tanh(x @ (w + 0.5 * a @ b)).sum()
@@ -149,6 +153,7 @@ def test_a_merged_low_rank_update(rng):
     assert_same(thunks.grad(merged, (0, 1, 2, 3))(*args), jax.grad(merged, (0, 1, 2, 3))(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inv", [jnp.linalg.inv, linalg.inv, linalg.inv_pd])
 def test_an_inverse_times_a_vector_is_a_solve(rng, inv):
     def f(k, v):

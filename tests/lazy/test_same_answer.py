@@ -50,6 +50,7 @@ def test_terms_that_cancel(factors, closeness):
     assert jax.jit(lazy(norms))(x, dy).min() >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [np.s_[:], np.s_[3]])
 @pytest.mark.parametrize("scales", [(1e25, 1e-25), (1e15, 1e-25), (1e-25, 1e-25), (1e25, 1e25)])
 def test_factors_that_overflow_or_underflow(factors, scales, rows):
@@ -63,6 +64,7 @@ def test_factors_that_overflow_or_underflow(factors, scales, rows):
         assert (abs(x[is_finite] - y[is_finite]) <= 1e-5 * scale).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("row", [0, 1, 5])  # a weight of zero, a masked row, and a plain one
 def test_nan_and_infinity_go_where_they_did(factors, bad, row):
@@ -116,6 +118,7 @@ def test_effects_happen_once_and_see_the_entries(factors):
     assert sorted(seen) == [(32,), (32, 192, 192)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1e25])
 def test_derivatives_of_a_shortcut_and_of_its_fallback(factors, scale):
     def f(x, dy):
@@ -135,6 +138,7 @@ def test_vmap_and_grad_form_nothing_large(factors):
         assert 4 * ours.memory_analysis().temp_size_in_bytes < 2 * 32 * 192**2 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"])
 def test_a_batch_that_is_split_stays_split(factors, kind):
     def f(x, dy):
@@ -199,6 +203,7 @@ def random_program(rng):
     return program, arrays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", mostly_slow(range(40), *range(4)))
 def test_random_programs(seed, monkeypatch):
     monkeypatch.setattr("thunks._lazy._plan.MARGIN", 0)  # so that every shortcut is taken

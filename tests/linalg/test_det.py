@@ -35,6 +35,7 @@ def derivatives(a, v):
     return first, second, third
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 3, pytest.param(4, marks=pytest.mark.slow), 5])
 def test_pivoting_and_range_at_every_size(n):
     def det(a):

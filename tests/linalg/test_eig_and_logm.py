@@ -11,6 +11,7 @@ from tests.linalg.curves import assert_derivatives
 from thunks import implicit, linalg
 
 
+@pytest.mark.slow
 def test_the_hessian_of_the_sum_of_squared_eigenvalues(rng):
     """That sum is the trace of a @ a."""
     hessian = jax.jit(jax.hessian(lambda a: (linalg.eigvals(a) ** 2).sum().real))
@@ -85,6 +86,7 @@ def test_two_derivatives_of_logm(w, rng):
     assert_derivatives(linalg.logm, sl.logm, with_eigenvalues(rng, w), rng)
 
 
+@pytest.mark.slow
 def test_a_tie_whose_cotangents_cancel_is_not_taken_for_unused():
     def corner(a):
         w, v = linalg.eig(a)
@@ -95,6 +97,7 @@ def test_a_tie_whose_cotangents_cancel_is_not_taken_for_unused():
     assert_close(gradient(np.diag([1.0, 3, 2]))[0, 1], (np.e**3 - np.e) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode"),
     [

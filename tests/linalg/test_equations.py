@@ -14,6 +14,7 @@ from thunks.testing import check_rule
 N = 9  # too large for the Kronecker form
 
 
+@pytest.mark.slow
 def test_closed_form_gradients():
     assert_close(
         jax.grad(lambda a: linalg.sqrtm(a).sum())(np.diag([4.0, 9])),
@@ -23,6 +24,7 @@ def test_closed_form_gradients():
     assert_close(gradient(np.array([[1.0, 1], [0, 2]])), [[-1 / 12] * 2, [-47 / 900] * 2])
 
 
+@pytest.mark.slow
 def test_sqrtm_of_awkward_matrices():
     check_rule(linalg.sqrtm, np.array([[4.0, 1], [0, 4]]), modes="rev")
     assert_close(linalg.sqrtm(np.diag([-4 + 0j, 1])), np.diag([2j, 1]))
@@ -52,6 +54,7 @@ EQUATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [float, pytest.param(complex, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_any_system_alone_and_in_a_batch(name, dtype, rng):
@@ -111,6 +114,7 @@ def test_an_unstable_mode_that_only_the_cotangent_excites():
     assert_close(gradient, 1 / (1 - np.outer(w, w)), 1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smallest", [1e-3, 1e-5, 1e-9, 1e-14])
 def test_graded_matrices_keep_every_entry_accurate(smallest):
     w = np.geomspace(smallest, 1, N)
@@ -120,6 +124,7 @@ def test_graded_matrices_keep_every_entry_accurate(smallest):
     np.testing.assert_allclose(gradient, 1 / np.add.outer(w**0.5, w**0.5), rtol=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_an_error_cannot_hide_behind_a_small_residual(dtype):
     tolerance = np.finfo(dtype).eps ** (5 / 6)

@@ -12,6 +12,7 @@ from thunks.linalg._pade import SMALLEST_ADAPTIVE
 from thunks.testing import check_rule
 
 
+@pytest.mark.slow
 def test_expm_closed_forms():
     assert_close(linalg.expm(np.float32([[7.8]])), [[2440.602]], 1e-6)
     assert_close(linalg.expm(np.float32([[0, 7.8], [7.8, 0]])).sum(0), [2440.602] * 2, 1e-5)
@@ -30,6 +31,7 @@ def hard_matrices(rng):
     yield sl.block_diag([[-49, 24], [-64, 31]], [[101, -100], [100, -99]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", mostly_slow(["batched", "padded", "padded and batched"], "batched"))
 def test_expm_is_as_accurate_as_scipy(how, rng):
     """Padding makes a matrix large and dense, so that the degree is chosen by its norm."""
@@ -52,6 +54,7 @@ def test_expm_is_as_accurate_as_scipy(how, rng):
             assert_close(got, exact, max(1e-14, 10 * abs(theirs - exact).max() / abs(exact).max()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.complex64, np.float64])
 def test_expm_at_the_limit_of_each_degree(dtype, rng):
     """The powers of a multiple of the identity grow as fast as its norm allows."""
@@ -62,6 +65,7 @@ def test_expm_at_the_limit_of_each_degree(dtype, rng):
         assert_close(value_and_vjp(k * eye + 1e-25), [np.exp(k) * eye, np.exp(k) * e], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_expm_keeps_small_transition_probabilities(dtype):
     rates = (np.eye(SMALLEST_ADAPTIVE, k=1) - np.eye(SMALLEST_ADAPTIVE)).astype(dtype)
@@ -78,6 +82,7 @@ def test_expm_with_many_squarings(rng):
     check_rule(linalg.expm, 20 * (x - x.T) + x, modes="rev")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
 def test_expm_is_nan_rather_than_wrong_at_a_huge_norm(dtype):
     both = jax.jit(lambda a: jax.jvp(linalg.expm, (a,), (np.eye(2, dtype=dtype),)))

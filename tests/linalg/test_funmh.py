@@ -83,6 +83,7 @@ def test_closed_forms_at_ties():
         assert_close(corner(a), [[0, 0.125], [0.125, 0]], 1e-14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outer", "inner"),
     [

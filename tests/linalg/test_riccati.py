@@ -29,6 +29,7 @@ def decoupled(a, b, q=1.0):
     return np.diag([a, -0.5, -0.3, -0.1]), inputs, np.diag([q, 1, 1, 1]), np.eye(M)
 
 
+@pytest.mark.slow
 @both
 def test_unstable_systems_in_any_units(name, rng):
     a, b, q, r = system(rng)
@@ -48,6 +49,7 @@ def test_a_barely_stabilizable_mode_has_its_closed_form(name, b):
     assert_close(getattr(linalg, name)(*decoupled(2, b))[0, 0], expected, 1e-12)
 
 
+@pytest.mark.slow
 @both
 def test_without_a_stabilizing_solution_it_is_nan(name, rng):
     marginal, turn = 0 if name == CONTINUOUS else 1, np.linalg.qr(normal(rng, (N, N)))[0]
@@ -93,6 +95,7 @@ def test_a_large_system(name, rng):
     assert_close(getattr(linalg, name)(*args), getattr(sl, name)(*args))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)])
 def test_a_cross_term_that_cancels_the_cost_leaves_zero(name, dtype, rng):

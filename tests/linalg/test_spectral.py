@@ -32,6 +32,7 @@ def top_triple(u, s, vh):
     return s[0] * u[:, :1] * vh[:1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [pytest.param(jax.jacfwd, marks=slow), jax.jacrev])
 def test_closed_forms(mode):
     a = np.arange(6.0).reshape(3, 2)
@@ -97,6 +98,7 @@ def test_polar_at_ties(shape, dtype, modes, rng):
     assert_derivatives(linalg.polar, sl.polar, a, rng, len(modes), modes=modes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 2), (2, 3)])
 def test_polar_from_the_left(shape, rng):
     ours, reference = (lambda a: linalg.polar(a, "left")), (lambda a: sl.polar(a, "left"))
@@ -144,6 +146,7 @@ def test_a_large_tie_that_rounding_has_split(n, rng):
     assert_close(jax.jit(jax.grad(loss))(a), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("w", "dtype", "order"),
     [([1, 2, 4], float, 1), pytest.param([1, 1, 4], complex, 2, marks=slow)],
@@ -239,6 +242,7 @@ def test_an_infinite_entry_gives_nan():
     assert all(np.isnan(y).all() for y in jax.tree.leaves(jax.jit(every_op)(a)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "call", "arguments"),
     [

@@ -25,6 +25,7 @@ def free_energy_by_scipy(a):
     return e.trace() + e[0, 1] + v[0, 0] ** 2 + w[0]
 
 
+@pytest.mark.slow
 def test_one_factorization_serves_every_method(rng):
     a = with_spectrum(rng, [0.0, 1, 1])
     step = jax.value_and_grad(lambda a: free_energy(linalg.Spectral(a)))

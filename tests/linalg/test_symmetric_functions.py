@@ -97,6 +97,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", mostly_slow(OTHERS, "cumulative"))
 def test_any_other_function_is_right_away_from_ties_and_nan_at_them(name, rng):
     def reference(a):

@@ -89,6 +89,7 @@ def cases(*quick):
     return [name if name in quick else pytest.param(name, marks=slow) for name in CASES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases("truncation", "entropy"))
 def test_an_exact_op_is_right(name, rng):
     got = derivatives(name, CASES[name][1], [jax.grad, forward], rng)
@@ -340,6 +341,7 @@ def test_a_used_tie_is_right_or_nan(dtype, count, rng):
         assert not (abs(change - (expected * da).real.sum((1, 2))) > tolerance).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

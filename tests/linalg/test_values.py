@@ -40,6 +40,7 @@ SCIPY |= spectral.SCIPY | {name: getattr(sl, name) for name in ("expm", "sqrtm",
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "n", "k"),
     [

@@ -31,6 +31,7 @@ def differences(f, a, v, h=1e-6):
     return (f(a + h * v) - f(a - h * v)) / (2 * h)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", mostly_slow([1, 2, 3, 4], 4))
 def test_det_of_a_singular_matrix(n):
     d = np.array([0.0, 2, 3, 5])[:n]

@@ -66,6 +66,7 @@ def replaced(f, *args):
     return " ".join(sorted({name.replace(" ", "") for name in decisions(with_rules(f), *args)[0]}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", mostly_slow([np.complex128, np.float32], np.complex128))
 @pytest.mark.parametrize("name", mostly_slow(CALLS, "one triangle", "solve", "eigh", "gram"))
 def test_value_and_gradient(name, dtype, rng):

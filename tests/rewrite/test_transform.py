@@ -17,7 +17,7 @@ import thunks
 from tests.helpers import assert_close, normal
 from tests.rewrite.helpers import decisions
 from thunks import with_rules
-from thunks._rules.linear._record import collect_notes
+from thunks._rules.linear._record import Replacement, collect_notes
 
 x = np.linspace(0.1, 0.4, 4)
 sine_as_cosine = partial(with_rules, rules={lax.sin_p: jnp.cos})
@@ -107,7 +107,7 @@ def test_a_sharded_batch_stays_sharded(how, rng):
         sharded = jax.device_put(a, jax.P("i"))
         with collect_notes() as notes:
             compiled = jax.jit(f).lower(sharded).compile()
-        assert [note.replaced for note in notes] == [True]
+        assert [note.replaced for note in notes if isinstance(note, Replacement)] == [True]
         assert "all-gather" not in compiled.as_text() and compiled.output_shardings.spec[0] == "i"
         assert_close(compiled(sharded), a @ a.mT)
 

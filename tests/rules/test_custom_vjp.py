@@ -145,6 +145,7 @@ def on_host(dy):
     return jax.pure_callback(lambda x: np.minimum(x, 1), shape, dy, vmap_method="sequential")
 
 
+@pytest.mark.slow
 @wraps
 @pytest.mark.parametrize(
     "clip",
@@ -209,6 +210,7 @@ def test_forward_rule_alone_or_beside_a_missing_cotangent(wrap):
         jax.grad(wrap(lambda x: f(x)))(1.0)
 
 
+@pytest.mark.slow
 @wraps
 @pytest.mark.parametrize("order", mostly_slow([1, 2, 3], 1, 2))
 def test_rules_called_by_a_pullback_are_kept(wrap, order):

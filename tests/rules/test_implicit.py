@@ -26,6 +26,7 @@ def brent(a):
     return jax.pure_callback(host, jax.ShapeDtypeStruct((), float), a, vmap_method="sequential")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solve", [newton, brent])
 @pytest.mark.parametrize("modes", ["r", "f", "rr", "fr", "rf", "ff", "rfr"])
 def test_any_order_in_any_mode(solve, modes):
@@ -36,6 +37,7 @@ def test_any_order_in_any_mode(solve, modes):
     assert_close(jax.jit(jax.vmap(f))(a), np.prod(1 / 3 - np.arange(order)) * a ** (1 / 3 - order))
 
 
+@pytest.mark.slow
 def test_eagerly_and_inside_a_loop():
     f = implicit(newton, lambda x, a: x**3 - a)
     assert_close(jax.grad(f)(8.0), 1 / 12)
@@ -43,6 +45,7 @@ def test_eagerly_and_inside_a_loop():
     assert_close(jax.grad(jax.grad(ninth_root))(1.0), -8 / 81)
 
 
+@pytest.mark.slow
 def test_pytrees_complex_numbers_and_a_count_of_steps(rng):
     def plain(p, b):
         z = (b - p["k"] * b.conj()) / (1 - p["k"] ** 2)  # solves z + k conj(z) = b
@@ -64,6 +67,7 @@ def test_pytrees_complex_numbers_and_a_count_of_steps(rng):
         np.testing.assert_allclose(got, expected, rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_one_adjoint_solve_and_only_the_wanted_cotangents(rng):
     def gmres(matvec, b):
         jax.debug.callback(lambda: solves.append(1))
@@ -123,6 +127,7 @@ modes = pytest.mark.parametrize("d", [jax.jacrev, jax.jacfwd])
 solvers = pytest.mark.parametrize("linear_solve", [None, gmres], ids=["dense", "gmres"])
 
 
+@pytest.mark.slow
 @modes
 def test_aux_has_no_derivative(d):
     f = implicit(
@@ -134,6 +139,7 @@ def test_aux_has_no_derivative(d):
         d(implicit(jnp.cbrt, lambda x, a: x**3 - a, has_aux=True))(8.0)
 
 
+@pytest.mark.slow
 @modes
 def test_what_is_no_root_has_no_derivative(d):
     f = implicit(lambda a: a, lambda x, a: x - a**2, name="stuck")
@@ -201,6 +207,7 @@ def sinkhorn(pinned, **options):
     return solve, implicit(solve, residual, name="sinkhorn", **options)
 
 
+@pytest.mark.slow
 @modes
 @solvers
 def test_a_singular_jacobian_is_loud(d, linear_solve, rng):
@@ -214,6 +221,7 @@ def test_a_singular_jacobian_is_loud(d, linear_solve, rng):
         assert np.isnan(jacobians(cost, 0.0)[1]).all()
 
 
+@pytest.mark.slow
 def test_eagerly_the_error_names_the_singular_jacobian(rng):
     with pytest.raises(ValueError, match=r"sinkhorn: .*Jacobian in x is singular"):
         jax.grad(lambda cost: sinkhorn(0.0)[1](cost)[1])(normal(rng, (4, 4), np.float32))
@@ -230,6 +238,7 @@ def test_badly_scaled_is_not_singular(d):
     np.testing.assert_allclose(jax.jit(d(f))(np.ones(3, np.float32)), inverse, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [True, False])
 def test_an_iterative_solve_for_a_loss_of_any_size(check):
     f = implicit(jnp.cbrt, lambda x, a: x**3 - a, linear_solve=gmres, check=check)
@@ -266,6 +275,7 @@ def test_inside_shard_map(solve):
         assert_close(jax.jit(d(jax.grad(lambda w: mapped(a, w).sum())))(1.0), -2 / 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision(dtype):
     f = implicit(jnp.cbrt, lambda x, a: x**3 - a)

@@ -29,6 +29,7 @@ def define(style, fun, rule, **options):
 styles = pytest.mark.parametrize("style", ["defrule", "defvjp", "optimize_remat"])
 
 
+@pytest.mark.slow
 @styles
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
 def test_only_wanted_thunks_run(style, wrap):
@@ -130,6 +131,7 @@ def test_a_thunk_shared_with_the_forward_pass_runs_once():
     assert len(runs) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 @pytest.mark.parametrize("symbolic_zeros", [False, True])
 @pytest.mark.parametrize("count", [3, 6])

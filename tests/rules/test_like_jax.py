@@ -86,6 +86,7 @@ def test_a_ref_as_a_residual(grad):
     assert ref[...] == 7
 
 
+@pytest.mark.slow
 @styles
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize(
@@ -254,6 +255,7 @@ def in_an_attribute(style, c):
 closures = pytest.mark.parametrize("make", [closing_over, passing_a_closure, in_an_attribute])
 
 
+@pytest.mark.slow
 @styles
 @closures
 def test_a_closure_over_a_traced_value(style, make):

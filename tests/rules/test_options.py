@@ -40,6 +40,7 @@ def on_the_host(dy):
     return jax.pure_callback(lambda dy: 2 * np.asarray(dy), dy, dy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twice", [in_pallas, in_a_loop, on_the_host])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_pullback_that_cannot_be_transposed(twice, wrap):

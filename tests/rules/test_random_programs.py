@@ -43,6 +43,7 @@ def compare(seed):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start", [pytest.param(i, marks=[pytest.mark.slow] * (i > 0)) for i in range(0, ALL, QUICK)]
 )

@@ -13,6 +13,7 @@ power = scalar_rule(jnp.power, lambda y, x, p: p * x ** (p - 1), lambda y, x, p:
 modes = pytest.mark.parametrize("d", [jax.grad, jax.jacfwd])
 
 
+@pytest.mark.slow
 @modes
 @pytest.mark.parametrize("inside", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_partial_that_is_not_wanted_brings_no_nan(d, inside):
@@ -80,6 +81,7 @@ def test_bad_partials():
         jax.grad(scalar_rule(lambda x, y: x * y, None))(1.0, 2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("d", [jax.jacrev, jax.jacfwd])
 def test_a_partial_has_the_values_shape(d):
     x = jnp.zeros(3)

@@ -98,6 +98,7 @@ FIRST = [(forward,), (reverse,), (linearized,)]
 SECOND = list(itertools.product([forward, reverse], repeat=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "style", mostly_slow(["defrule", "defvjp", "optimize_remat", "defrule+defjvp"], "defrule")
 )
@@ -120,6 +121,7 @@ def test_nested(outer, inner):
     check_modes(f, [(reverse, reverse), (reverse, forward)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", mostly_slow(["scan", "shard_map"], "scan"))
 @pytest.mark.parametrize("style", mostly_slow(["defrule", "defvjp"], "defvjp"))
 def test_vmap_and_scan_of_whole_vectors(style, inner):
@@ -128,6 +130,7 @@ def test_vmap_and_scan_of_whole_vectors(style, inner):
     check_modes(lambda x, w: lax.map(lambda x: f(x, w), x.reshape(2, 2)).ravel(), SECOND[-1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["plain", "scan"])
 def test_third_order_and_hessian(wrapper):
     f = WRAPPERS[wrapper](make("defrule"))

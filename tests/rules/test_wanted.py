@@ -40,6 +40,7 @@ AROUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("around", AROUND.values(), ids=AROUND)
 def test_leaf_by_leaf(around):
     def loss(f, w, x):

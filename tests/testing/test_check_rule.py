@@ -204,6 +204,7 @@ def test_the_function_s_own_warnings_are_not_swallowed(where, dtype):
         check_rule(f, dtype(1), modes="rev", order=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_probes_of_a_loop_stay_where_it_converges(dtype):
     def series(a):

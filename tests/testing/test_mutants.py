@@ -123,6 +123,7 @@ def test_no_mutant_passes(name, precision, is_opaque, has_reference):
             assert verdict(*setting, mutant, seed) in ["wrong", *may_abstain], mutant
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1, -1, 0, 2, 1.3])
 def test_a_float32_sum_of_bfloat16_squares(factor, rng):
     x = rng.normal(size=4096).astype(jnp.bfloat16)

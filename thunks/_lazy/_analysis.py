@@ -127,7 +127,7 @@ def _has_structure(step: Step, kept: Sequence[Form | None], formed: Container[Va
     if any(map(has_product, kept)):
         return step.name in SHRINKING or result not in formed
     if step.name in MATRIX_PRODUCTS:
-        return result.size >= LARGE
+        return result.size >= LARGE and result not in formed
     is_known = all(form or v.constant is not None for form, v in zip(kept, step.operands))
     if result.size == 1 or step.name in SHRINKING:
         return is_known

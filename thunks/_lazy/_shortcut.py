@@ -92,7 +92,7 @@ class _Block:
 
         expanded = list(terms(self._expr))
         self._terms = [_product(term, self._labels) for term in expanded]
-        self._squares = [_square(x, self._labels) for x in _squared(self._expr)]
+        self._squares = [_square(sums, self._labels) for sums in _squared(self._expr)]
         self._is_plain = _is_plain(self._expr, expanded, self._labels)
         # NaN in a dense summand shows in the result, unless a one-hot factor passes it over.
         has_one_hot = any(isinstance(node, OneHot) for node in self._expr.nodes)
@@ -232,46 +232,53 @@ def _is_a_sum(expr: Expr) -> bool:
     return isinstance(expr, Sum) and (count_terms(expr) > 1 or any(map(_is_a_sum, expr.parts)))
 
 
-def _squared(expr: Expr) -> Iterator[Expr]:
-    """The sums that are multiplied by another sum. Multiplying out squares their cancellation."""
-    expr = usually(expr)
+def _squared(expr: Expr) -> Iterator[list[Expr]]:
+    """The sums that are multiplied by another sum. Multiplying out squares their cancellation.
+
+    The blocks of one concatenated array come together, since only their total norm matters.
+    """
+    expr, blocks = usually(expr), []
     if isinstance(expr, Product):
-        yield from [part for part in expr.parts if _is_a_sum(part)][1:]
+        yield from ([part] for part in [*filter(_is_a_sum, expr.parts)][1:])
     if isinstance(expr, Sum | Product):
         for part in dict.fromkeys(expr.parts):
-            yield from _squared(part)
+            if isinstance(expr, Sum) and _is_a_square(part):
+                blocks.append(part.parts[1])
+                yield from _squared(part.parts[1])
+            else:
+                yield from _squared(part)
+    if any(map(_is_a_sum, blocks)):
+        yield blocks
 
 
-def _square(expr: Expr, kept: Labels) -> Tensor:
-    """For each kept index, whether the norm of `expr` is near that of its terms taken apart."""
-    rest = tuple(label for label in expr.labels if label not in kept)
+def _is_a_square(expr: Expr) -> bool:
+    sources = [[leaf.source for leaf in leaves(part)] for part in expr.parts]
+    return isinstance(expr, Product) and len(sources) == 2 and sources[0] == sources[1]
+
+
+def _square(blocks: Sequence[Expr], kept: Labels) -> Tensor:
+    """For each kept index, whether the norm of the blocks is near that of their terms apart."""
 
     def squared(factor: Expr) -> Expr:
         if isinstance(factor, OneHot):
             return factor
         if isinstance(factor, Inverse):
             raise NotLazy
-        return Apply(
-            lambda x: jnp.square(x.astype(np.promote_types(x.dtype, "f4"))),
-            np.dtype("f4"),
-            parts=(factor,),
-        )
+        return times(factor, factor)
 
-    def total(expanded: Iterator[Term]) -> Tensor:
+    apart, together = [], []
+    for expr in blocks:
+        rest = tuple(label for label in expr.labels if label not in kept)
+        together += terms(times(expr, expr, over=rest))
+        for scale, factors in terms(expr):
+            repeats = size_of(set(rest).difference(*(f.labels for f in factors)))
+            apart.append(Term(repeats * scale**2, tuple(map(squared, factors))))
+
+    def total(expanded: Sequence[Term]) -> Tensor:
         return entrywise(lambda *xs: sum(xs, jnp.zeros(())), *(_product(t, kept) for t in expanded))
 
-    apart = (
-        Term(
-            scale**2 * size_of(set(rest).difference(*(f.labels for f in factors))),
-            tuple(map(squared, factors)),
-        )
-        for scale, factors in terms(expr)
-    )
-    together = terms(times(expr, expr, over=rest))
     return entrywise(
-        lambda apart, together: apart <= MOST_CANCELLATION_IN_A_SQUARE * together,
-        total(apart),
-        total(together),
+        lambda x, y: x <= MOST_CANCELLATION_IN_A_SQUARE * y, total(apart), total(together)
     )
 
 
