@@ -46,17 +46,18 @@ def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="SEED", help="run one case of each slow test")
 
 
-def sample(items, seed):
+def left_out(items, seed):
     slow = [item for item in items if item.get_closest_marker("slow")]
     slow.sort(key=lambda item: hashlib.sha1(f"{seed} {item.nodeid}".encode()).digest())
-    left_out = set(slow) - set({item.function: item for item in slow}.values())
-    return [item for item in items if item not in left_out]
+    return set(slow) - set({item.function: item for item in slow}.values())
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if (seed := config.getoption("sample")) is not None:
-        items[:] = sample(items, seed)
+        others = left_out(items, seed)
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
     for item in items:
         if item.path.parent.name in ("caching", "clients", "compat", "lazy", "rewrite", "rules"):
             item.add_marker("internals")

@@ -1,21 +1,21 @@
 """The list of this library's in-memory caches."""
 
 import weakref
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
+
+T = TypeVar("T")
 
 
 class Clearable(Protocol):
     def clear_cache(self) -> None: ...
 
 
-T = TypeVar("T", bound=Clearable)
-
 _caches: weakref.WeakValueDictionary[int, Clearable] = weakref.WeakValueDictionary()
 
 
 def register(cache: T) -> T:
     """Has `clear_caches` call `cache.clear_cache()`, without keeping it alive."""
-    _caches[id(cache)] = cache
+    _caches[id(cache)] = cast(Clearable, cache)  # the type of a jitted function does not show it
     return cache
 
 

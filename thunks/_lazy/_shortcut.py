@@ -266,7 +266,8 @@ def _square(blocks: Sequence[Expr], kept: Labels) -> Tensor:
             raise NotLazy
         return times(factor, factor)
 
-    apart, together = [], []
+    apart: list[Term] = []
+    together: list[Term] = []
     for expr in blocks:
         rest = tuple(label for label in expr.labels if label not in kept)
         together += terms(times(expr, expr, over=rest))

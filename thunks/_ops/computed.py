@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from jax import Array, lax
+from jax import lax
 
 from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp, implicit
@@ -35,8 +35,8 @@ def computed(
 
 
 def computed_root(
-    linear_solve: Callable[..., Array],
-) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    linear_solve: Callable[..., Value],
+) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
     """`computed` for a value that solves an equation, which is all the rule that it needs.
 
     Turns `residual(x, *args)` into `f(x, *args)`, which returns `x`. `linear_solve` is as for

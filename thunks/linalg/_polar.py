@@ -73,7 +73,7 @@ def _polar_rule(
         inside = None if gu is None else matmul(adjoint(u), gu)
         b = _sum(inside, None if gd is None else matmul(d, gd))
         g = _sum(matmul(u, _sum(turn(b, undefined), gd)), direct)
-        if inside is not None and a.shape[-2] > a.shape[-1]:
+        if gu is not None and inside is not None and a.shape[-2] > a.shape[-1]:
             factors = _ties.reciprocal(s, _ties.is_zero(s, errors), undefined)[..., None, :]
             g += _divide_by_values(gu - matmul(u, inside), d, factors=factors)
         return (matmul(g, vh).conj(),)

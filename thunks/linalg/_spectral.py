@@ -67,7 +67,9 @@ class Spectral:
 
     def __init__(self, a: ArrayLike) -> None:
         matrix = square("Spectral", a)
-        self._leaves, self._is_rebuilt = (matrix, *_sealed(matrix)), False
+        basis, seal = _sealed(matrix)
+        self._leaves: Leaves = matrix, basis, seal
+        self._is_rebuilt = False
 
     def tree_flatten(self) -> tuple[Leaves, None]:
         return self._leaves, None
@@ -75,7 +77,8 @@ class Spectral:
     @classmethod
     def tree_unflatten(cls, _: None, children: Leaves) -> Self:
         self = object.__new__(cls)
-        self._leaves, self._is_rebuilt = tuple(children), True
+        a, basis, seal = children
+        self._leaves, self._is_rebuilt = (a, basis, seal), True
         return self
 
     def __repr__(self) -> str:
