@@ -128,3 +128,12 @@ def test_jacobi_is_as_accurate_as_lapack(n, dtype, native, hermitian, rng):
     assert max(abs(x).max() for x in errors) < 16 * np.finfo(dtype).eps
     assert (np.diff(s) * (1 if hermitian else -1) >= 0).all()
     assert hermitian or (s >= 0).all()
+
+
+@needs_native
+def test_the_small_singular_triples_are_accurate_in_single_precision(rng):
+    """Some releases of OpenBLAS leave an error of 40 eps among them, which spoils gradients."""
+    q = np.linalg.qr(normal(rng, (100, 100)))[0]
+    a = ((q * np.geomspace(1e-5, 1, 100)) @ q.T).astype(np.float32)
+    u, s, vh = (np.asarray(x, float) for x in spectral.svd(a))
+    assert abs(q[:, :10].T @ ((u * s) @ vh - a) @ q[:, :10]).max() < np.finfo(np.float32).eps
