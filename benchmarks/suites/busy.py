@@ -64,7 +64,7 @@ def _compile(n: int) -> None:
 
 
 def _chain(side: str, n: int) -> float:
-    for _ in range(max(1, 10**6 // n**2)):
+    for _ in range(min(3000 // n, 10)):
         result = _gradient(side, n)()
     return float(np.trace(np.asarray(result)))
 

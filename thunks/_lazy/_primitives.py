@@ -301,11 +301,11 @@ def _lookup(
         raise NotLazy
     clips &= is_gather or eqn.params["mode"] == lax.GatherScatterMode.CLIP
 
-    rows = [("row", i) for i in range(index_type.ndim - 1)]
+    rows = [f"row {i}" for i in range(index_type.ndim - 1)]
     batch = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
     of_table = [rows[batch[i]] if i in batch else i for i in range(table.ndim)]
     windows = (
-        ("one", i) if i in looked_up else i
+        f"one {i}" if i in looked_up else i
         for i in range(table.ndim)
         if i not in batch and i not in numbers.collapsed_slice_dims
     )
