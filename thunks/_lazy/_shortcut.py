@@ -141,8 +141,8 @@ class _Block:
         y = functools.reduce(jnp.add, parts) if parts else jnp.zeros((), read.dtype)
         is_accurate = [read(square).all() for square in self._squares]
         if len(parts) > 1:
-            total = sum(abs(part).sum() for part in parts)
-            is_accurate.append(jnp.isfinite(total) & (total <= MOST_CANCELLATION * abs(y).sum()))
+            peak = _largest(sum((abs(part) for part in parts), jnp.zeros((), read.dtype)))
+            is_accurate.append(jnp.isfinite(peak) & (peak <= MOST_CANCELLATION * _largest(y)))
         return y, ~functools.reduce(jnp.logical_and, is_accurate, jnp.array(True))
 
     def _is_in_range(self, read: Reader) -> Array:
