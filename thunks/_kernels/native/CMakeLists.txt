@@ -55,5 +55,7 @@ set_target_properties(kernels PROPERTIES
 target_include_directories(kernels SYSTEM PRIVATE "${jaxlib}/include")
 # The last three only let loops vectorize.
 target_compile_options(kernels PRIVATE -Wall -Wextra -fopenmp-simd -fno-math-errno -fno-trapping-math)
+# These are unrolled and vectorized by hand, so -O3 would only take longer.
+set_source_files_properties(lanes_128.cc lanes_256.cc lanes_512.cc PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(kernels PRIVATE "${openblas}" Threads::Threads ${CMAKE_DL_LIBS})
 install(DIRECTORY "${lib}" DESTINATION thunks/_kernels/native)

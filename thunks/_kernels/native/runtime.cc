@@ -1,13 +1,15 @@
 // The one handler that XLA calls. It finds the kernel, and runs it on each element of the batch.
 // It uses XLA's C interface alone, and only the oldest part, so one binary serves every jaxlib.
+#include <functional>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "kernel.h"
+#include "small.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace thunks {
@@ -35,11 +37,26 @@ template <class T> void fill_nan(Matrix<char> m, std::size_t bytes) {
   std::fill_n(reinterpret_cast<T*>(m.data), bytes / sizeof(T), std::numeric_limits<T>::quiet_NaN());
 }
 
+void* attribute(const XLA_FFI_CallFrame& frame, std::string_view name) {
+  for (int i = 0; i < frame.attrs.size; ++i)
+    if (std::string_view(frame.attrs.names[i]->ptr, frame.attrs.names[i]->len) == name)
+      return frame.attrs.attrs[i];
+  raise("the call lacks the flag", name.data());
+}
+
+int flag(const XLA_FFI_CallFrame& frame, const char* name) {
+  return *static_cast<int32_t*>(static_cast<XLA_FFI_Scalar*>(attribute(frame, name))->value);
+}
+
+std::string_view kernel_name(const XLA_FFI_CallFrame& frame) {
+  auto name = static_cast<XLA_FFI_ByteSpan*>(attribute(frame, "kernel"));
+  return {name->ptr, name->len};
+}
+
 class Batch final : public Call {
  public:
   explicit Batch(const XLA_FFI_CallFrame& frame) : frame_(frame), rank_(flag("batch_rank")) {
-    auto name = static_cast<XLA_FFI_ByteSpan*>(attribute("kernel"));
-    auto found = kernels().find(std::string_view(name->ptr, name->len));
+    auto found = kernels().find(kernel_name(frame));
     if (found == kernels().end()) raise("there is no such", "kernel");
     function_ = found->second.at(whole(0, false).dtype);
   }
@@ -70,9 +87,7 @@ class Batch final : public Call {
     }
   }
 
-  int flag(const char* name) override {
-    return *static_cast<int32_t*>(static_cast<XLA_FFI_Scalar*>(attribute(name))->value);
-  }
+  int flag(const char* name) override { return thunks::flag(frame_, name); }
 
   void fail() override {
     for (int i = 0; i < frame_.rets.size; ++i) {
@@ -86,13 +101,6 @@ class Batch final : public Call {
   }
 
  private:
-  void* attribute(const char* name) const {
-    for (int i = 0; i < frame_.attrs.size; ++i)
-      if (std::string_view(frame_.attrs.names[i]->ptr, frame_.attrs.names[i]->len) == name)
-        return frame_.attrs.attrs[i];
-    raise("the call lacks the flag", name);
-  }
-
   const XLA_FFI_Buffer& whole(int i, bool is_result) const {
     if (i >= (is_result ? frame_.rets.size : frame_.args.size)) raise("the call lacks a", "buffer");
     return *static_cast<XLA_FFI_Buffer*>(is_result ? frame_.rets.rets[i] : frame_.args.args[i]);
@@ -127,6 +135,50 @@ class Batch final : public Call {
   std::vector<std::pair<std::size_t, std::unique_ptr<char[]>>> blocks_;
   std::size_t blocks_used_ = 0;
 };
+
+// Runs the call with a kernel for small matrices, if one suits it. One that is too quick to share out
+// takes no lock and allocates nothing.
+bool execute_small(const XLA_FFI_CallFrame& frame) {
+  const SmallKernel* kernel = small_kernel(kernel_name(frame));
+  if (!kernel || std::max(frame.args.size, frame.rets.size) > Arguments::most) return false;
+  auto dtype = static_cast<XLA_FFI_Buffer*>(frame.args.args[0])->dtype;
+  if (dtype != XLA_FFI_DataType_F32 && dtype != XLA_FFI_DataType_F64) return false;
+
+  Arguments arguments{};
+  int rank = arguments.rank = flag(frame, "batch_rank");
+  arguments.batch = static_cast<XLA_FFI_Buffer*>(frame.rets.rets[0])->dims;
+  auto product = [](const int64_t* first, const int64_t* last) {
+    return std::accumulate(first, last, Index(1), std::multiplies<>());
+  };
+  Index size = arguments.size = product(arguments.batch, arguments.batch + rank), entries = 0;
+  auto describe = [&](void* pointer) -> Arguments::Buffer {
+    auto& b = *static_cast<XLA_FFI_Buffer*>(pointer);
+    if (b.dtype != dtype && b.dtype != XLA_FFI_DataType_S32 && b.dtype != XLA_FFI_DataType_PRED)
+      raise("a buffer is read with the wrong", "dtype");
+    Index count = product(b.dims, b.dims + rank), cols = b.rank > rank ? b.dims[b.rank - 1] : 1;
+    Index rows = b.rank > rank ? product(b.dims + rank, b.dims + b.rank - 1) : 1;
+    entries += rows * cols;
+    return {static_cast<char*>(b.data), int(rows), int(cols),
+            count == 1 ? 0 : rows * cols * Index(itemsize(b.dtype)),
+            count == 1 || count == size ? nullptr : b.dims};
+  };
+  std::transform(frame.args.args, frame.args.args + frame.args.size, arguments.operands, describe);
+  std::transform(frame.rets.rets, frame.rets.rets + frame.rets.size, arguments.results, describe);
+  for (int i = 0; i < Arguments::most && kernel->flags[i]; ++i)
+    arguments.flags[i] = flag(frame, kernel->flags[i]);
+  if (!kernel->suits(arguments)) return false;
+
+  auto run = dtype == XLA_FFI_DataType_F32 ? kernel->of_floats : kernel->of_doubles;
+  double work = double(size) * entries * (arguments.operands[0].rows / 4 + 16);
+  if (size == 1 || !is_worth_sharing(work)) return run(arguments, 0, size), true;
+  OnPool pool(frame);
+  Index grain = size < 64 ? 1 : 16;  // whole groups, unless that would leave threads idle
+  Index units = (size + grain - 1) / grain, chunks = std::min<Index>(units, 8 * threads_for(work));
+  parallel_for(chunks, work, [&](Index i) {
+    run(arguments, i * units / chunks * grain, std::min(size, (i + 1) * units / chunks * grain));
+  });
+  return true;
+}
 
 // Whole elements are shared out first. The few that are left over share the threads between them.
 void execute(const XLA_FFI_CallFrame& frame) {
@@ -184,7 +236,7 @@ EXPORT XLA_FFI_Error* thunks_handler(XLA_FFI_CallFrame* frame) {
     return nullptr;
   }
   try {
-    thunks::execute(*frame);
+    if (!thunks::execute_small(*frame)) thunks::execute(*frame);
     return nullptr;
   } catch (const std::exception& error) {
     XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, error.what(),

@@ -118,8 +118,10 @@ OnPool::~OnPool() {
   share = {nullptr, 1};
 }
 
+bool is_worth_sharing(double work) { return work >= 2 * least_work; }
+
 int threads_for(double work) {
-  return work < 2 * least_work ? 1 : int(std::min<double>(work / least_work, share.threads));
+  return is_worth_sharing(work) ? int(std::min<double>(work / least_work, share.threads)) : 1;
 }
 
 // With several pieces each, the threads that keep their cores take over from those that do not.

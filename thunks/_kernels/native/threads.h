@@ -19,6 +19,9 @@ struct OnPool {
   ~OnPool();
 };
 
+// Whether `work` would gain from a second thread, if there were one.
+bool is_worth_sharing(double work);
+
 // How many of the threads that the caller may use are worth waking for `work`. At least 1.
 int threads_for(double work);
 
