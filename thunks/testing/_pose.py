@@ -38,7 +38,7 @@ class Inputs:
             given = dict(zip(self.moving, map(jnp.asarray, xs)))
             args = jax.tree.unflatten(tree, (given.get(place, x) for place, x in enumerate(flat)))
             outputs = jax.tree.leaves(f(*args, **self.kwargs))
-            return [jnp.asarray(y) for y in outputs if _is_inexact(y)]
+            return [jnp.asarray(y) for y in outputs if is_inexact(y)]
 
         return fn
 
@@ -61,15 +61,13 @@ def read(
             f"check_rule: argnums is {argnums}, but {name} was given {count} positional "
             "arguments. Positions count from 0."
         )
-    parameters = signature_of(f).parameters.values()
-    names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][:count]
-    names += [f"args[{i}]" for i in range(len(names), count)]
+    names = argument_names(f, count)
     kinds = by_position([structure] * count if isinstance(structure, str) else structure, names)
 
     candidates = {
         names[path[0].idx] + jax.tree_util.keystr(path[1:]): (place, path, x)
         for place, (path, x) in enumerate(jax.tree.leaves_with_path(args))
-        if {path[0].idx, path[0].idx - count} & {*positions} and _is_inexact(x) and np.size(x)
+        if {path[0].idx, path[0].idx - count} & {*positions} and is_inexact(x) and np.size(x)
     }
     if not candidates:
         raise ValueError(
@@ -95,6 +93,12 @@ def read(
             f"check_rule: structure is {structure!r}, but no input is such a matrix. Pass one."
         )
     return Inputs(args, kwargs, moving, frozenset(settings))
+
+
+def argument_names(f: Callable[..., object], count: int) -> list[str]:
+    parameters = signature_of(f).parameters.values()
+    names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][:count]
+    return names + [f"args[{i}]" for i in range(len(names), count)]
 
 
 def _chosen(labels: list[str], only: str | Sequence[str] | None) -> list[str]:
@@ -135,8 +139,6 @@ def pose(
             f"{name}: the value is NaN or infinite. Choose a point inside the function's domain."
         )
     eps = coarsest_eps([*xs, *ys, *intermediates(eqns)])
-    if rtol is None:
-        rtol = 1e-6 if eps < 1e-10 else 5e-4 if eps < 1e-5 else 3e-2 if eps < 5e-3 else 1e-1
     problem = Problem(
         name=name,
         fn=fn,
@@ -145,7 +147,7 @@ def pose(
         rng=np.random.default_rng(seed),
         reservations=reservations,
         eps=eps,
-        rtol=rtol,
+        rtol=default_rtol(eps) if rtol is None else rtol,
         traceable=eqns is not None,
         eager=True,
         max_step=max_step,
@@ -153,6 +155,10 @@ def pose(
     )
     problem.ys = ys
     return problem, inputs
+
+
+def default_rtol(eps: float) -> float:
+    return 1e-6 if eps < 1e-10 else 5e-4 if eps < 1e-5 else 3e-2 if eps < 5e-3 else 1e-1
 
 
 def traced(fn: Function, xs: Arrays) -> list[Equation] | None:
@@ -169,7 +175,7 @@ def intermediates(eqns: list[Equation] | None) -> list[Aval]:
     return [v.aval for eqn in eqns or () for v in eqn.outvars]
 
 
-def _is_inexact(x: Any) -> bool:
+def is_inexact(x: Any) -> bool:
     return isinstance(x, float | complex) or (
         hasattr(x, "shape") and hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
     )
