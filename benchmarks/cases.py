@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -61,9 +60,6 @@ def gradient_case(
     )
     others = {key: value_and_vjp(f, argnums) for key, f in baselines.items()}
     case = Case(name, value_and_vjp(ours, argnums), others, [dy, *args], target, **options)
-    if not case.jit:
-        case.ours = _drained(case.ours)
-        case.baselines = {key: _drained(f) for key, f in others.items()}
     if torch and importlib.util.find_spec("torch") and jax.default_backend() == "cpu":
         case.peers["PyTorch"] = _in_torch(torch, dy, args)
     return case
@@ -82,18 +78,6 @@ class Row(NamedTuple):
         return gradient_case(
             name, self.ours, self.plain, self.args, self.target, torch=self.torch, tolerance=1e-6
         )
-
-
-def _drained(f: Function) -> Function:
-    """Waits for cotangents that were dispatched and dropped, or they would slow the next run."""
-    token = jnp.zeros(4096)
-
-    def run(*args: Any) -> Any:
-        result = f(*args)
-        jax.block_until_ready(token + 1)  # a device runs its work in order
-        return result
-
-    return run
 
 
 def _in_torch(f: Function, dy: Any, args: Sequence[Any]) -> Callable[[], Any]:

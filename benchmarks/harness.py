@@ -1,7 +1,6 @@
-"""Fair timing: check agreement first, interleave the runs, and repeat until the ratio is clear."""
+"""A benchmark's row: check that the sides agree, and then time them as `testing.compare` does."""
 
-import statistics
-import time
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,22 +8,26 @@ from typing import Any
 import jax
 import numpy as np
 
+from thunks.testing._timing import FEWEST_ROUNDS, Contender, interleave, rounds_within
+from thunks.testing._timing import Timing as Measured
+
 Function = Callable[..., Any]
 
-FEWEST_ROUNDS = 6  # fewer cannot bound a median with 95% confidence
-PEER_ROUNDS = 3
-SHORTEST_SAMPLE = 0.01  # seconds; a faster function is called in a loop
-PATIENCE = 15.0  # seconds for one row, once it has the fewest rounds
+OURS = "thunks"
+PATIENCE = 0.5  # seconds for one row. A slow row takes longer, since it needs the fewest rounds
+OUTSIDER_ROUNDS = 2
 
 
 @dataclass
 class Timing:
+    """The record that `compare` gives, with ours as the first function."""
+
     seconds: float
+    ratio: float  # this time over ours
+    interval: tuple[float, float] | None  # 95%, if it had enough rounds
     compile_seconds: float | None
-    temporary_bytes: int | None
-    ratio: float = 1.0  # this time over ours: the median over the rounds
-    interval: tuple[float, float] = (1.0, 1.0)  # 95% for that median; a peer's whole range
-    role: str = ""  # "peer" or "floor", if it is not JAX
+    temp_bytes: int | None
+    role: str = ""  # "peer" or "floor", if it is neither ours nor a baseline
     target: float | None = None  # of a peer's or a floor's ratio
 
 
@@ -33,7 +36,6 @@ class Result:
     name: str
     baseline: str  # the fastest one
     target: float | None
-    verdict: str
     rounds: int
     timings: dict[str, Timing]
 
@@ -59,92 +61,50 @@ class Case:
     floor_target: float | None = 0.85
 
     def measure(self, quick: bool = False, patience: float = PATIENCE) -> Result:
-        args = jax.device_put(self.args)
-        calls = self.peers | self.floors
-        timings = {
-            name: Timing(0, None, None, role=role, target=None if quick else target)
-            for role, names, target in [
-                ("peer", self.peers, self.peer_target),
-                ("floor", self.floors, self.floor_target),
-            ]
-            for name in names
-        }
-        for name, fn in {"thunks": self.ours, **self.baselines}.items():
-            timings[name] = Timing(0, None, None)
-            if self.jit:
-                fn, timings[name] = _compile(fn, args)
-            calls[name] = lambda fn=fn: _wait(fn(*args))
+        contenders = self._contenders()
+        for contender in contenders.values():
+            contender.warm_up()
+        rounds = self._rounds(contenders, 0 if quick else patience)
+        measured = interleave(contenders, rounds)
+        if rounds[self._fastest(measured)] < FEWEST_ROUNDS:  # the warm-up misjudged it
+            rounds |= dict.fromkeys(self.baselines, rounds[OURS])
+            measured = interleave(contenders, rounds)
 
-        expected = calls["thunks"]()
-        for name in *self.baselines, *self.peers:
-            require_agreement(
-                f"{self.name}: thunks and {name}", expected, calls[name](), self.tolerance
-            )
-
-        samples: dict[str, list[float]] = {name: [] for name in calls}
-        loops = dict.fromkeys(calls, 1)
-        running, start = list(calls), time.perf_counter()
-        for round_ in range(1000):
-            if round_ == PEER_ROUNDS:  # whatever cannot be the baseline only disturbs the rest
-                limit = 2 * min(statistics.median(samples[name]) for name in self.baselines)
-                close = [name for name in self.baselines if min(samples[name]) < limit]
-                running = ["thunks", *self.floors, *close]
-            for name in np.random.default_rng(round_).permutation(running):
-                samples[name].append(_time(calls[name], loops[name]))
-                loops[name] = 1 if quick else max(1, int(SHORTEST_SAMPLE / min(samples[name])))
-            if round_ + 1 < FEWEST_ROUNDS:
-                continue
-            best = min(close, key=lambda name: statistics.median(samples[name]))
-            _, (low, high) = _ratio(samples[best], samples["thunks"])
-            is_decided = self.target is None or not low < self.target < high
-            is_tight = high - low < (0.1 if is_decided else 0.02) * low
-            if (
-                quick
-                or is_tight
-                or time.perf_counter() - start > patience * (0.3 if is_decided else 1)
-            ):
-                break
-
+        timings = {name: Timing(**dataclasses.asdict(t)) for name, t in measured.items()}
         for name, timing in timings.items():
-            timing.seconds = statistics.median(samples[name])
-            timing.ratio, timing.interval = _ratio(samples[name], samples["thunks"])
-        target, verdict = None if quick else self.target, ""
-        if target is not None:
-            verdict = "met" if low >= target else "MISSED" if high < target else "too close to call"
-        return Result(self.name, best, target, verdict, round_ + 1, timings)
+            if rounds[name] < FEWEST_ROUNDS:
+                timing.interval = None
+            if name in self.peers:
+                timing.role, timing.target = "peer", self.peer_target
+            if name in self.floors:
+                timing.role, timing.target = "floor", self.floor_target
+        return Result(self.name, self._fastest(measured), self.target, rounds[OURS], timings)
 
+    def _fastest(self, measured: dict[str, Measured]) -> str:
+        return min(self.baselines, key=lambda name: measured[name].ratio)
 
-def _compile(fn: Function, args: Sequence[Any]) -> tuple[Function, Timing]:
-    jax.clear_caches()  # so that neither side reuses the other's traces
-    start = time.perf_counter()
-    compiled = jax.jit(fn).lower(*args).compile()
-    return compiled, Timing(
-        0, time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes
-    )
+    def _contenders(self) -> dict[str, Contender]:
+        """Each has run once, and has agreed with ours."""
+        args, contenders = jax.device_put(self.args), {}
+        for name, fn in {OURS: self.ours, **self.baselines}.items():
+            if self.jit:
+                jax.clear_caches()  # so that no side's compile time gains from another's traces
+            contenders[name] = (Contender.compiled if self.jit else Contender.eager)(fn, args)
+        contenders |= {name: Contender(call) for name, call in (self.peers | self.floors).items()}
 
+        expected = contenders[OURS].call()
+        for name in *self.baselines, *self.peers:
+            actual = contenders[name].call()
+            require_agreement(f"{self.name}: thunks and {name}", expected, actual, self.tolerance)
+        return contenders
 
-def _wait(result: Any) -> Any:
-    """`jax.block_until_ready` takes microseconds itself, which would pull small ratios toward 1."""
-    for leaf in jax.tree_util.tree_leaves(result):
-        leaf.block_until_ready()
-    return result
-
-
-def _time(call: Callable[[], Any], loops: int) -> float:
-    start = time.perf_counter()
-    for _ in range(loops):
-        call()
-    return (time.perf_counter() - start) / loops
-
-
-def _ratio(theirs: list[float], ours: list[float]) -> tuple[float, tuple[float, float]]:
-    from scipy.stats import quantile_test
-
-    ratios = np.divide(theirs, ours[: len(theirs)])
-    low, high = ratios.min(), ratios.max()
-    if len(ratios) >= FEWEST_ROUNDS:
-        low, high = quantile_test(ratios).confidence_interval(0.95)
-    return float(np.median(ratios)), (float(low), float(high))
+    def _rounds(self, contenders: dict[str, Contender], patience: float) -> dict[str, int]:
+        """An outsider is too slow to be the fastest baseline, and to be timed in every round."""
+        fastest = min(contenders[name].estimate for name in self.baselines)
+        limit = max(2 * fastest, patience / FEWEST_ROUNDS)
+        outsiders = [n for n in (*self.baselines, *self.peers) if contenders[n].estimate > limit]
+        count = rounds_within(patience, [c for n, c in contenders.items() if n not in outsiders])
+        return {name: OUTSIDER_ROUNDS if name in outsiders else count for name in contenders}
 
 
 def require_agreement(what: str, expected: Any, actual: Any, tolerance: float) -> float:

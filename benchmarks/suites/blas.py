@@ -1,4 +1,7 @@
-"""Every BLAS op, value and gradient for all arguments, at n = 8, 128 and 2048."""
+"""Every BLAS op, value and gradient for all arguments, small and large.
+
+On real input, a Hermitian op runs the code of its symmetric twin, so only the twin is timed.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -26,22 +29,22 @@ def _solve(xp: Any, a: Any, b: Any) -> Any:
     return xp.linalg.solve_triangular(a, b.reshape(len(a), -1), upper=False).reshape(b.shape)
 
 
-# Names, their arguments (scalar, vector, matrix, triangular), and one spelling for JAX and PyTorch.
+# Each op, its arguments (scalar, vector, matrix, triangular), and one spelling for JAX and PyTorch.
 PLAIN = [
-    ("dot dotc", "vv", lambda xp, x, y: x @ y),
+    ("dot", "vv", lambda xp, x, y: x @ y),
     ("nrm2", "v", lambda xp, x: xp.linalg.norm(x)),
     ("asum", "v", lambda xp, x: abs(x).sum()),
     ("scal", "sv", lambda xp, k, x: k * x),
     ("axpy", "svv", lambda xp, k, x, y: k * x + y),
     ("gemv", "smvsv", lambda xp, k, a, x, j, y: k * (a @ x) + j * y),
-    ("symv hemv", "smvsv", lambda xp, k, a, x, j, y: k * (_mirror(xp, a) @ x) + j * y),
-    ("ger gerc", "svvm", lambda xp, k, x, y, a: xp.outer(k * x, y) + a),
+    ("symv", "smvsv", lambda xp, k, a, x, j, y: k * (_mirror(xp, a) @ x) + j * y),
+    ("ger", "svvm", lambda xp, k, x, y, a: xp.outer(k * x, y) + a),
     ("trmv", "tv", lambda xp, a, x: xp.tril(a) @ x),
     ("trsv", "tv", _solve),
     ("gemm", "smmsm", lambda xp, k, a, b, j, c: k * (a @ b) + j * c),
-    ("symm hemm", "smmsm", lambda xp, k, a, b, j, c: k * (_mirror(xp, a) @ b) + j * c),
-    ("syrk herk", "sm", lambda xp, k, a: k * (a @ a.T.conj())),
-    ("syr2k her2k", "smm", lambda xp, k, a, b: _both_ways(k * (a @ b.T))),
+    ("symm", "smmsm", lambda xp, k, a, b, j, c: k * (_mirror(xp, a) @ b) + j * c),
+    ("syrk", "sm", lambda xp, k, a: k * (a @ a.T.conj())),
+    ("syr2k", "smm", lambda xp, k, a, b: _both_ways(k * (a @ b.T))),
     ("trmm", "stm", lambda xp, k, a, b: k * (xp.tril(a) @ b)),
     ("trsm", "stm", lambda xp, k, a, b: k * _solve(xp, a, b)),
 ]
@@ -59,18 +62,16 @@ def _case(name: str, kinds: str, plain: Any, n: int, dtype: type = float) -> Cas
         getattr(blas, name),
         {"plain": lambda *args: plain(jnp, *args)},
         args,
-        TARGETS.get(name, 0.95) if n >= 2048 else 0.95,
+        TARGETS.get(name, 0.95) if n >= 1024 else 0.95,
         torch=plain,
         peer_target=None,
     )
 
 
 def run(quick: bool) -> Iterator[Case]:
-    for n in [8] if quick else [8, 128, 2048]:
-        for names, kinds, plain in PLAIN:
-            for name in names.split():
-                yield _case(name, kinds, plain, n)
-                if name == "herk" and n > 128:
-                    yield _case(name, kinds, plain, n, complex)
-                if kinds in ("v", "vv", "sv", "svv") and n > 128:
-                    yield _case(name, kinds, plain, n * n)
+    for n in [8] if quick else [32, 1024]:
+        for name, kinds, plain in PLAIN:
+            yield _case(name, kinds, plain, n)
+    plain = {name: spelling for name, _, spelling in PLAIN}
+    yield _case("herk", "sm", plain["syrk"], n, complex)
+    yield _case("nrm2", "v", plain["nrm2"], n * n)

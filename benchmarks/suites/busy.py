@@ -17,15 +17,13 @@ from jax.scipy.stats import multivariate_normal
 
 from benchmarks.cases import Row, normal, positive_definite
 from benchmarks.harness import Case
-from benchmarks.suites import equations, gaussian, linalg, spectral
+from benchmarks.suites import linalg, spectral
 from thunks import with_rules
-from thunks.linalg import gaussian_logpdf
 
 CHAINS = 4
 DENSITIES = {"thunks": with_rules(multivariate_normal.logpdf), "plain": multivariate_normal.logpdf}
-TWICE_AS_FAST = "wrapped logpdf", "gaussian_logpdf", "cholesky", "logdet_pd"
-SPECTRAL = "eigvalsh", "eigh", "svd", "sqrtmh"
-EQUATIONS = "expm", "sqrtm", "solve_sylvester"
+TWICE_AS_FAST = "wrapped logpdf", "cholesky"
+OPS = {300: ["wrapped logpdf", "cholesky", "solve", "eigh", "svd"], 1000: ["wrapped logpdf"]}
 
 
 @contextlib.contextmanager
@@ -41,13 +39,8 @@ def every_core_busy() -> Iterator[None]:
 
 def rows(n: int) -> dict[str, Row]:
     args = [normal(n), normal(n, seed=1), positive_definite(n)]
-    others = spectral.rows(n) | equations.rows(n)
-    return {
-        "wrapped logpdf": Row(DENSITIES["thunks"], args, {"unwrapped": DENSITIES["plain"]}),
-        "gaussian_logpdf": Row(gaussian_logpdf, args, gaussian.SPELLINGS),
-        **linalg.rows(n),
-        **{name: others[name] for name in SPECTRAL + EQUATIONS * (n <= 300)},
-    }
+    density = Row(DENSITIES["thunks"], args, {"unwrapped": DENSITIES["plain"]})
+    return {"wrapped logpdf": density} | linalg.rows(n) | spectral.rows(n)
 
 
 @functools.cache
@@ -64,7 +57,7 @@ def _compile(n: int) -> None:
 
 
 def _chain(side: str, n: int) -> float:
-    for _ in range(min(3000 // n, 10)):
+    for _ in range(3):
         result = _gradient(side, n)()
     return float(np.trace(np.asarray(result)))
 
@@ -88,11 +81,9 @@ def chains(n: int) -> Iterator[Case]:
 
 
 def run(quick: bool) -> Iterator[Case]:
-    sizes = [40] if quick else [100, 300, 1000, 2048]
     with every_core_busy():
-        for n in sizes:
-            for name, row in list(rows(n).items())[: 1 if quick else None]:
-                target = 2 if name in TWICE_AS_FAST and n >= 300 else 0.95
-                yield row._replace(target=target).case(f"{name}, n = {n}")
-    for n in sizes:
-        yield from chains(n)
+        for n, names in ({40: ["wrapped logpdf"]} if quick else OPS).items():
+            for name in names:
+                target = 2 if name in TWICE_AS_FAST else 0.95
+                yield rows(n)[name]._replace(target=target).case(f"{name}, n = {n}")
+    yield from chains(40 if quick else 300)

@@ -155,5 +155,5 @@ def run(quick: bool) -> Iterator[Case | str]:
     plot(result.x, t, ppm, "co2.png")
     yield f"After {result.nit} L-BFGS steps it is {-result.fun:.2f}. The fit is plotted in co2.png."
 
-    # Only the faster spelling, to keep this short. The suite `gp` times both, and other libraries.
-    yield step_case("One CO₂ step", t, y, {"slogdet": SPELLINGS["slogdet"]})
+    # Only the fastest spelling, to keep this short. The suite `gp` times other libraries.
+    yield step_case("One CO₂ step", t, y, {"custom_vjp": SPELLINGS["custom_vjp"]})

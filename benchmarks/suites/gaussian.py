@@ -1,7 +1,4 @@
-"""gaussian_logpdf against plain JAX and against its floor, LAPACK's potrf and potri.
-
-The aim is 0.85 of the floor's speed.
-"""
+"""gaussian_logpdf against plain JAX, a hand-written jax.custom_vjp, and LAPACK's calls alone."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,18 +6,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
+from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 from benchmarks.cases import gradient_case, normal, positive_definite, symmetric
+from benchmarks.floors import with_floor
 from benchmarks.harness import Case
-from benchmarks.suites.linalg import potrf_potri
 from thunks.linalg import gaussian_logpdf
 
 
-def by_cholesky(x: Any, mean: Any, cov: Any) -> Any:
+def _whitened(r: Array, cov: Array) -> tuple[Array, tuple[Array, Array]]:
+    """The log density of the residuals `r`, with the factor L and L⁻¹ rᵀ."""
     l = jnp.linalg.cholesky(cov)
-    z = solve_triangular(l, (x - mean).T, lower=True)
-    return -0.5 * ((z * z).sum(0) + len(cov) * jnp.log(2 * jnp.pi)) - jnp.log(l.diagonal()).sum()
+    z = solve_triangular(l, r.T, lower=True)
+    distance, half_logdet = (z * z).sum(0), jnp.log(l.diagonal()).sum()
+    return -0.5 * (distance + len(cov) * jnp.log(2 * jnp.pi)) - half_logdet, (l, z)
+
+
+def by_cholesky(x: Any, mean: Any, cov: Any) -> Any:
+    return _whitened(x - mean, cov)[0]
+
+
+def _pullback(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """With α = K⁻¹ r, the gradients are -α and (α αᵀ - K⁻¹) / 2: Rasmussen and Williams, (5.9)."""
+    l, z = saved
+    alpha = solve_triangular(l, z, lower=True, trans="T").T
+    weighted, inverse = dy[..., None] * alpha, cho_solve((l, True), jnp.eye(len(l), dtype=l.dtype))
+    outer = jnp.atleast_2d(weighted).T @ jnp.atleast_2d(alpha)
+    return -weighted, (outer - dy.sum() * inverse) / 2
+
+
+_with_rule = jax.custom_vjp(lambda r, cov: _whitened(r, cov)[0])
+_with_rule.defvjp(_whitened, _pullback)
+
+
+def by_hand(x: Any, mean: Any, cov: Any) -> Any:
+    """What an expert writes: one factorization, and no derivative of it."""
+    return _with_rule(x - mean, cov)
 
 
 def by_lu(x: Any, mean: Any, cov: Any) -> Any:
@@ -36,7 +58,7 @@ def in_torch(t: Any, x: Any, mean: Any, cov: Any) -> Any:
     return -0.5 * (distance + t.linalg.slogdet(cov)[1] + len(cov) * np.log(2 * np.pi))
 
 
-SPELLINGS = {"cholesky": by_cholesky, "slogdet": by_lu}
+SPELLINGS = {"cholesky": by_cholesky, "slogdet": by_lu, "custom_vjp": by_hand}
 
 
 def run(quick: bool) -> Iterator[Case]:
@@ -45,9 +67,7 @@ def run(quick: bool) -> Iterator[Case]:
     case = gradient_case(
         f"gaussian_logpdf, n = {n}", gaussian_logpdf, SPELLINGS, args, 2, torch=in_torch
     )
-    columns = np.asfortranarray(cov)
-    case.floors["potrf + potri"] = lambda: potrf_potri(columns)
-    yield case
+    yield with_floor(case, "gaussian_logpdf", cov)
 
     n, count = (8, 5) if quick else (200, 1000)
     args = [normal(count, n), normal(n), positive_definite(n)]

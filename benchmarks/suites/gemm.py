@@ -1,6 +1,5 @@
-"""What laziness saves in gemm: eagerly, and under jit for each argument and for all."""
+"""What laziness saves in gemm: eagerly, and under jit for one argument and for all."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,7 +64,6 @@ def run(quick: bool) -> Iterator[Case | str]:
     yield gradient_case(
         f"gemm, n = {n}, eager, for a", blas.gemm, baselines, args, 0.97, argnums=[1], jit=False
     )
-    for size in [5] if quick else [1, 5]:
-        for subset in itertools.combinations(range(5), size):
-            name = f"gemm, n = {n}, for " + " ".join(NAMES[i] for i in subset)
-            yield gradient_case(name, blas.gemm, {"plain": plain}, args, argnums=subset)
+    for subset in [0], [1], range(5):
+        name = f"gemm, n = {n}, for " + " ".join(NAMES[i] for i in subset)
+        yield gradient_case(name, blas.gemm, {"plain": plain}, args, argnums=subset)

@@ -45,7 +45,7 @@ def by_inverse(cov: Any, cross: Any, y: Any) -> Any:
 
 
 def run(quick: bool) -> Iterator[Case]:
-    n, count = (16, 5) if quick else (2048, 256)
+    n, count = (16, 5) if quick else (1024, 256)
     x, new = normal(n, 3), normal(count, 3)
 
     def kernel(s: np.ndarray) -> np.ndarray:
@@ -59,9 +59,9 @@ def run(quick: bool) -> Iterator[Case]:
         2,
     )
 
-    t, ppm = (column[:: 32 if quick else 1] for column in co2.load())
+    t, ppm = (column[:: 32 if quick else 2] for column in co2.load())
     y = ppm - ppm.mean()
-    case = co2.step_case("One CO₂ step, against other libraries", t, y, SPELLINGS)
+    case = co2.step_case(f"One CO₂ step on every other week, n = {len(t)}", t, y, SPELLINGS)
     tiny = jax.jit(jax.value_and_grad(co2.with_tinygp))
     case.peers["tinygp"] = lambda: jax.block_until_ready(tiny(co2.START.theta, t, y))
     case.peers["scikit-learn"] = co2.with_sklearn(t, y)

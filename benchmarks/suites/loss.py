@@ -76,7 +76,7 @@ by_hand.defvjp(_fwd, _bwd, symbolic_zeros=True)
 
 
 def run(quick: bool) -> Iterator[Case | str]:
-    rows, width, classes = (16, 4, 8) if quick else (1024, 256, 8192)
+    rows, width, classes = (16, 4, 8) if quick else (512, 256, 8192)
     h, w = normal(rows, width, dtype=np.float32), normal(width, classes, dtype=np.float32) / 16
     args = [h, w, np.random.default_rng(0).integers(classes, size=rows)]
     yield f"{rows} rows of width {width}, {classes} classes, float32."

@@ -62,7 +62,7 @@ by_hand.defvjp(_fwd, _only_perturbed, symbolic_zeros=True)
 
 
 def run(quick: bool) -> Iterator[Case | str]:
-    n = 8 if quick else 768
+    n = 8 if quick else 512
     _, gate, u, v, _ = args = [*(normal(n, n, seed=i) for i in range(4)), normal(n)]
     gradient = jax.jit(jax.grad(lambda *args: jnp.sum(lazy(*args))))(*args)
     error = require_agreement("The rule and NumPy", (u @ v).sum(1) * gate, gradient, 1e-10)

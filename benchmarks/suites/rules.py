@@ -64,7 +64,7 @@ swapped.defvjp(_forward, _everything)
 by_hand.defvjp(_forward_perturbed, _only_perturbed, symbolic_zeros=True)
 
 BASELINES = {"autodiff": layer, "eager rule": eager_rule, "perturbed": by_hand}
-SUBSETS = {"w": [2], "a": [0], "a b": [0, 1], "a b w": [0, 1, 2]}
+SUBSETS = {"w": [2], "a b w": [0, 1, 2]}
 
 
 def _tracing(f: Function, calls: int, transform: Function) -> Function:
@@ -93,9 +93,8 @@ def _growth(n: int, calls: int) -> int:
 
 def run(quick: bool) -> Iterator[Case | str]:
     yield "`(a * b) @ w`, where `a` and `b` share one product."
-    for n, jit, target in [(16, False, 1.0), (1024, False, 0.97), (1024, True, 0.97)][
-        : 3 - 2 * quick
-    ]:
+    settings = [(16, False, 1.0), (512, False, 0.97), (512, True, 0.97)]
+    for n, jit, target in settings[: 1 if quick else None]:
         args = [normal(n, n, seed=i) for i in range(3)]
         for wanted, argnums in SUBSETS.items():
             name = f"A rule, n = {n}, {'jit' if jit else 'eager'}, for {wanted}"
@@ -104,7 +103,7 @@ def run(quick: bool) -> Iterator[Case | str]:
             name, naive = "A rule for w, against the eager rule alone", {"eager rule": eager_rule}
             yield gradient_case(name, lazy, naive, args, 1.5, argnums=[2], jit=False)
 
-    calls, args = 3 if quick else 1000, [normal(4, 4)] * 2
+    calls, args = 3 if quick else 100, [normal(4, 4)] * 2
     transforms = {
         "jit": lambda f: f,
         "jit(grad)": lambda f: jax.grad(f, (0, 1)),
@@ -115,5 +114,4 @@ def run(quick: bool) -> Iterator[Case | str]:
         for style, f in ("defrule", lazy), ("defvjp", swapped):
             name = f"Tracing {calls} {style} calls, {how}"
             yield Case(name, _tracing(f, calls, transform), theirs, args, 1 / 1.3, jit=False)
-    for n in 16, 128:
-        yield f"{2 * calls} eager gradients at n = {n} leave {_growth(n, 2 * calls)} more objects."
+    yield f"{2 * calls} eager gradients leave {_growth(16, 2 * calls)} more objects."

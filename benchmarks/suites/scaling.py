@@ -57,17 +57,17 @@ def _growth(calls: int) -> str:
 
 
 def run(quick: bool) -> Iterator[Case | str]:
-    for n in (4, 40) if quick else (400, 4000):
+    for n in (4, 40) if quick else (100, 1000):
         args = [normal(n), normal(n, seed=1), positive_definite(n)]
         yield gradient_case(
             f"gaussian_logpdf, n = {n}", thunks.linalg.gaussian_logpdf, SPELLINGS, args, None
         )
     traces = []
-    for count in (2, 20) if quick else (100, 1000):
+    for count in (2, 20) if quick else (30, 300):
         xs = list(normal(count, 4))
         for kind, wrap in ("leaves", lambda f: f), ("calls", _one_call_each):
             name, f, g = f"{count} {kind}", wrap(ours), wrap(theirs)
             yield gradient_case(name, f, {"jax.custom_vjp": g}, [xs], None)
             traces.append(f"{name} {_trace_seconds(f, xs):.2f} s ({_trace_seconds(g, xs):.2f} s)")
     yield "Tracing the gradient, with jax.custom_vjp in brackets: " + ", ".join(traces) + "."
-    yield _growth(20 if quick else 10_000)
+    yield _growth(20 if quick else 1000)

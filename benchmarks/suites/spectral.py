@@ -1,8 +1,4 @@
-"""The ops that rest on eigenvalues or singular values, value and gradient, large and tiny.
-
-A row's floor is its large calls to BLAS and LAPACK made through SciPy, on arrays that are already
-stored by columns. The aim is 0.85 of that speed, and at least 0.8 of PyTorch's.
-"""
+"""The ops that rest on eigenvalues or singular values: value and gradient, large and tiny."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import blas, lapack
 
 from benchmarks.cases import Row, gradient_case, normal, positive_definite, symmetric
+from benchmarks.floors import with_floor
 from benchmarks.harness import Case, Function
 from thunks import linalg
 
@@ -101,34 +97,9 @@ def rows(n: int) -> dict[str, Row]:
     }
 
 
-def _eigvalsh(a: Any) -> Any:
-    v = lapack.dsyevd(a, lower=1)[1]
-    return blas.dgemm(1, v, v, trans_b=1)
-
-
-def _eigh(a: Any) -> Any:
-    v = lapack.dsyevd(a, lower=1)[1]
-    return blas.dgemm(1, blas.dgemm(1, v, blas.dgemm(1, v, a, trans_a=1)), v, trans_b=1)
-
-
-def _gesdd(a: Any) -> Any:
-    return lapack.dgesdd(a, lwork=int(lapack.dgesdd_lwork(*a.shape)[0]))[:3:2]
-
-
-def _svd(a: Any) -> Any:
-    u, vh = _gesdd(a)
-    core = blas.dgemm(1, vh, a, 1, blas.dgemm(1, u, a, trans_a=1), overwrite_c=1)
-    return blas.dgemm(1, blas.dgemm(1, u, core), vh)
-
-
-FLOORS: dict[str, tuple[str, Function]] = {
-    "eigvalsh": ("syevd + gemm", _eigvalsh),
-    "eigh": ("syevd + 3 gemm", _eigh),
-    "svdvals": ("gesdd + gemm", lambda a: blas.dgemm(1, *_gesdd(a))),
-    "svd": ("gesdd + 4 gemm", _svd),
-}
-SIZES = dict.fromkeys(FLOORS, 2048) | {"low_rank": 1024}
-SIZES |= dict.fromkeys(["polar", "projector", "trace_funmh", "funmh", "sqrtmh"], 512)
+SIZES = dict.fromkeys(["eigvalsh", "eigh"], 1024) | dict.fromkeys(
+    ["svdvals", "svd", "low_rank", "polar", "projector", "trace_funmh", "funmh", "sqrtmh"], 512
+)
 
 
 def _newton(a: Any) -> Any:
@@ -161,8 +132,5 @@ def run(quick: bool) -> Iterator[Case]:
         n = 6 if quick else size
         row = rows(n)[name]
         case = row.case(f"{name}, n = {n}" + f", k = {max(1, n // 32)}" * (name == "low_rank"))
-        if name in FLOORS:
-            calls, floor = FLOORS[name]
-            case.floors[calls] = partial(floor, *map(np.asfortranarray, row.args))
-        yield case
+        yield with_floor(case, name, row.args[0])
     yield from tiny(300 if quick else 100_000)
