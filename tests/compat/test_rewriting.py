@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import thunks
 from thunks import _jaxprs as jaxprs
 from thunks._compat import Primitive
 from thunks._compat.jitted import afresh, jit_facts
 from thunks._compat.programs import called_back
 from thunks._jaxprs._matching import same
-from thunks._rewrite._shipped import _hides_its_code
 
 
 @partial(jax.jit, static_argnames=("n", "m"))
@@ -37,7 +37,7 @@ def test_which_primitives_hide_their_code():
         return foreign.bind(x), jax.pure_callback(abs, x, x), lax.sin(x), jax.random.key(0)
 
     eqns = jax.make_jaxpr(g)(1.0).eqns
-    hidden = [eqn for eqn in eqns if _hides_its_code(eqn)]
+    hidden = [eqn for eqn in eqns if jaxprs.hides_its_code(eqn)]
     assert [eqn.primitive.name for eqn in hidden] == ["foreign", "pure_callback"]
     assert called_back(hidden[1].params["callback"]) is abs
 
@@ -59,3 +59,20 @@ def test_jit_traces_again_in_each_fresh_context():
         with afresh():
             jax.make_jaxpr(lambda x: [g(x), g(x)])(1.0)
     assert len(traces) == 2
+
+
+def test_whose_function_a_call_is():
+    rule = thunks.custom_vjp(jnp.sin)
+    rule.defrule(lambda x: (jnp.sin(x), lambda dy: (dy,)))
+
+    def g(a):
+        return jnp.linalg.inv(a), thunks.linalg.inv(a), rule(a), f(a, {"w": a}, 2)
+
+    calls = [jaxprs.callee(eqn) for eqn in jax.make_jaxpr(g)(np.eye(2)).eqns]
+    assert [*map(jaxprs.library_of, calls)] == ["jax", "thunks", "thunks", ""]
+
+
+def test_differentiation_leaves_a_mark():
+    for transform, is_marked in (jax.vmap, False), (jax.grad, True), (jax.jacfwd, True):
+        eqns = jax.make_jaxpr(transform(lambda x: jnp.sin(x).sum()))(np.ones(2)).eqns
+        assert any(map(jaxprs.is_differentiated, eqns)) == is_marked

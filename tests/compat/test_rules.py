@@ -72,8 +72,7 @@ def test_loops_and_effects_are_recognized():
 )
 def test_pruning_drops_just_the_constants_that_dead_code_reads(f, count):
     a, b = jnp.ones(2), jnp.zeros(2)
-    traced = _compat.trace(lambda x: [f(x, a, b)], [jax.typeof(a)], prune=False)
-    lean, consts = rules.pruned(*traced)
+    lean, consts = _compat.trace(lambda x: [f(x, a, b)], [jax.typeof(a)])
     assert len(consts) == len(lean.invars) - 1 == count and consts[0] is a
 
 

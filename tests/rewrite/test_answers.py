@@ -220,7 +220,7 @@ def test_what_has_no_replacement_or_cannot_be_seen_is_listed():
         return la.qr(a), la.eigvals(a), own(a), hidden, jax.nn.relu(a), jnp.sort(a)
 
     done, left = decisions(with_rules(f), np.eye(4))
-    assert not done and set(left) == {"qr", "eig", "<lambda>", "pure_callback"}
+    assert not done and set(left) == {"qr", "eig", "pure_callback"}
     assert "no replacement" in left["qr"] and "does not look inside" in left["pure_callback"]
 
 

@@ -1,6 +1,8 @@
 """Unchanged libraries."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.helpers import assert_close
@@ -27,5 +29,40 @@ def test_another_librarys_primitive_is_listed():
         operator = lineax.MatrixLinearOperator(a, lineax.positive_semidefinite_tag)
         return lineax.linear_solve(operator, a[0], lineax.Cholesky()).value.sum()
 
-    text = str(explain(with_rules(f), jax.numpy.eye(32)))
+    text = str(explain(with_rules(f), np.eye(32)))
     assert "does not look inside linear_solve" in text and "No thunks rule" not in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["checkpointed", "bounded"])
+def test_equinoxs_loops_are_entered(kind, at_any_size):
+    from equinox.internal import while_loop
+
+    def f(a):
+        def step(state):
+            return state[0] + 1, a + jnp.linalg.inv(state[1])
+
+        return while_loop(lambda s: s[0] < 3, step, (0, a), max_steps=4, kind=kind)[1][0, 1]
+
+    a = 2 * np.eye(5) + 0.1
+    assert "inv" in decisions(with_rules(f), a)[0]
+    results = [jax.jit(jax.value_and_grad(g))(a) for g in (with_rules(f), f)]
+    jax.tree.map(assert_close, *results)
+
+
+@pytest.mark.slow
+def test_a_numpyro_model_is_refused_and_its_potential_is_not(at_any_size):
+    import numpyro
+    import numpyro.distributions as dist
+    from numpyro.infer.util import initialize_model
+
+    def model():
+        scale = numpyro.sample("scale", dist.LogNormal(0.0, 1.0))
+        cov = with_rules(lambda scale: scale * jnp.eye(5) + 1)(scale)  # this has no site
+        numpyro.sample("y", dist.MultivariateNormal(jnp.zeros(5), cov), obs=jnp.ones(5))
+
+    with pytest.raises(TypeError, match=r"model is a NumPyro model.*'scale'.*potential_fn"):
+        initialize_model(jax.random.key(0), with_rules(model))
+    f, point = initialize_model(jax.random.key(0), model).potential_fn, {"scale": 0.5}
+    assert "cholesky" in decisions(with_rules(f), point)[0]
+    jax.tree.map(assert_close, *[jax.jit(jax.grad(g))(point) for g in (with_rules(f), f)])

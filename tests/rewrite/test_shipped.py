@@ -10,9 +10,11 @@ import pytest
 from jax import lax
 from jax.scipy.stats import multivariate_normal
 
+import thunks
 from tests.helpers import adjoint, assert_close, mostly_slow, normal, positive_definite
 from tests.rewrite.helpers import decisions, scalar
 from thunks import with_rules
+from thunks._rewrite import _shipped
 
 pytestmark = pytest.mark.usefixtures("at_any_size")
 la = jnp.linalg
@@ -148,19 +150,17 @@ def test_what_only_looks_like_a_match_stays(rng):
     assert decisions(with_rules(f), *matrices(rng, float)) == ([], {})
 
 
-def test_reasons(rng):
-    @jax.custom_jvp
-    def own(a):
-        return la.cholesky(a)
-
-    own.defjvps(lambda da, l, a: da)
+def test_reasons(rng, monkeypatch):
+    own = thunks.custom_vjp(lambda a: la.eigvalsh(a))
+    own.defrule(lambda a: (own(a), lambda dw: (jnp.diag(dw),)))
 
     def f(a, b):
         return own(a), la.inv(a[:3, :3]), la.eigh(a, symmetrize_input=False), lax.linalg.lu(b)
 
+    monkeypatch.setattr(_shipped, "is_native", lambda: False)
     done, left = decisions(with_rules(f), *matrices(rng, float))
-    assert not done and set(left) == {"own", "inv", "eigh", "lu"}
-    assert "rule of its own" in left["own"] and "under 5 x 5" in left["inv"]
+    assert not done and set(left) == {"<lambda>", "inv", "eigh", "lu"}
+    assert "rule of its own" in left["<lambda>"] and "under 32 x 32 without" in left["inv"]
 
 
 def test_a_differentiated_function_is_not_taken_for_the_function(rng):

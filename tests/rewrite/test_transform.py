@@ -145,16 +145,17 @@ def test_another_rule_is_kept():
     f = jax.custom_jvp(lambda x: jnp.sin(x))
     f.defjvps(lambda dx, y, x: 7 * dx)
     assert_close(jax.value_and_grad(sine_as_cosine(f))(0.5), [np.sin(0.5), 7])
+    assert "your rules do not go in" in decisions(sine_as_cosine(f), 0.5)[1]["<lambda>"]
 
 
 def test_explain_lists_both_outcomes():
     def f(a):
-        return jnp.linalg.cholesky(a).sum() + jnp.linalg.slogdet(a[:3, :3])[1]
+        return jnp.linalg.cholesky(a).sum() + lax.linalg.hessenberg(lax.stop_gradient(a))[0].sum()
 
     for g in with_rules(f), jax.jit(with_rules(f)):
         for _ in range(2):
             text = str(thunks.explain(g, jax.ShapeDtypeStruct((64, 64), float)))
-            assert "derivative takes less work" in text and "under 256 x 256" in text
+            assert "derivative takes less work" in text and "no replacement for it" in text
 
 
 class Pair(NamedTuple):

@@ -97,11 +97,21 @@ def trace(
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped(fn), avals, lower=lower)
     if consts:
         jaxpr = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
-    if not prune:
+    if not (prune and _may_have_dead_code(jaxpr, len(consts))):
         return jaxpr, list(consts)
     keep = [False] * len(consts) + [True] * len(avals)
     jaxpr, read = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keep)
     return jaxpr, [const for const, is_read in zip(consts, read) if is_read]
+
+
+def _may_have_dead_code(jaxpr: Jaxpr, consts: int) -> bool:
+    """Most pullbacks have none, and to see that costs far less than JAX's pass does."""
+    eqns = jaxpr.eqns
+    read = {*map(id, jaxpr.outvars), *map(id, [v for eqn in eqns for v in eqn.invars])}
+    made = [*jaxpr.invars[:consts], *[v for eqn in eqns for v in eqn.outvars]]
+    return not read.issuperset(map(id, made)) or any(
+        eqn.primitive in pe.dce_rules or not eqn.outvars for eqn in eqns
+    )
 
 
 def expand_before_lowering(primitive: Any, implementation: Callable[..., Any]) -> None:

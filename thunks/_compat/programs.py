@@ -1,15 +1,18 @@
 """How JAX represents a program, and how that differs between its versions."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+import jax
 from jax import Array
-from jax.extend import source_info_util
+from jax.extend import linear_util, source_info_util
 from jax.extend.core import Var
 
+from thunks._base.functions import without_partial
 from thunks._compat import Aval, ClosedJaxpr, Jaxpr, Primitive
 
 # A jaxpr, with or without the values of its constants. From JAX 0.12, one class serves for both.
@@ -18,7 +21,7 @@ Params = dict[str, Any]
 Body = Callable[..., Sequence[Array]]  # a Python function in the place of a program
 
 _FRAME = re.compile(r"(.*?):(\d+)(?::\d+)? \(.*\)")  # "file:line:column (function)"
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE, _JAX = Path(__file__).parents[1], Path(jax.__file__).parent
 
 
 class Atom(Protocol):
@@ -69,6 +72,25 @@ def source(jaxpr: Jaxpr) -> str:
     return jaxpr.debug_info.func_src_info or ""
 
 
+def library_of(jaxpr: Jaxpr) -> str:
+    """Whose function it came from: "jax", "thunks", or "" for anybody else's."""
+    place = source(jaxpr).partition(" at ")[2]
+    if jaxpr.debug_info.traced_for == "thunks" or _PACKAGE in Path(place).parents:
+        return "thunks"
+    return "jax" if _JAX in Path(place).parents else ""
+
+
+def is_third_party(primitive: Primitive) -> bool:
+    """Whether it is evaluated by code that is neither JAX's nor ours."""
+    module = getattr(without_partial(primitive.impl), "__module__", None) or ""
+    return module.partition(".")[0] not in ("jax", "thunks")
+
+
+def is_differentiated(eqn: Equation) -> bool:
+    """Whether `grad` or `jvp` made it. In a call, only the outermost equation is so marked."""
+    return "jvp(" in str(eqn.source_info.name_stack)
+
+
 def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
     """For each input, a path such as "params['w']", or "" where it is not known."""
     return jaxpr.debug_info.arg_names or [""] * len(jaxpr.invars)
@@ -110,6 +132,22 @@ def bind_shard_map(eqn: Equation, operands: Sequence[Array], body: Body) -> list
     (pack,) = params["subfuns"]
     params |= {"subfuns": (lambda *xs: pack(*body(*xs)),), "debug_info": jaxpr.debug_info}
     return list(eqn.primitive.bind(*operands, **params))
+
+
+def bind_with_rules(
+    eqn: Equation, operands: Sequence[Array], wrap: Callable[..., Any]
+) -> list[Array]:
+    """Binds a `custom_jvp` or a `custom_vjp` with `wrap(rule, *args)` in the place of each rule.
+
+    The arguments and results of a rule are pytrees, whose leaves are arrays and marks for zero.
+    """
+    params = eqn.primitive.get_bind_params(eqn.params)
+    function, *rules = params["subfuns"]
+    rules = [
+        linear_util.wrap_init(functools.partial(wrap, r.call_wrapped), debug_info=r.debug_info)
+        for r in rules
+    ]
+    return list(eqn.primitive.bind(*operands, **{**params, "subfuns": (function, *rules)}))
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import set_current_trace
 from jax.extend.core.primitives import custom_jvp_call_p, remat_p
 
-from thunks._base.flat import Arrays, Flat, Leaf, Mask, present, select
+from thunks._base.flat import Arrays, Flat, Leaf, Mask, present
 from thunks._compat import (
     Aval,
     Jaxpr,
@@ -105,21 +105,6 @@ def allow_refs(jaxpr: Jaxpr) -> None:
     """
     if uses_refs(jaxpr):
         _mark_p.bind()
-
-
-def pruned(jaxpr: Jaxpr, consts: Arrays) -> tuple[Jaxpr, Arrays]:
-    """The jaxpr without dead code, and those of its leading inputs `consts` that are still read.
-
-    Most pullbacks have none, and to see that costs far less than JAX's pass does.
-    """
-    eqns, count = jaxpr.eqns, len(consts)
-    read = {*map(id, jaxpr.outvars), *map(id, [v for eqn in eqns for v in eqn.invars])}
-    made = [*jaxpr.invars[:count], *[v for eqn in eqns for v in eqn.outvars]]
-    if read.issuperset(map(id, made)) and not [e for e in eqns if e.primitive in pe.dce_rules]:
-        return jaxpr, consts
-    keep = [i >= count for i in range(len(jaxpr.invars))]
-    jaxpr, is_read = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), keep)
-    return jaxpr, select(consts, is_read)
 
 
 def tangents_under_vjp(operands: Arrays) -> list[bool]:

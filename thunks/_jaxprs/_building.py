@@ -15,10 +15,12 @@ from thunks._compat.programs import (
     Program,
     bind,
     bind_shard_map,
+    bind_with_rules,
     closed_like,
     context,
     opened,
 )
+from thunks._compat.traces import is_staging
 from thunks._jaxprs._table import map_programs
 
 R = TypeVar("R")
@@ -87,6 +89,29 @@ def apply(
             return body if isinstance(body, Program) else retrace(program, body)
 
         return bind(eqn.replace(params=map_programs(substitute, eqn.params)), operands)
+
+
+def apply_with_rules(
+    eqn: Equation,
+    operands: Sequence[Array],
+    body: Program,
+    run: Callable[[TracedCall[object]], Sequence[Array]],
+) -> list[Array]:
+    """Binds a `custom_jvp` or a `custom_vjp` with another body, and keeps its rules.
+
+    When JAX calls a rule, that call is traced and given to `run`. Outside `jit` and control flow it
+    is not, since a backward rule may then read the values of its arrays.
+    """
+
+    def wrap(rule: Callable[..., object], *args: object) -> object:
+        if not is_staging():
+            return rule(*args)
+        call = trace_call(rule, *args)
+        return call.result(run(call))
+
+    changed = eqn.replace(params=map_programs(lambda _: body, eqn.params))
+    with context(eqn):
+        return bind_with_rules(changed, operands, wrap)
 
 
 def is_traced_when_bound(eqn: Equation) -> bool:

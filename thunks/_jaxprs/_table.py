@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from thunks._compat import Jaxpr, Primitive
-from thunks._compat.programs import Equation, Program, has_jit_options, opened, scan_counts
+from thunks._compat.programs import (
+    Equation,
+    Program,
+    has_jit_options,
+    is_third_party,
+    opened,
+    scan_counts,
+)
 
 T = TypeVar("T")
 
@@ -183,3 +190,8 @@ def is_foreign(eqn: Equation) -> bool:
     """Whether its results come from code that is not JAX's operations on arrays."""
     words = "callback", "ffi_call", "pallas_call", "thunks_memoize"
     return bool(eqn.outvars) and any(word in eqn.primitive.name for word in words)
+
+
+def hides_its_code(eqn: Equation) -> bool:
+    """Whether it is a callback, a foreign call or another library's primitive, with no jaxpr."""
+    return (is_foreign(eqn) or is_third_party(eqn.primitive)) and not programs(eqn)

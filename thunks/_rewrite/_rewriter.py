@@ -2,6 +2,9 @@
 
 Only a jaxpr that holds a replacement is traced again, and the equation around it keeps all its
 other parameters: shardings, names, policies. The result is cached, so `jit` compiles it once.
+
+A function with a rule of its own keeps it. The shipped replacements go into both the function and
+the rule. The caller's do not: one that changes a value would leave the rule behind.
 """
 
 import functools
@@ -15,11 +18,18 @@ from jax import Array
 from thunks import _jaxprs as jaxprs
 from thunks._base.registry import register
 from thunks._compat import Jaxpr, as_weak_as, vary_as, with_spec
-from thunks._jaxprs import Atom, Equation, Function, Program
-from thunks._rewrite._rule import Rule, Verdict
-from thunks._rules.linear._record import Replacement
+from thunks._jaxprs import Atom, Equation, Function, Program, TracedCall
+from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
+from thunks._rules.linear._record import Replacement, note
 
 Log = list[Replacement]
+
+# It marks a program as changed, although what changes in a rule is known only when JAX calls it.
+_ENTERED = Replacement("", True, "")
+_TOO_LATE = (
+    "its derivative was taken inside the wrapped function, by JAX's rules. Wrap the function that "
+    "is differentiated, such as the loss or the log-density"
+)
 
 
 class Plan(NamedTuple):
@@ -32,8 +42,9 @@ class Plan(NamedTuple):
 
 
 class Rewriter:
-    def __init__(self, given: Sequence[Rule], shipped: Rule) -> None:
-        self._given, self._shipped = given, shipped
+    def __init__(self, given: Sequence[Rule], shipped: Rule, barred: Trait = Trait.NONE) -> None:
+        self._given, self._shipped, self._barred = given, shipped, barred
+        self._variants = {} if given else {barred: self}
         self._plans: weakref.WeakKeyDictionary[Jaxpr, Plan] = weakref.WeakKeyDictionary()
         self._retraced: weakref.WeakKeyDictionary[Program, tuple[Program | None, Log]]
         self._retraced = weakref.WeakKeyDictionary()
@@ -48,7 +59,7 @@ class Rewriter:
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Array]) -> tuple[list[Array], Log]:
         log: Log = []
-        return self._evaluate(jaxpr, log, *args), log
+        return self._evaluate(jaxpr, log, *args), [x for x in log if x is not _ENTERED]
 
     def claims(self, eqn: Equation) -> bool:
         """Whether `lazy` must leave it whole, because its replacement may give another answer."""
@@ -56,6 +67,16 @@ class Rewriter:
             return True
         verdict = self._shipped(eqn, {}) if jaxprs.callee(eqn) else None
         return bool(verdict and verdict.find and verdict.name != "diagonal")
+
+    def _without(self, trait: Trait) -> "Rewriter":
+        """One that lacks the caller's rules, and the shipped replacements with this trait."""
+        if (barred := self._barred | trait) not in self._variants:
+            self._variants[barred] = Rewriter([], self._shipped, barred)
+        return self._variants[barred]
+
+    def _verdict(self, eqn: Equation, producers: Producers) -> Verdict | None:
+        verdict = self._shipped(eqn, producers)
+        return None if verdict and verdict.traits & self._barred else verdict
 
     def _plan(self, program: Program) -> Plan:
         jaxpr = jaxprs.opened(program)[0]
@@ -72,13 +93,14 @@ class Rewriter:
             given = next(filter(None, (rule(eqn, producers) for rule in self._given)), None)
             holds_given = enters and any(plan.has_given for plan in inner)
             has_given |= holds_given or given is not None
-            verdict = given or (None if holds_given else self._shipped(eqn, producers))
+            verdict = given or (None if holds_given else self._verdict(eqn, producers))
             if given is None:  # no pattern may see through the caller's rule
                 producers |= dict.fromkeys(eqn.outvars, eqn)
 
+            holds_steps = any(plan.steps for plan in inner)
             if verdict and not verdict.find:
                 left.append(Replacement(verdict.name, False, verdict.reason))
-            elif verdict or (enters and any(plan.steps for plan in inner)):
+            elif verdict or (enters and holds_steps) or _has_rules_to_enter(eqn, holds_steps):
                 if verdict and verdict.operands:
                     eqns[i] = eqn.replace(invars=list(verdict.operands))
                 steps[eqns[i]] = verdict
@@ -86,6 +108,8 @@ class Rewriter:
                 left += [entry for plan in inner for entry in plan.left]
             elif any(plan.steps or plan.left for plan in inner):
                 left.append(_sealed(eqn))
+            if jaxprs.has_own_rule(eqn) and eqns[i] in steps and inner[0].has_given:
+                left.append(_sealed(eqn, "your rules do not go in, since it has one of its own"))
         is_rewired = any(verdict and verdict.operands for verdict in steps.values())
         rewired = jaxpr.replace(eqns=eqns) if is_rewired else None
         self._plans[jaxpr] = plan = Plan(steps, left, has_given, rewired)
@@ -98,17 +122,42 @@ class Rewriter:
         def step(eqn: Equation, operands: list[Array]) -> list[Array]:
             if eqn not in plan.steps:
                 return jaxprs.apply(eqn, operands)
-            if (verdict := plan.steps[eqn]) and verdict.find:
-                with jaxprs.context(eqn):
-                    if callable(found := verdict.find()):
-                        log.append(Replacement(verdict.name, True, verdict.reason))
-                        return _replace(eqn, verdict.name, found, operands)
-                if found:
-                    log.append(Replacement(verdict.name, False, found))
-            return self._enter(eqn, operands, log)
+            start = len(log)
+            results = self._rewrite(eqn, plan.steps[eqn], operands, log)
+            if jaxprs.is_differentiated(eqn):
+                names = dict.fromkeys(x.name for x in log[start:] if x.replaced and x.name)
+                log.extend(Replacement(f"{name}'s rule", False, _TOO_LATE) for name in names)
+            return results
 
         jaxpr, consts = jaxprs.opened(program)
         return jaxprs.interpret(plan.rewired or jaxpr, args, step, consts=consts)
+
+    def _rewrite(
+        self, eqn: Equation, verdict: Verdict | None, operands: list[Array], log: Log
+    ) -> list[Array]:
+        if verdict and verdict.find:
+            with jaxprs.context(eqn):
+                if callable(found := verdict.find()):
+                    log.append(Replacement(verdict.name, True, verdict.reason))
+                    return _replace(eqn, verdict.name, found, operands)
+            if found:
+                log.append(Replacement(verdict.name, False, found))
+        if _has_rules_to_enter(eqn, holds_steps=True):
+            return self._enter_rules(eqn, operands, log)
+        return self._enter(eqn, operands, log)
+
+    def _enter_rules(self, eqn: Equation, operands: list[Array], log: Log) -> list[Array]:
+        def run(call: TracedCall[object]) -> list[Array]:
+            results, found = self._without(Trait.NOT_TRANSPOSABLE).run(call.jaxpr, call.operands)
+            for entry in found:
+                if entry.reason != _TOO_LATE:
+                    note(entry)
+            return results
+
+        log.append(_ENTERED)
+        with jaxprs.context(eqn):
+            body = self._without(Trait.NONE)._retrace(jaxprs.programs(eqn)[0], log)
+        return jaxprs.apply_with_rules(eqn, operands, body, run)
 
     def _enter(self, eqn: Equation, operands: list[Array], log: Log) -> list[Array]:
         bodies = jaxprs.bodies(eqn)
@@ -138,11 +187,19 @@ class Rewriter:
         return program if new is None else new
 
 
-def _sealed(eqn: Equation) -> Replacement:
+def _has_rules_to_enter(eqn: Equation, holds_steps: bool) -> bool:
+    """A rule may solve where its function only iterates. Those of `relu` and its kin do not."""
+    if not (jaxprs.has_own_rule(eqn) and (body := jaxprs.called(eqn))):
+        return False
+    library = jaxprs.library_of(jaxprs.opened(body)[0])
+    return holds_steps if library == "jax" else library != "thunks"
+
+
+def _sealed(eqn: Equation, reason: str = "it has a derivative rule of its own") -> Replacement:
     body = jaxprs.opened(jaxprs.programs(eqn)[0])[0]
     name = jaxprs.source(body).partition(" at ")[0] or eqn.primitive.name
     if jaxprs.has_own_rule(eqn):
-        return Replacement(name, False, "it has a derivative rule of its own")
+        return Replacement(name, False, reason)
     return Replacement(name, False, f"with_rules does not look inside {eqn.primitive.name}")
 
 

@@ -1,11 +1,20 @@
 """What a rule may say about an equation."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from thunks._jaxprs import Atom, Equation, Function
 
 Producers = Mapping[Atom, Equation]  # the equation that gives each variable its value
+
+
+class Trait(enum.Flag):
+    """What may rule a replacement out in some places."""
+
+    NONE = 0
+    ONLY_FASTER = enum.auto()  # it gives JAX's own answers
+    NOT_TRANSPOSABLE = enum.auto()  # what it replaces may be applied to a tangent, but it may not
 
 
 class Verdict(NamedTuple):
@@ -19,6 +28,7 @@ class Verdict(NamedTuple):
     reason: str
     find: Callable[[], Function | str] | None = None
     operands: Sequence[Atom] | None = None  # if not the equation's. Then `find` must succeed
+    traits: Trait = Trait.NONE
 
 
 Rule = Callable[[Equation, Producers], Verdict | None]

@@ -1,13 +1,12 @@
 """Which of JAX's linear algebra is replaced, and where.
 
 Size may choose a kernel, but never an answer. So only a replacement that gives JAX's own answers,
-faster, has a least size.
+faster, may depend on the size or on the back end.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -16,7 +15,6 @@ import jax.scipy.linalg as jsl
 from jax import lax
 
 from thunks import _jaxprs as jaxprs
-from thunks._base.functions import without_partial
 from thunks._compat import Jaxpr, Primitive
 from thunks._compat.linalg import CHOLESKY_MIRRORS_TANGENTS, LINEAR_ALGEBRA
 from thunks._jaxprs import Atom, Equation, Function, is_wrapper, match
@@ -24,9 +22,10 @@ from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
 from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
-from thunks._rewrite._rule import Producers, Rule, Verdict
+from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
 
-SMALLEST = 32  # below it a call takes microseconds, and tracing a rule costs more than it saves
+# Without the native kernels for small matrices, a rule gains only from these sizes.
+SMALLEST = 32
 SMALLEST_LATE = 256  # for ops with a higher fixed cost
 
 
@@ -38,10 +37,11 @@ class Gain(NamedTuple):
     at_any_size: bool = False
     needs_native: bool = False
     is_late: bool = False
+    is_transposable: bool = True
 
 
 _RULE = Gain("its derivative takes less work")
-_KERNEL = Gain("it runs on threaded BLAS and LAPACK", needs_native=True)
+_KERNEL = Gain("it runs on a faster kernel", needs_native=True)
 _TIES = Gain("ties that the loss does not use give no NaN", at_any_size=True)
 _RANK = Gain("its derivatives are right at any rank", at_any_size=True)
 _DIGITS = Gain("JAX's loses digits or overflows", at_any_size=True)
@@ -74,7 +74,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
             _TIES,
             [(partial(jnp.linalg.eigvalsh, UPLO=half), eigvalsh) for half in "LU"],
         ),
-        "_lstsq": (_RANK, [(jnp.linalg.lstsq, lstsq)]),
+        "_lstsq": (_RANK._replace(is_transposable=False), [(jnp.linalg.lstsq, lstsq)]),
         "_pinv": (_RANK, _each(_pinv_body, ours.pinv, hermitian=[False, True])),
         "expm": (_DIGITS, [(jsl.expm, ours.expm)]),
         "polar": (
@@ -84,7 +84,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
         ),
         "_sqrtm": (_MISSING, [(jsl.sqrtm, ours.sqrtm)]),
         "solve_sylvester": (
-            _MISSING,
+            _MISSING._replace(is_transposable=False),
             [
                 *_each(jsl.solve_sylvester, ours.solve_sylvester, method=["schur", "eigen"]),
                 (lambda a, b, c, tol: jsl.solve_sylvester(a, b, c, tol=tol), ours.solve_sylvester),
@@ -95,7 +95,6 @@ def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
 
 _UNMATCHED = "it has options that no replacement has, or is transformed"
 _MOST_OPERANDS = 4  # of those functions. A derivative has more
-_JAX = str(Path(jax.__file__).parent)
 
 
 class Shipped:
@@ -124,9 +123,11 @@ class Shipped:
         if (body := jaxprs.callee(eqn)) is None:
             return _unknown(eqn)
         traced_name, _, place = jaxprs.source(body).partition(" at ")
-        if traced_name == "diagonal" and place.startswith(_JAX):
+        if jaxprs.library_of(body) != "jax":
+            return None
+        if traced_name == "diagonal":
             return _diagonal(eqn)
-        if traced_name not in self._functions or not (place.startswith(_JAX) and "linalg" in place):
+        if traced_name not in self._functions or "linalg" not in place:
             return None
         gain, pairs = self._functions[traced_name]
         if traced_name == "_pinv" and jaxprs.has_own_rule(eqn):
@@ -166,16 +167,9 @@ def _unknown(eqn: Equation) -> Verdict | None:
     name = eqn.primitive.name
     if name in LINEAR_ALGEBRA:
         return Verdict(name, "with_rules has no replacement for it")
-    if _hides_its_code(eqn):
+    if jaxprs.hides_its_code(eqn):
         return Verdict(name, f"with_rules does not look inside {name}")
     return None
-
-
-def _hides_its_code(eqn: Equation) -> bool:
-    """Whether it is a callback, a foreign call or another library's primitive, with no jaxpr."""
-    module = getattr(without_partial(eqn.primitive.impl), "__module__", None) or ""
-    is_known = module.partition(".")[0] in ("jax", "thunks")
-    return (jaxprs.is_foreign(eqn) or not is_known) and not jaxprs.programs(eqn)
 
 
 def _judge(
@@ -192,11 +186,12 @@ def _judge(
     if (dtype := avals[0].dtype).itemsize < 4 or jax.dtypes.canonicalize_dtype(dtype) != dtype:
         return Verdict(name, f"nothing is gained in {dtype}")
     least = SMALLEST_LATE if gain.is_late else SMALLEST
-    if min(sides) < least and not gain.at_any_size:
-        return Verdict(name, f"nothing is gained under {least} x {least}")
-    if gain.needs_native and not is_native():
-        return Verdict(name, "nothing is gained without the native back end, on a CPU")
-    return Verdict(name, gain.reason, find, operands)
+    if gain.at_any_size or is_native() or (min(sides) >= least and not gain.needs_native):
+        traits = Trait.NONE if gain.at_any_size else Trait.ONLY_FASTER
+        traits |= Trait.NONE if gain.is_transposable else Trait.NOT_TRANSPOSABLE
+        return Verdict(name, gain.reason, find, operands, traits)
+    size = "" if gain.needs_native else f" under {least} x {least}"
+    return Verdict(name, f"nothing is gained{size} without the native back end, on a CPU")
 
 
 def _direct(

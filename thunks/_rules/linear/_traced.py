@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from thunks._base.flat import Arrays, present, scatter, select
 from thunks._compat import Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
-from thunks._compat.rules import pruned
 from thunks._jaxprs.linearity import Terms, eval_with_zeros, terms_of, zero_results
 
 
@@ -27,7 +26,7 @@ class TracedMap:
             nonzero.extend(present(ys := fn(xs)))
             return select(ys, nonzero)
 
-        jaxpr, consts = pruned(*trace(dense, avals, prune=False))
+        jaxpr, consts = trace(dense, avals)
         return TracedMap(jaxpr, nonzero), consts
 
     def __call__(self, consts: Arrays, xs: Arrays) -> Arrays:
