@@ -10,6 +10,7 @@ from thunks._compat import trace
 from thunks._jaxprs import TracedCall
 from thunks._lazy import lazily, transformed
 from thunks._rewrite._given import given_rule
+from thunks._rewrite._numpyro import refusing_models
 from thunks._rewrite._rewriter import Rewriter
 from thunks._rewrite._shipped import Shipped
 from thunks._rules.linear._record import note
@@ -60,4 +61,4 @@ def with_rules(
             note(entry)
         return results
 
-    return transformed("with_rules", f, run, must_trace=bool(given))
+    return refusing_models(transformed("with_rules", f, run, must_trace=bool(given)))
