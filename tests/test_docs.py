@@ -29,6 +29,18 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def is_shown(shown, printed):
+    """`...` stands for any text, and columns may have any width."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(f"...{shown.strip()}...", printed, flags)
+
+
+def test_output_that_differs_is_caught():
+    printed = "rule  outcome\nx     skipped\nw     forced\n"
+    assert is_shown("x skipped\n", printed) and is_shown("rule ...\nw  forced\n", printed)
+    assert not is_shown("x forced\n", printed) and not is_shown("w ...\nx ...\n", printed)
+
+
 @pytest.mark.parametrize("page", mostly_slow(PAGES, PAGES[0]), ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
     """Its examples run, print what the page shows, and its links lead somewhere."""
@@ -39,7 +51,7 @@ def test_page(page, tmp_path, monkeypatch, capsys):
         exec(compile(code, page.name, "exec"), {"__name__": __name__})
     printed = capsys.readouterr().out
     for shown in re.findall(r"^```output\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        assert shown in printed
+        assert is_shown(shown, printed), f"{shown}\nis not in\n{printed}"
     prose = re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE)
     for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose):
         target = page.parent / file if file else page

@@ -42,10 +42,11 @@ class _ThunkType(type):
 
 
 class Thunk(Generic[T_co], metaclass=_ThunkType):
-    """A computation that runs each time it is called, and otherwise never.
+    """A computation that is put off until it is called. It runs again on every call.
 
-    Return one from a pullback for a cotangent that may not be wanted. Do not wrap a value that
-    already exists, such as `dy` itself, and use `CachedThunk` for one that is needed twice.
+    In a pullback, wrap a cotangent that takes work in a `Thunk`. It then runs only if its argument
+    is being differentiated. There is no gain in wrapping a value that already exists, such as `dy`
+    itself. For a value that is needed twice, use `CachedThunk`.
 
     Args:
         fn: A function of no arguments.
@@ -103,11 +104,12 @@ class Thunk(Generic[T_co], metaclass=_ThunkType):
 
 
 class CachedThunk(Thunk[T_co]):
-    """A computation that runs at most once, under any number of threads.
+    """A computation that runs when it is first called, and then keeps its value.
 
-    Use one for an intermediate that several cotangents share, and create it inside the pullback.
-    A body that raises caches nothing. A value computed under a trace, such as a `cond` branch, is
-    served inside that trace only, and is computed again elsewhere.
+    Use one for an intermediate result that several cotangents share, and create it inside the
+    pullback. It runs once even if several threads call it. If it raises, nothing is kept. A value
+    that was computed under a trace, such as in a branch of a `cond`, is reused only inside that
+    trace.
 
     Args:
         fn: A function of no arguments.
@@ -164,7 +166,7 @@ def unthunk(tree: Thunk[jax.Array] | jax.Array) -> jax.Array: ...
 @overload
 def unthunk(tree: object) -> PyTree: ...
 def unthunk(tree: PyTree) -> PyTree:
-    """Forces every thunk in a pytree, and the thunks that those return.
+    """Replaces each thunk in a pytree by its value, and likewise any thunks in those values.
 
     Args:
         tree: A thunk, an array or a pytree of them.
@@ -176,7 +178,9 @@ def unthunk(tree: PyTree) -> PyTree:
 
 
 def not_implemented(reason: str) -> Thunk[NoReturn]:
-    """A cotangent that raises `NotImplementedError` if it is wanted, and is harmless otherwise.
+    """Stands in for a cotangent that you have not derived.
+
+    It raises `NotImplementedError` if its argument is differentiated, and does nothing otherwise.
 
     Args:
         reason: What the error says.

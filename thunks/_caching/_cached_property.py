@@ -28,10 +28,12 @@ class _Entry(Generic[T]):
 class cached_property(Generic[T]):
     """A property that is computed once for each object, and is safe under `jit`, `grad` and `vmap`.
 
-    The value is kept beside the object, not in it, so its leaves, structure, equality, pickle and
-    copies are unchanged, and frozen classes work. It dies with the object, unless it refers back
-    to the object. Assigning an attribute or editing one in place makes it start afresh, and so
-    does `del obj.name`. Each of JAX's settings has its own value.
+    The value is computed again after you assign an attribute of the object, edit one in place, or
+    run `del obj.name`. It is also computed again under other settings of JAX, such as 64-bit mode.
+
+    The value is kept beside the object, not in it. So frozen classes work, and the object's leaves,
+    structure, equality, pickle and copies are unchanged. The value is freed with the object, unless
+    it refers back to the object.
 
     Args:
         fn: The method, which takes only `self`.

@@ -44,10 +44,11 @@ def lru_cache(
     maxsize: int | None = 128, *, trace_context_in_key: bool = True
 ) -> Callable[[Callable[P, R]], Cached[P, R]]: ...
 def lru_cache(maxsize: Any = 128, *, trace_context_in_key: bool = True) -> Any:
-    """Caches a Python-level helper on its hashable arguments.
+    """Like `functools.lru_cache`, but safe for a helper that builds JAX arrays.
 
-    The key includes every setting that makes `jax.jit` trace again. A deleted array is never
-    served, nor a tracer outside the trace that made it. `jax.clear_caches()` clears it too.
+    It never returns a deleted array, or a tracer outside the trace that made it. It keeps separate
+    results for each setting that makes `jax.jit` trace again, such as 64-bit mode.
+    `jax.clear_caches()` clears it too.
 
     Args:
         maxsize: How many results to keep, or `None` for all.

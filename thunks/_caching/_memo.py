@@ -149,8 +149,8 @@ def _bad_argument(name: str, arguments: dict[str, object], error: Exception) -> 
         for leaf in jax.tree.leaves(value):
             if not valid_jaxtype(leaf):
                 return TypeError(
-                    f"{name}: `{key}` holds a {type(leaf).__name__}, which is no array. List it "
-                    "in memoize's static_argnames."
+                    f"{name}: `{key}` holds a {type(leaf).__name__}, which is not an array. "
+                    "List it in memoize's static_argnames."
                 )
     return TypeError(
         f"{name}: a static argument is not hashable ({error}). Take it out of static_argnames."

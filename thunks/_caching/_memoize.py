@@ -68,21 +68,24 @@ def memoize(
 ) -> Any:
     """Caches a pure function on the values of its arguments, under `jit`, `grad` and `vmap` too.
 
-    Keys are bitwise: structure, shapes, dtypes and bits, so 0.0 and -0.0 differ. Hit or miss is
-    decided at run time. Derivatives are cached as entries of their own. The result has
-    `cache_info()` and `clear_cache(disk=False)`.
+    A call with arguments that it has seen before returns the stored result, even inside compiled
+    code. Arguments are compared bit for bit, so 0.0 and -0.0 differ. Derivatives are cached too,
+    as entries of their own. The new function has the methods `cache_info()` and
+    `clear_cache(disk=False)`.
 
     Args:
         fn: The function.
-        store: "host", "device" (which needs `maxsize`), or a `pathlib.Path` of a folder whose
-            results outlive the process.
+        store: Where to keep the results: in "host" memory, in "device" memory, which needs
+            `maxsize`, or in a folder, given as a `pathlib.Path`.
         maxsize: The most entries to keep in memory. The least recently used goes first.
         max_bytes: The most bytes of results to keep in host memory.
-        version: Part of the key on disk. A function that JAX cannot trace must give one, and
-            change it with whatever it uses outside its own module, such as a file or a program.
-        static_argnames: Arguments that are hashable Python values, as in `jax.jit`.
-        result_shape: The result's shapes and dtypes, as in `jax.pure_callback`, for a function
-            that JAX cannot trace. It is then called with NumPy arrays.
+        version: A label that is part of the key on disk. It is required there for a function that
+            JAX cannot trace. Change it when something outside the function's module changes the
+            results, such as a file or a program.
+        static_argnames: The arguments that are hashable Python values and not arrays, as in
+            `jax.jit`.
+        result_shape: For a function that JAX cannot trace, the shapes and dtypes of its result, as
+            in `jax.pure_callback`. The function is then called with NumPy arrays.
         residuals: Whether to store the forward pass of a derivative, so that the function runs
             once for its value and any number of cotangents. Entries are then as large as what
             `jax.vjp` keeps.

@@ -38,37 +38,40 @@ def check_rule(
 ) -> None:
     """Checks the derivatives of any JAX function at `args`, and raises `RuleError` if one is wrong.
 
-    Each argument is checked against finite differences or a reference, in each mode and to the
-    given order. The first derivative must also be the same for every subset of arguments and under
-    `jit` and `vmap`, be linear, have the right types, and leak no tracer.
+    It compares the derivative for each argument with finite differences, or with a reference, in
+    each mode and up to the given order. It also checks that the first derivative is linear, has
+    the right types and leaks no tracer. That derivative must be the same under `jit` and `vmap`,
+    and whichever arguments are differentiated.
 
-    If a zero derivative would pass too, it raises `InconclusiveError`. A `CheckWarning` names the
-    checks that could not run, or could not see single entries.
+    If rounding hides so much that a rule returning zero would pass too, it raises
+    `InconclusiveError`. If a check could not run, or was too coarse to judge single entries, a
+    `CheckWarning` says which.
 
     Args:
         f: The function.
         *args: Its positional arguments, which may be pytrees or modules. Leaves that are not
             floating-point are held fixed.
         kwargs: Its keyword arguments, which are held fixed.
-        argnums: The arguments to differentiate; by default, all but its `nondiff_argnums`.
-        only: The leaves or subtrees to differentiate among those, such as "layer.lora_a".
-        order: The highest order of derivative to check: by default 2, or 1 for a large
+        argnums: The arguments to differentiate. The default is all but its `nondiff_argnums`.
+        only: The parts of those arguments to differentiate, such as "layer.lora_a".
+        order: The highest order of derivative to check. The default is 2, or 1 for a large
             computation with a reference.
-        modes: "rev", "fwd" or both. Given both, it skips what the function does not have, such as
-            the forward mode of a `jax.custom_vjp`.
-        structure: "hermitian", "symmetric", "positive_definite", "lower", "upper" or
-            "triangular": such an input is moved only within its structure. Give a mapping from
-            positions or names, an entry for each argument, or one name for all inputs that fit it.
+        modes: "rev" for reverse mode, "fwd" for forward mode, or both. Given both, it skips what
+            the function does not have, such as the forward mode of a `jax.custom_vjp`.
+        structure: The structure that a matrix keeps as it is moved: "hermitian", "symmetric",
+            "positive_definite", "lower", "upper" or "triangular". Give a dictionary by position
+            or by name, such as {"a": "lower"}, or a list with an entry for each argument. A
+            structure alone applies to all the inputs that fit it.
         rtol: The error allowed, relative to the derivative's own size. The default is 1e-6 in
             double precision, 5e-4 in single, 3e-2 in float16 and 1e-1 in bfloat16.
         seed: Seeds the random directions.
         reference: The same function in plain JAX. Its value and autodiff, in double precision,
             take the place of finite differences. Use it at real sizes, and for kernels that run
             only in low precision.
-        max_step: The furthest that a probe moves any entry of an argument. By default, probes of
-            a function with a `while_loop`, a callback or code that cannot be traced stay within
-            0.1% of the argument's size, or more if it must be checked in lower precision. Other
-            probes go as far as the argument's size, or 1 if that is more.
+        max_step: The furthest that the finite differences move any entry of an argument. The
+            default is the argument's size, or 1 if that is more. A function with a `while_loop`,
+            a callback or code that cannot be traced might hang so far away. Its default is 0.1% of
+            the argument's size, or more if it must be checked in lower precision.
 
     >>> thunks.testing.check_rule(lambda x, y: jnp.sin(x) * y, jnp.arange(3.0), 2.0)
     >>> naive = lambda x: jnp.log(1 + jnp.exp(x))

@@ -25,7 +25,7 @@ class RuleError(AssertionError):
 
 
 class InconclusiveError(RuleError):
-    """`check_rule` cannot tell whether a rule is right, since a zero derivative would pass too.
+    """`check_rule` cannot tell whether a rule is right, because one returning zero would pass.
 
     >>> try:
     ...     thunks.testing.check_rule(lambda x: 1e20 + jnp.sin(x), 1.0)
@@ -36,7 +36,7 @@ class InconclusiveError(RuleError):
 
 
 class CheckWarning(UserWarning):
-    """`check_rule` found no fault, but one of its checks could not run or could not see enough.
+    """`check_rule` found no fault, but one of its checks could not run or was too coarse.
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True) as said:

@@ -104,7 +104,7 @@ def _sharding(x: PyTree) -> jax.sharding.Sharding | jax.P | None:
     """The type of a result names no devices, so those are the current mesh's."""
     if isinstance(x, Array):
         return x.sharding
-    spec = getattr(getattr(x, "sharding", None), "spec", ())
+    spec = getattr(getattr(x, "sharding", None), "spec", jax.P())
     return spec if any(spec) else None
 
 

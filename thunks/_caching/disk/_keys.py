@@ -66,10 +66,10 @@ def identities(c: Computation) -> Identities:
         now = _identities_now(c)
     except NoValue as error:
         raise ValueError(
-            f"memoize: {c.name} calls code that JAX cannot trace, so on disk it is keyed on its "
-            f"static arguments and on all that it holds, but the repr {error} does not spell out "
-            "a value. Use numbers, strings, arrays or dataclasses, or keep that object in a "
-            "global and memoize a plain function with a version of its own."
+            f"memoize: {c.name} calls code that JAX cannot trace, so its key on disk holds the "
+            f"values that it uses. But the repr {error} does not spell out a value. Replace that "
+            "object by numbers, strings, arrays or dataclasses. Or keep it in a global, and "
+            "memoize a plain function that has a version of its own."
         ) from None
     if before is None or now != before.now:
         before = _seen[c] = _Seen(tuple(_filed_under.get(x, x) for x in now), now, {})
