@@ -9,7 +9,7 @@ import scipy.linalg as sl
 
 from tests.helpers import normal, positive_definite
 from tests.kernels.backends import each_width, native_calls, needs_native
-from thunks._kernels import cholesky, lu, products, substitution
+from thunks._kernels import cholesky, lu, products, spectral, substitution
 
 pytestmark = needs_native
 slow = pytest.mark.slow
@@ -56,7 +56,17 @@ every_shape = pytest.mark.parametrize(
         (17, 13, np.float32),
         *(
             pytest.param(*shape, dtype, marks=slow)
-            for shape in [(1, 5), (17, 6), (29, 8), (2, 30), (29, 32), (3, 47), (17, 64), (999, 9)]
+            for shape in [
+                (1, 5),
+                (67, 4),
+                (17, 6),
+                (29, 8),
+                (2, 30),
+                (29, 32),
+                (3, 47),
+                (17, 64),
+                (999, 9),
+            ]
             for dtype in (np.float32, np.float64)
         ),
     ],
@@ -209,3 +219,75 @@ def test_the_whole_range_of_numbers(dtype, rng):
         return [f.of(a).solve(b) for f in (cholesky.CholeskyFactors, lu.LUFactors)]
 
     check(run, a * scale, a @ x * scale, expected=[x, x])
+
+
+def test_products_are_native_only_in_a_batch_and_keep_their_derivatives(rng):
+    x, y, dz = normal(rng, (6, 7)), normal(rng, (20, 7, 8)), normal(rng, (20, 6, 8))
+    assert not native_calls(jax.jit(products.matmul).lower(x, y[0]))
+
+    def run(x, y, dz):
+        z, pullback = jax.vjp(jax.vmap(products.matmul, (None, 0)), x, y)
+        return z, pullback(dz)
+
+    check(run, x, y, dz, expected=(x @ y, (dz @ y.mT).sum(0), x.T @ dz))
+
+
+def spectra(rng, n, dtype):
+    """Ordinary, graded, tied, sparse, huge and tiny matrices, in a batch of 67."""
+    info, x = np.finfo(dtype), normal(rng, (8, n, n))
+    a, q, grades = x + x.mT, np.linalg.qr(x)[0], np.geomspace(1, info.tiny**0.45, n)
+    kinds = [
+        a,
+        a * grades * grades[:, None],
+        (a * grades * grades[:, None])[:, ::-1, ::-1],
+        q * np.round(x[:, :1]) @ q.mT,
+        np.round(a / 3),
+        a * (info.max / 8 / n),
+        a * (info.tiny / info.eps * 64),
+        a * np.where(np.arange(n) < 2, 1, 0)[:, None] * np.eye(n)
+        + np.pad(a[:, 2:, 2:] * info.tiny**0.8, [(0, 0), (2, 0), (2, 0)]),
+        [np.zeros((n, n)), np.ones((n, n)), np.eye(n, k=1) + np.eye(n, k=-1)],
+    ]
+    a = np.concatenate(kinds).astype(dtype)
+    return np.tril(a) + np.tril(a, -1).mT
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype"),
+    [
+        (6, np.float64),
+        *(
+            pytest.param(n, t, marks=slow)
+            for n in (3, 4, 9, 16, 25)
+            for t in (np.float32, np.float64)
+        ),
+    ],
+)
+def test_eigh(n, dtype, rng):
+    a, eps = spectra(rng, n, dtype), np.finfo(dtype).eps
+    peak = abs(a).max((1, 2), keepdims=True, initial=np.finfo(dtype).tiny).astype(float)
+    expected = np.linalg.eigvalsh(a / peak)
+    for _ in each_width():
+        w, v = map(np.asarray, spectral.eigh(a))
+        for values in w, np.asarray(spectral.eigvalsh(a)):
+            np.testing.assert_allclose(values / peak[:, 0], expected, 0, 10 * n * eps)
+        assert abs(a / peak @ v - v * (w[:, None] / peak)).max() < 10 * n * eps
+        assert abs(v.mT @ v - np.eye(n)).max() < 10 * n * eps
+
+
+@pytest.mark.parametrize("n", [6, pytest.param(13, marks=slow)])
+def test_eigh_has_lapacks_signs_and_fails_row_by_row(n, rng):
+    a = normal(rng, (67, n, n))
+    a[5], a[7, :2, 2:], a[7, 2:, :2] = np.diag(np.arange(n) % 2), 0, 0
+    w, v = np.linalg.eigh((a + a.mT) / 2)
+    a[1, 0, 1], a[66, 2, 2], w[[1, 66]], v[[1, 66]] = np.nan, np.inf, np.nan, np.nan
+    check(spectral.eigh, a, expected=(w, v), error=1e4)
+
+
+def test_eigh_keeps_the_small_values_of_a_graded_matrix(rng):
+    grades = np.geomspace(1, 1e-10, 6)
+    p = np.eye(6) + positive_definite(rng, (64, 6, 6)) / 10
+    a = p * grades * grades[:, None]
+    smallest = 1 / np.linalg.eigvalsh(np.linalg.inv(p) / grades / grades[:, None])[:, -1]
+    for _ in each_width():
+        np.testing.assert_allclose(spectral.eigh(a)[0][:, 0], smallest, 1e-10)

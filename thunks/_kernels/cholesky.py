@@ -60,28 +60,32 @@ def inverse_pullback(z: Array, dz: Array) -> Array:
     return symmetric_product(half(z.conj(), dz), z.conj())
 
 
-@kernel("nn", like=lambda a: (a, a.sum(-1)))
+@kernel("nn", like=lambda a: (a, a.sum(-1)), tiny=3)
 def potrf(a: Array) -> tuple[Array, Array]:
     return portable.factor(a)
 
 
 @potrf.defnative
 def _(a: Array) -> native.Result:
+    if native.is_better_unrolled(a):
+        return NotImplemented
     results = [(a.shape[-2:], a.dtype), (a.shape[-1:], a.dtype)]
     return native.call("potrf", [a], results, overwrite={0: 0})
 
 
-@kernel("nn,k", like=lambda l, after: l)
+@kernel("nn,k", like=lambda l, after: l, tiny=3)
 def potri(l: Array, after: Array) -> Array:
     return portable.inverse(l)
 
 
 @potri.defnative
 def _(l: Array, after: Array) -> native.Result:
+    if native.is_better_unrolled(l):
+        return NotImplemented
     return native.call("potri", [l, after], [(l.shape[-2:], l.dtype)], overwrite={0: 0})
 
 
-@kernel("nn,nk", linear_in=((1,),), like=lambda l, b: b)
+@kernel("nn,nk", linear_in=((1,),), like=lambda l, b: b, tiny=3)
 def potrs(l: Array, b: Array) -> Array:
     return portable.solve(l, b)
 
@@ -92,7 +96,7 @@ def _(l: Array, b: Array) -> native.Result:
         results = [(b.shape[-2:], b.dtype)]
         return native.call("potrs", [l, b], results, overwrite={1: 0}, rows=rows)[0]
 
-    if is_tiny(l) or (shared_axes(l, b) and target().is_partitioned):
+    if native.is_better_unrolled(l) or (shared_axes(l, b) and target().is_partitioned):
         return NotImplemented
     if shared_axes(l, b):
         return with_shared_as_rows(lambda b: solve(b, True), l, b.mT).mT
@@ -102,13 +106,15 @@ def _(l: Array, b: Array) -> native.Result:
 potrs.deftranspose(1)(lambda dx, l, _: potrs(l, dx.conj()).conj())
 
 
-@kernel("nn,nn", linear_in=((1,),), like=lambda l, gradient: l)
+@kernel("nn,nn", linear_in=((1,),), like=lambda l, gradient: l, tiny=3)
 def potrf_pullback(l: Array, gradient: Array) -> Array:
     return portable.pullback(l, gradient)
 
 
 @potrf_pullback.defnative
 def _(l: Array, gradient: Array) -> native.Result:
+    if native.is_better_unrolled(l):
+        return NotImplemented
     results = [(l.shape[-2:], l.dtype)]
     return native.call("potrf_pullback", [l, gradient], results, overwrite={1: 0})
 

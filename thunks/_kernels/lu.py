@@ -8,7 +8,6 @@ from jax import Array, lax
 from thunks._kernels import native
 from thunks._kernels.matrices import identity_like, shared_axes, with_shared_as_rows
 from thunks._kernels.portable import lu as portable
-from thunks._kernels.portable.products import is_tiny
 from thunks._kernels.primitive import kernel
 from thunks._kernels.substitution import solve_triangular
 from thunks._kernels.target import target
@@ -89,20 +88,22 @@ def _indices(a: Array) -> Array:
     return jnp.zeros(a.shape[:-1], "int32")
 
 
-@kernel("nn", like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)))
+@kernel("nn", like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)), tiny=3)
 def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
     return portable.factor(a)
 
 
 @getrf.defnative
 def _(a: Array) -> native.Result:
+    if native.is_better_unrolled(a):
+        return NotImplemented
     n = a.shape[-1]
     indices = (n,), jnp.dtype("int32")
     results = [((n, n), a.dtype), ((n,), a.dtype), indices, indices]
     return native.call("getrf", [a], results, overwrite={0: 0})
 
 
-@kernel("nn,n,n,nk", linear_in=((3,),), like=lambda *operands, transpose: operands[3])
+@kernel("nn,n,n,nk", linear_in=((3,),), like=lambda *operands, transpose: operands[3], tiny=3)
 def getrs(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool) -> Array:
     return portable.solve(columns, permutation, b, transpose=transpose)
 
@@ -117,7 +118,7 @@ def _(
             "getrs", operands, results, overwrite={2: 0}, rows=rows, transpose=transpose
         )[0]
 
-    if is_tiny(columns) or (shared_axes(columns, b) and target().is_partitioned):
+    if native.is_better_unrolled(columns) or (shared_axes(columns, b) and target().is_partitioned):
         return NotImplemented
     if shared_axes(columns, b):
         return with_shared_as_rows(lambda b: solve(b, True), columns, b.mT).mT
@@ -129,7 +130,7 @@ def _(dx: Array, *operands: Array, transpose: bool) -> Array:
     return getrs(*operands[:3], dx, transpose=not transpose)
 
 
-@kernel("nn,n,n", like=lambda columns, *_, transpose: columns)
+@kernel("nn,n,n", like=lambda columns, *_, transpose: columns, tiny=3)
 def getri(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> Array:
     eye = identity_like(columns) + jnp.zeros_like(columns)
     z = portable.solve(columns, permutation, eye, transpose=False)
@@ -138,6 +139,8 @@ def getri(columns: Array, pivots: Array, permutation: Array, *, transpose: bool)
 
 @getri.defnative
 def _(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> native.Result:
+    if native.is_better_unrolled(columns):
+        return NotImplemented
     results = [(columns.shape[-2:], columns.dtype)]
     return native.call("getri", [columns, pivots], results, overwrite={0: 0}, transpose=transpose)
 

@@ -1,8 +1,8 @@
 """Matrix products, which skip what is known to be zero, mirrored or summed away.
 
-A small product is plain JAX from the start, which XLA fuses with its neighbours. A large one is a
-kernel. On a CPU that goes to BLAS, in tiles on XLA's own threads, and a transposed operand becomes
-a flag rather than a copy.
+A tiny or thin product is plain JAX from the start, which XLA fuses with its neighbours. A large one
+is a kernel. On a CPU that goes to BLAS, in tiles on XLA's own threads, and a transposed operand
+becomes a flag rather than a copy. A small one is a kernel too, since `vmap` may make it a batch.
 
 `like` is the argument whose cotangent a product is. The batch axes along which it was broadcast
 are summed inside the product.
@@ -32,7 +32,7 @@ def matmul(
     x: Array, y: Array, precision: Precision = HIGHEST, *, like: Array | None = None
 ) -> Array:
     """`x @ y`."""
-    if not _gains(x, y, like):
+    if not (_gains(x, y, like) or _may_gain(x, y, precision, like)):
         return portable.matmul(x, y, precision, like=like)
     return _call(gemm, *_contract(x, y, like), precision)
 
@@ -82,7 +82,7 @@ def triangle_of_product(
     like: Array | None = None,
 ) -> Array:
     """One triangle of `x @ y`, and zeros in the other."""
-    if not _gains(x, y, like):
+    if not (_gains(x, y, like) or _may_gain(x, y, precision, like)):
         return portable.triangle_of_product(x, y, lower, strict, precision, like=like)
     return _call(gemmt, *_contract(x, y, like), precision, lower=lower, strict=strict)
 
@@ -91,7 +91,7 @@ def symmetric_product(
     x: Array, y: Array, precision: Precision = HIGHEST, hermitian: bool = True
 ) -> Array:
     """`x @ y`, which the caller knows to be symmetric or Hermitian."""
-    if not _gains(x, y):
+    if not (_gains(x, y) or _may_gain(x, y, precision)):
         return portable.symmetric_product(x, y, precision, hermitian)
     return _call(gemms, x, y, precision, hermitian=hermitian)
 
@@ -141,6 +141,16 @@ def _gains(x: Array, y: Array, like: Array | None = None) -> bool:
         and x.dtype == y.dtype
         and jnp.issubdtype(x.dtype, jnp.inexact)
         and all(x.shape[i] == y.shape[i] for i in portable.summed_axes(x, y, like))
+        and not any(any(jax.typeof(z).sharding.spec) for z in (x, y))
+    )
+
+
+def _may_gain(x: Array, y: Array, precision: Precision, like: Array | None = None) -> bool:
+    """Whether it would gain in a batch. Products at other precisions are the user's own."""
+    return (
+        precision is HIGHEST
+        and by_blas.is_small(x, y)
+        and not portable.summed_axes(x, y, like)
         and not any(any(jax.typeof(z).sharding.spec) for z in (x, y))
     )
 

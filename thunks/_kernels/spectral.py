@@ -1,6 +1,7 @@
 """The Hermitian eigendecomposition and the SVD. A matrix with a non-finite entry gives NaN.
 
-Vectors have LAPACK's signs on a CPU, except in large batches of 2 x 2 and 3 x 3 matrices.
+Vectors have LAPACK's signs on a CPU, except in large batches of 2 x 2 and 3 x 3 matrices, and where
+rounding decides them. There LAPACK's own builds differ too.
 """
 
 import math

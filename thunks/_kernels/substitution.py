@@ -8,7 +8,7 @@ from thunks._kernels.native.products import with_triangle
 from thunks._kernels.portable import substitution as portable
 from thunks._kernels.portable.substitution import quotient as quotient
 from thunks._kernels.primitive import Operands, Tangents, kernel
-from thunks._kernels.products import is_tiny, matmul
+from thunks._kernels.products import matmul
 
 
 def solve_triangular(
@@ -23,14 +23,14 @@ def solve_triangular(
     return trsm(a, b, lower=lower, transpose=transpose, unit_diagonal=unit_diagonal)
 
 
-@kernel("nn,nk", linear_in=((1,),), like=lambda a, b, **_: b)
+@kernel("nn,nk", linear_in=((1,),), like=lambda a, b, **_: b, tiny=3)
 def trsm(a: Array, b: Array, **flags: bool) -> Array:
     return portable.solve_triangular(a, b, **flags)
 
 
 @trsm.defnative
 def _(a: Array, b: Array, **flags: bool) -> native.Result:
-    return NotImplemented if is_tiny(a) else with_triangle("trsm", a, b, **flags)
+    return NotImplemented if native.is_better_unrolled(a) else with_triangle("trsm", a, b, **flags)
 
 
 # T X = B, so T Ẋ = Ḃ - Ṫ X.

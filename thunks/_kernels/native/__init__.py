@@ -1,5 +1,6 @@
 """The native back end: C++ on XLA's FFI, which calls the BLAS and LAPACK that SciPy ships."""
 
+import math
 from collections.abc import Mapping, Sequence
 from types import NotImplementedType
 
@@ -49,6 +50,13 @@ def call(
     return _call_p.bind(
         *operands, kernel=kernel, types=types, rank=rank, aliases=aliases, flags=numbers
     )
+
+
+def is_better_unrolled(a: Array) -> bool:
+    """For a factor: whether its portable code, which XLA fuses, beats a call. Only a batch of real
+    4 x 4 matrices gains, where XLA computes many entries several times over."""
+    is_many = math.prod(a.shape[:-2]) >= 64 and not jnp.iscomplexobj(a)
+    return a.shape[-1] <= (3 if is_many else 4)
 
 
 def as_stored(x: Array, position: int) -> tuple[Array, bool]:

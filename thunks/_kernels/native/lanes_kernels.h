@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lanes_cholesky.h"
+#include "lanes_eigh.h"
 #include "lanes_lu.h"
 #include "lanes_products.h"
 
@@ -20,6 +21,11 @@ bool are_small(const Arguments& arguments) {
 bool is_small_solve(const Arguments& arguments) {
   return arguments.operands[0].rows <= largest_side &&
          entries(arguments.results[0]) <= largest_side * largest_side;
+}
+
+// Where rounding decides a vector's sign, only LAPACK itself gives LAPACK's. So a few stay with it.
+bool are_many_spectra(const Arguments& arguments) {
+  return arguments.size >= 64 && arguments.operands[0].rows <= largest_by_ql;
 }
 
 // Lanes are used while a group's first result takes at most `most_bytes`. Beyond, a matrix fills
@@ -58,6 +64,7 @@ constexpr SmallKernel table[] = {
     SMALL_KERNEL(gemm, are_small, 2, "transpose_x", "transpose_y"),
     SMALL_KERNEL(gemmt, are_small, 2, "transpose_x", "transpose_y", "lower", "strict"),
     SMALL_KERNEL(gemms, are_small, 2, "transpose_x", "transpose_y"),
+    SMALL_KERNEL(heevd, are_many_spectra, 128, "vectors"),
     {},
 };
 

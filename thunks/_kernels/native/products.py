@@ -1,14 +1,19 @@
 """The products as calls to BLAS. A transposed operand becomes a flag rather than a copy."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.matrices import adjoint, shared_axes, with_shared_as_rows
 from thunks._kernels.native import Result, as_stored, call
 from thunks._kernels.target import target
+
+SMALL_SIDES = range(6, 65)
+FEWEST_SMALL = 16  # matrices in a batch. With fewer, XLA's products are as fast
 
 
 def _product(f: Callable[..., Result]) -> Callable[..., Result]:
@@ -38,8 +43,23 @@ def _general(kernel: str, x: Array, y: Array, **flags: bool) -> Array:
     return _one(kernel, [left, right], (x.shape[-2], y.shape[-1]), **flags)
 
 
+def is_small(x: Array, y: Array) -> bool:
+    """Whether a batch of such products suits the kernels that hold a matrix in each lane."""
+    return (
+        all(isinstance(n, int) and n in SMALL_SIDES for n in (*x.shape[-2:], y.shape[-1]))
+        and x.dtype == y.dtype
+        and x.dtype in (jnp.float32, jnp.float64)
+    )
+
+
+def _unless_few(kernel: str, x: Array, y: Array, **flags: bool) -> Result:
+    if is_small(x, y) and math.prod(map(max, x.shape[:-2], y.shape[:-2])) < FEWEST_SMALL:
+        return NotImplemented
+    return _general(kernel, x, y, **flags)
+
+
 gemm, gemmt, gemms = (
-    _product(functools.partial(_general, kernel)) for kernel in ("gemm", "gemmt", "gemms")
+    _product(functools.partial(_unless_few, kernel)) for kernel in ("gemm", "gemmt", "gemms")
 )
 
 
