@@ -74,6 +74,7 @@ def test_sides_that_disagree_are_not_timed(wrong):
 def test_the_fastest_baseline_counts_and_a_slow_one_gets_few_rounds(monkeypatch):
     calls = []
     monkeypatch.setattr(_timing, "perf_counter", lambda: sum(calls))
+    monkeypatch.setattr(_timing, "process_time", lambda: 0)
 
     def taking(seconds):
         return lambda: calls.append(seconds) or 1.0
@@ -95,6 +96,7 @@ def test_the_fastest_baseline_counts_and_a_slow_one_gets_few_rounds(monkeypatch)
 def test_a_baseline_that_the_warm_up_misjudged_is_timed_afresh(monkeypatch):
     calls, times = [], iter([9, 9, *[2] * 8])
     monkeypatch.setattr(_timing, "perf_counter", lambda: sum(calls))
+    monkeypatch.setattr(_timing, "process_time", lambda: 0)
     baselines = {
         "steady": lambda: calls.append(3) or 1,
         "late": lambda: calls.append(next(times)) or 1,

@@ -21,10 +21,15 @@ MODES = ["value_and_grad", "value", "jvp", "hvp"]
 
 class Clock:
     def __init__(self):
-        self.now, self.calls = 0.0, []
+        self.now, self.calls, self.spins_until = 0.0, [], 0.0
+        self.spun = 0.0
 
     def __call__(self):
         return self.now
+
+    def sleep(self, seconds):
+        self.spun += np.clip(self.spins_until - self.now, 0, seconds)
+        self.now += seconds
 
     def taking(self, *seconds, name=None):
         """A function whose calls take these times, in turn."""
@@ -45,6 +50,8 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(_timing, "perf_counter", clock)
+    monkeypatch.setattr(_timing, "sleep", clock.sleep)
+    monkeypatch.setattr(_timing, "process_time", lambda: clock.spun)
     monkeypatch.setattr(_comparison, "monotonic", clock)
     return clock
 
@@ -97,12 +104,12 @@ def test_a_notebook_gets_html(clock):
     assert page.count("<tr>") == 3
 
 
-@pytest.mark.parametrize("times", [[0.125], [0.125, 0.125, 0.001, 0.9]], ids=["steady", "noisy"])
+@pytest.mark.parametrize("times", [[0.12], [0.12, 0.12, 0.001, 0.9]], ids=["steady", "noisy"])
 def test_the_rounds_are_fixed_by_the_warm_up_alone(clock, times):
-    functions = {"a": clock.taking(0.125, name="a"), "b": clock.taking(*times, name="b")}
+    functions = {"a": clock.taking(0.12, name="a"), "b": clock.taking(*times, name="b")}
     first = functions["a"]
     result = clock.compare(functions)
-    assert result.rounds == 8  # two seconds, at a quarter of a second for each round
+    assert result.rounds == 8  # two seconds, at nearly a quarter of a second for each round
     rounds = list(zip(clock.calls[-16::2], clock.calls[-15::2]))
     assert set(rounds) == {("a", "b"), ("b", "a")}  # each once in a round, in either order
     assert clock.compare({"a": first, "b": clock.taking(9)}).rounds == 6
@@ -110,7 +117,22 @@ def test_the_rounds_are_fixed_by_the_warm_up_alone(clock, times):
 
 def test_slow_first_calls_are_not_counted(clock):
     result = clock.compare({"a": clock.taking(1), "b": clock.taking(50, 9, *[2] * 6)})
-    assert result["b"].interval == (2, 2)
+    np.testing.assert_allclose(result["b"].interval, 2)
+
+
+def test_threads_that_one_function_leaves_spinning_do_not_slow_the_next(clock):
+    def spinning(x):
+        clock.now += 0.02
+        clock.spins_until = clock.now + 0.105
+        return x
+
+    def disturbed(x):
+        clock.now += 0.02 if clock.now < clock.spins_until else 0.01
+        return x
+
+    result = clock.compare({"a": spinning, "b": disturbed})
+    np.testing.assert_allclose(result["b"].interval, 0.5)
+    assert result.rounds == 13  # the rests count toward the two seconds
 
 
 def test_a_drift_in_the_machines_speed_cancels(clock):

@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, process_time, sleep
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from thunks._base.functions import Function
 
 FEWEST_ROUNDS = 6  # fewer cannot bound a median with 95% confidence
 SHORTEST_TURN = 0.005  # seconds; a faster function is called in a loop
+_GLANCE = 0.01  # seconds; the CPU time of other threads is counted no more finely
+_LONGEST_REST = 0.25
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Contender:
     drain: Callable[[], object] = lambda: None  # waits for work whose result was dropped
     calls_per_turn: int = 1
     estimate: float = math.inf  # of the seconds for one call, from the warm-up
+    rest: float = 0.0  # the seconds for which its threads stay busy after a turn
 
     @classmethod
     def compiled(cls, fn: Function, args: Sequence[PyTree]) -> "Contender":
@@ -67,10 +70,28 @@ class Contender:
 
     def warm_up(self) -> None:
         """Finds how many calls make a turn long enough to time. These times are not reported."""
+        _wait_until_idle()
         self.estimate = self.turn()
         while self.estimate * self.calls_per_turn < SHORTEST_TURN:
             self.calls_per_turn *= 2
             self.estimate = self.turn()
+        self.rest = _wait_until_idle()
+
+
+def _wait_until_idle() -> float:
+    """Returns how long this process stayed busy.
+
+    OpenBLAS's threads spin for about a tenth of a second after a call. A function that ran in that
+    time would have fewer cores, and so be charged for the one before it.
+    """
+    waited = 0.0
+    while waited < _LONGEST_REST:
+        before = process_time()
+        sleep(_GLANCE)
+        if process_time() - before < _GLANCE / 5:
+            break
+        waited += _GLANCE
+    return waited and waited + _GLANCE
 
 
 def _when_ready(result: PyTree) -> PyTree:
@@ -83,7 +104,7 @@ def _when_ready(result: PyTree) -> PyTree:
 
 def rounds_within(seconds: float, contenders: Iterable[Contender]) -> int:
     """How many rounds fit in that time, judged by the warm-up, or else the fewest that will do."""
-    one_round = sum(c.estimate * c.calls_per_turn for c in contenders)
+    one_round = sum(c.estimate * c.calls_per_turn + c.rest for c in contenders)
     return max(FEWEST_ROUNDS, int(seconds / one_round))
 
 
@@ -99,7 +120,9 @@ def interleave(
         on_round(number)
         names = [name for name in contenders if number < rounds[name]]
         for i in rng.permutation(len(names)):
-            samples[names[i]].append(contenders[names[i]].turn())
+            contender = contenders[names[i]]
+            samples[names[i]].append(contender.turn())
+            sleep(contender.rest)
 
     first, timings = next(iter(samples.values())), {}
     for name, c in contenders.items():
