@@ -23,6 +23,7 @@ SQUARE = [
 TALL = "least_squares", "pinv", "svdvals", "polar"
 LONG = "dot", "nrm2", "asum"
 MANY = 100_000
+DRAWS = 3  # on one, the errors of two equally good methods can differ by a factor of 30
 
 
 def step(name, a, da):
@@ -68,9 +69,12 @@ def faults(name, op, rng, kinds, order, n, rows=None):
         # The smallest gap is about 100 eps of the norm: no tie, but less than n eps.
         condition = 1e3 if name in NEEDS_GAPS or name in COMPOSED or rows else 1e5
         condition = 5e4 if kind == "small gap" else condition
-        args = arguments(words, rng, n, np.float32, kind, condition, rows)
-        args += arguments(words, rng, n, np.float32, rows=rows)
-        found += shortfalls(kind, mine, truth, [args], [rival], np.inf, is_stable)
+        samples = [
+            arguments(words, rng, n, np.float32, kind, condition, rows)
+            + arguments(words, rng, n, np.float32, rows=rows)
+            for _ in range(DRAWS)
+        ]
+        found += shortfalls(kind, mine, truth, samples, [rival], np.inf, is_stable)
     return found
 
 

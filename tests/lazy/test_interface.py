@@ -74,3 +74,16 @@ def test_what_is_no_function(name):
 def test_a_function_that_cannot_be_traced_runs_unchanged():
     with pytest.warns(UserWarning, match="lazy: .* ran unchanged"):
         assert thunks.lazy(lambda x: x if x.sum() > 0 else -x)(-jnp.ones(1)) == 1
+
+
+def test_a_long_program_with_nothing_to_gain_is_not_traced_twice(rng):
+    def layers(w, x):
+        for _ in range(40):
+            x = jnp.tanh(x @ w)
+        return x, w, 2.0 * jnp.asarray(1.0)
+
+    args = weights(rng, 128, 128), weights(rng, 128, 128)
+    ours, plain = (jax.make_jaxpr(f)(*args) for f in (thunks.lazy(layers), layers))
+    assert len(ours.eqns) == 1 and ours.out_avals == plain.out_avals
+    for transform in lambda f: f, lambda f: jax.grad(lambda *xs: f(*xs)[0].sum()):
+        assert_same(jax.jit(transform(thunks.lazy(layers)))(*args), transform(layers)(*args))

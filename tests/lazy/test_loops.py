@@ -275,6 +275,7 @@ def random_loop(rng):
                 y, rows, i + shift, 0, allow_negative_indices=False
             )
         at, row = (y.at[i + shift, 5], row[0]) if size == 2 else (y.at[i + shift], row)
+        mode = "clip" if kind == 3 else mode  # JAX's derivative of a dropped `min` is NaN
         return [at.set, at.set, at.add, at.min][kind](row, mode=mode, wrap_negative_indices=False)
 
     lines = [

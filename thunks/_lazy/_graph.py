@@ -32,9 +32,8 @@ class Value:
     constant: Array | None = None
     form: Form | None = None
 
-    @property
-    def size(self) -> int:
-        return size(self.aval)
+    def __post_init__(self) -> None:
+        self.size = size(self.aval)
 
 
 @dataclass(eq=False)
@@ -60,9 +59,8 @@ class Step:
     exposed: dict[Value, Value] = field(default_factory=dict)  # a body's factors, as more results
     totals: dict[int, Value] = field(default_factory=dict)  # carries that only add, by position
 
-    @property
-    def name(self) -> str:
-        return str(self.eqn.primitive.name)
+    def __post_init__(self) -> None:
+        self.name: str = self.eqn.primitive.name
 
     @property
     def can_expose(self) -> bool:
@@ -86,8 +84,8 @@ class Step:
 
 def size(aval: Aval) -> int:
     """Zero for what is no array of a known size."""
-    shape = getattr(aval, "shape", (0,))
-    return math.prod(shape) if all(isinstance(n, int) for n in shape) else 0
+    count = math.prod(getattr(aval, "shape", (0,)))
+    return count if isinstance(count, int) else 0
 
 
 def walk(scope: Scope) -> Iterator[Step]:
@@ -123,6 +121,9 @@ def read(
 
         def read_step(eqn: Equation, operands: list[Value]) -> list[Value]:
             scope.steps.append(step := Step(eqn, scope, operands, is_opaque=is_opaque(eqn)))
+            if not jaxprs.is_open(eqn.primitive) and not jaxprs.has_own_rule(eqn):
+                step.results = [Value(v.aval, step, operands) for v in eqn.outvars]
+                return step.results
             inlined = None if step.is_opaque else _inlined(step)
             if inlined and is_large(inlined[0]):
                 step.bodies = [read_scope(inlined[0], operands[inlined[1] :], step)]

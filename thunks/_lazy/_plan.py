@@ -1,6 +1,7 @@
 """Decides which arrays are formed, and which results take a shortcut past the others."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, cast
@@ -31,6 +32,7 @@ def plan(top: Scope) -> Plan:
     """
     steps = list(walk(top))
     known: dict[Value, Shortcut | None] = {}
+    costs: dict[Value, float] = {}
 
     def shortcut(value: Value) -> Shortcut | None:
         if value not in known:
@@ -62,14 +64,30 @@ def plan(top: Scope) -> Plan:
             as_written = sum(
                 v.step.cost() for v in (*results, *passed) if v.step and not v.step.bodies
             )
-            cost = sum(chosen[v].cost * v.step.scope.repeats for v in results if v.step)
-            if MARGIN * cost < as_written:
-                spared.update(passed)
-            else:
-                losers += results
+            spared.update(passed)
+            losers += _losers({v: chosen[v] for v in results}, as_written / MARGIN, costs)
         if not losers:
             return Plan(chosen, spared, readers)
         known.update(dict.fromkeys(losers))
+
+
+def _losers(
+    group: Mapping[Value, Shortcut], budget: float, costs: dict[Value, float]
+) -> list[Value]:
+    """All of them if they cost too much, or else one that turns out to be impossible, or none."""
+    for value, way in group.items():
+        repeats = value.step.scope.repeats if value.step else 1
+        if value not in costs:
+            try:
+                for cost in itertools.accumulate(way.costs()):
+                    if cost * repeats >= budget:
+                        return list(group)
+            except NotLazy:
+                return [value]
+            costs[value] = cost * repeats
+        if (budget := budget - costs[value]) <= 0:
+            return list(group)
+    return []
 
 
 def _groups(

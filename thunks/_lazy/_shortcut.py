@@ -57,7 +57,7 @@ MOST_CANCELLATION = 16
 
 
 class Shortcut:
-    """Raises NotLazy if the form has none."""
+    """It or its `costs` raise NotLazy if the form has none."""
 
     def __init__(self, form: Form, aval: Aval) -> None:
         if aval.weak_type or not is_real(aval.dtype):
@@ -65,7 +65,11 @@ class Shortcut:
         self._axis, self._aval = form.axis, aval
         self._blocks = [_Block(block, aval.dtype) for block in form.blocks]
         self.sources = list(dict.fromkeys(leaf.source for leaf in form.leaves))
-        self.cost = sum(block.cost for block in self._blocks)
+
+    def costs(self) -> Iterator[float]:
+        """Its cost, piece by piece. Planning takes time, so a loser is planned no further."""
+        for block in self._blocks:
+            yield from block.costs()
 
     def __call__(self, *operands: Array) -> Array:
         """Takes the arrays for `sources`."""
@@ -90,22 +94,22 @@ class _Block:
         if any(count_terms(part) > MOST_TERMS for part in _summands(self._expr)):
             raise NotLazy
 
-        expanded = list(terms(self._expr))
-        self._terms = [_product(term, self._labels) for term in expanded]
-        self._squares = [_square(sums, self._labels) for sums in _squared(self._expr)]
-        self._is_plain = _is_plain(self._expr, expanded, self._labels)
-        # NaN in a dense summand shows in the result, unless a one-hot factor passes it over.
-        has_one_hot = any(isinstance(node, OneHot) for node in self._expr.nodes)
-        self._skips_dense = len(expanded) > 1 and not has_one_hot
+    @functools.cached_property
+    def _terms(self) -> list[Tensor]:
+        return [_product(term, self._labels) for term in terms(self._expr)]
 
-        self.cost = sum(t.cost for t in self._terms) + MOVE * size_of(self._labels) * len(
-            expanded[1:]
-        )
-        if not self._is_plain:
+    @functools.cached_property
+    def _squares(self) -> list[Tensor]:
+        return [_square(sums, self._labels) for sums in _squared(self._expr)]
+
+    def costs(self) -> Iterator[float]:
+        if not _is_plain(self._expr, self._labels):
             sizes = {leaf.source: size_of(leaf.own) for leaf in leaves(self._expr)}
-            self.cost += BRANCHING + MOVE / 4 * sum(sizes.values())
-            # XLA merges the check of a norm with the norm.
-            self.cost += sum(s.cost for s in self._squares if set(s.labels) != set(self._labels))
+            yield BRANCHING + MOVE / 4 * sum(sizes.values())
+        yield MOVE * size_of(self._labels) * max(count_terms(self._expr) - 1, 0)
+        yield from (_product(term, self._labels).cost for term in terms(self._expr))
+        # XLA merges the check of a norm with the norm.
+        yield sum(s.cost for s in self._squares if set(s.labels) != set(self._labels))
 
     def __call__(self, arrays: Arrays) -> Array:
         arrays = {leaf.source: arrays[leaf.source] for leaf in leaves(self._expr)}
@@ -127,7 +131,7 @@ class _Block:
             return finish(functools.reduce(jnp.add, parts))
 
         xs = list(arrays.values())
-        if self._is_plain:
+        if _is_plain(self._expr, self._labels):
             return by_terms(xs)[0]
         is_unsafe = ~self._is_in_range(reader(lax.stop_gradient(xs)))
         if len(self._terms) < 2 and not self._squares:
@@ -172,7 +176,10 @@ class _Block:
             )
             return functools.reduce(up, ups), functools.reduce(down, downs)
 
-        (up, down), info = bounds(self._expr, not self._skips_dense), np.finfo(self._narrowest)
+        # NaN in a dense summand shows in the result, unless a one-hot factor passes it over.
+        has_one_hot = any(isinstance(node, OneHot) for node in self._expr.nodes)
+        up, down = bounds(self._expr, has_one_hot or len(self._terms) < 2)
+        info = np.finfo(self._narrowest)
         # What underflows is lost as written too, unless other factors would have raised it again.
         return (up <= np.sqrt(info.max)) & ((down >= info.tiny / info.eps) | (up <= 16))
 
@@ -207,11 +214,11 @@ def _product(term: Term, kept: Labels) -> Tensor:
     return product if term.scale == 1 else entrywise(lambda x: float(term.scale) * x, product)
 
 
-def _is_plain(expr: Expr, expanded: Sequence[Term], kept: Labels) -> bool:
+def _is_plain(expr: Expr, kept: Labels) -> bool:
     """Whether it is one product of two arrays, which multiplies just what the program does."""
-    if len(expanded) != 1 or any(isinstance(x, Usually) and x.parts[2:] for x in expr.nodes):
+    if count_terms(expr) != 1 or any(isinstance(x, Usually) and x.parts[2:] for x in expr.nodes):
         return False
-    scale, factors = expanded[0]
+    ((scale, factors),) = terms(expr)
     arrays = [f for f in factors if not (isinstance(f, OneHot) and isinstance(f.parts[0], Iota))]
     lone = [
         l for l in union(*(f.labels for f in arrays)) if sum(l in f.labels for f in factors) < 2

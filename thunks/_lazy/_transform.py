@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 from jax import Array
 
 from thunks._base.functions import name_of
-from thunks._compat import eval_jaxpr
+from thunks._compat.replay import replay
 from thunks._jaxprs import Equation, TracedCall, trace_call
 from thunks._lazy._analysis import analyze, is_inverse
 from thunks._lazy._graph import read
@@ -39,7 +39,7 @@ def lazy(f: Callable[P, R]) -> Callable[P, R]:
 
     def run(call: TracedCall[R]) -> Sequence[Array]:
         runner = lazily(call)
-        return runner(*call.operands) if runner else eval_jaxpr(call.jaxpr, (), *call.operands)
+        return runner(*call.operands) if runner else replay(call.jaxpr, call.operands)
 
     wrapped = transformed("lazy", f, run)
     vars(wrapped)["is_lazy"] = True  # so `explain` takes no derivative of it
