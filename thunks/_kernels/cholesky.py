@@ -56,8 +56,9 @@ def cholesky_pullback(l: Array, dl: Array) -> Array:
 
 def inverse_pullback(z: Array, dz: Array) -> Array:
     """-Zᵀ H Zᵀ, where H is the Hermitian part of `dz`. The last product is only half made."""
-    half = potri_pullback if is_large(*[z.shape[-1]] * 3) else potri_pullback.portable
-    return symmetric_product(half(z.conj(), dz), z.conj())
+    if is_large(*[z.shape[-1]] * 3):
+        return symmetric_product(potri_pullback(z.conj(), dz), z.conj())
+    return symmetric_product(matmul(z.conj(), plus_adjoint(dz) / -2), z.conj())
 
 
 @kernel("nn", like=lambda a: (a, a.sum(-1)), tiny=3)

@@ -102,7 +102,8 @@ template <class R, int n, bool symmetric> struct Block {
   }
 };
 
-template <class R, int n, bool symmetric> void diagonalize(Call& call) {
+template <class R, int n, bool symmetric>
+FOR_EACH_VECTOR_WIDTH __attribute__((flatten)) void diagonalize(Call& call) {
   auto a = call.operand<R>(0), values = call.result<R>(0), left = call.result<R>(1);
   auto right = symmetric ? left : call.result<R>(2);
   Block<R, n, symmetric> block;

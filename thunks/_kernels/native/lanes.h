@@ -14,8 +14,8 @@
 namespace thunks {
 namespace {
 
-template <class T> struct VectorOf { typedef T type __attribute__((vector_size(VECTOR_BYTES))); };
-template <class T> using Vector = typename VectorOf<T>::type;
+template <class T, int bytes> struct VectorOf { typedef T type __attribute__((vector_size(bytes))); };
+template <class T, int bytes = VECTOR_BYTES> using Vector = typename VectorOf<T, bytes>::type;
 
 template <class E>
 using Number = std::conditional_t<std::is_same_v<E, float> || std::is_same_v<E, Vector<float>>, float, double>;
@@ -59,38 +59,10 @@ template <class E> struct View {
   }
 };
 
-template <class E> void fill(View<E> a, double x) {
+template <class E> INLINE void fill(View<E> a, double x) {
   auto w = a.wide();
   for (int i = 0; i < w.rows; ++i)
     for (int j = 0; j < w.cols; ++j) w(i, j) = all<Wide<E>>(x);
-}
-
-template <class E> void assign(View<E> a, View<E> b) {
-  for (int i = 0; i < a.rows; ++i)
-    for (int j = 0; j < a.cols; ++j) a(i, j) = b(i, j);
-}
-
-// Zeroes what is above the diagonal, and with `strict` the diagonal too.
-template <class E> void keep_lower(View<E> a, bool strict = false) {
-  for (int i = 0; i < a.rows; ++i)
-    for (int j = i + !strict; j < a.cols; ++j) a(i, j) = E{};
-}
-
-template <class E> void mirror_lower(View<E> a) {
-  for (int i = 1; i < a.rows; ++i)
-    for (int j = 0; j < i; ++j) a(j, i) = a(i, j);
-}
-
-// Fills the matrix in lane l with NaN.
-template <class E> void spoil(View<E> a, int l) {
-  for (int i = 0; i < a.rows; ++i)
-    for (int j = 0; j < a.cols; ++j) lane(a(i, j), l) = std::numeric_limits<Number<E>>::quiet_NaN();
-}
-
-// Exchanges two rows of the matrix in lane l.
-template <class E> INLINE void swap_rows(View<E> a, int i, int k, int l) {
-  if (i == k) return;
-  for (int j = 0; j < a.cols; ++j) std::swap(lane(a(i, j), l), lane(a(k, j), l));
 }
 
 // Exchanges the odd runs of `run` lanes in x with the even ones in y.
@@ -109,12 +81,72 @@ template <int run, class V, int... l> INLINE void trade(V& x, V& y, std::integer
 
 // Transposes a square of vectors in registers.
 template <class V, int run = 1> INLINE void turn(V* x) {
-  if constexpr (run < lanes<V>) {
+  if constexpr (constexpr int n = sizeof(V) / sizeof(x[0][0]); run < n) {
 #pragma GCC unroll 16
-    for (int i = 0; i < lanes<V>; ++i)
-      if (!(i & run)) trade<run>(x[i], x[i + run], std::make_integer_sequence<int, lanes<V>>());
+    for (int i = 0; i < n; ++i)
+      if (!(i & run)) trade<run>(x[i], x[i + run], std::make_integer_sequence<int, n>());
     turn<V, 2 * run>(x);
   }
+}
+
+// a = b, for views that do not overlap. One matrix goes from columns to rows in squares, of which the
+// last overlaps the one before.
+template <class E, int bytes = VECTOR_BYTES> void assign(View<E> a, View<E> b) {
+  if constexpr (constexpr int n = bytes / sizeof(E); lanes<E> == 1 && bytes >= 16) {
+    if (a.across != 1) a = a.t(), b = b.t();
+    if (a.across != 1 || b.down != 1 || std::min(a.rows, a.cols) < n) return assign<E, bytes / 2>(a, b);
+    for (int top = 0; top < a.rows; top += n)
+      for (int left = 0; left < a.cols; left += n) {
+        int i = std::min(top, a.rows - n), j = std::min(left, a.cols - n);
+        Vector<E, bytes> x[n];
+#pragma GCC unroll 16
+        for (int k = 0; k < n; ++k) std::memcpy(&x[k], &b(i, j + k), bytes);
+        turn(x);
+#pragma GCC unroll 16
+        for (int k = 0; k < n; ++k) std::memcpy(&a(i + k, j), &x[k], bytes);
+      }
+  } else {
+    for (int i = 0; i < a.rows; ++i)
+      for (int j = 0; j < a.cols; ++j) a(i, j) = b(i, j);
+  }
+}
+
+// Zeroes what is above the diagonal, and with `strict` the diagonal too.
+template <class E> void keep_lower(View<E> a, bool strict = false) {
+  for (int i = 0; i < a.rows; ++i) {
+    int j = i + !strict;
+    if (lanes<E> == 1 && a.across == 1)
+      for (; j + grain<E> <= a.cols; j += grain<E>) std::memset(&a(i, j), 0, VECTOR_BYTES);
+    for (; j < a.cols; ++j) a(i, j) = E{};
+  }
+}
+
+template <class E> void mirror_lower(View<E> a) {
+  constexpr int band = lanes<E> == 1 ? 8 : largest_side;
+  for (int top = 0; top < a.rows; top += band) {
+    int m = std::min(band, a.rows - top);
+    if (top) assign(a.block(0, top, top, m), a.block(top, 0, m, top).t());
+    for (int i = top + 1; i < top + m; ++i)
+      for (int j = top; j < i; ++j) a(j, i) = a(i, j);
+  }
+}
+
+// Fills the matrix in lane l with NaN.
+template <class E> void spoil(View<E> a, int l) {
+  for (int i = 0; i < a.rows; ++i)
+    for (int j = 0; j < a.cols; ++j) lane(a(i, j), l) = std::numeric_limits<Number<E>>::quiet_NaN();
+}
+
+// Exchanges two rows of the matrix in lane l.
+template <class E> INLINE void swap_rows(View<E> a, int i, int k, int l) {
+  if (i == k) return;
+  int j = 0;
+  if (lanes<E> == 1 && a.across == 1)
+    for (Wide<E> kept; j + grain<E> <= a.cols; j += grain<E>) {
+      std::memcpy(&kept, &a(i, j), VECTOR_BYTES), std::memcpy(&a(i, j), &a(k, j), VECTOR_BYTES);
+      std::memcpy(&a(k, j), &kept, VECTOR_BYTES);
+    }
+  for (; j < a.cols; ++j) std::swap(lane(a(i, j), l), lane(a(k, j), l));
 }
 
 // Copies `count` entries from the matrices' own memory to `packed`, or with `out` the other way. The

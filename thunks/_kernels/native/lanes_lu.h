@@ -17,9 +17,17 @@ template <class E> INLINE E eliminate(View<E> a, int k, int end) {
   }
   for (int l = 0; l < lanes<E>; ++l) swap_rows(a, k, int(lane(place, l)), l);
   E pivot = largest == 0 ? all<E>(1) : a(k, k);
+  auto w = a.block(0, 0, a.rows, end).wide();
+  int home = k / grain<E>;  // the vector that holds column k
+  Wide<E> offsets{};        // of its entries from that column
+  if constexpr (lanes<E> == 1)
+    for (int j = 0; j < grain<E>; ++j) offsets[j] = j - k % grain<E>;
   for (int i = k + 1; i < a.rows; ++i) {
-    E factor = a(i, k) /= pivot;
-    for (int j = k + 1; j < end; ++j) a(i, j) -= factor * a(k, j);
+    E factor = a(i, k) / pivot;
+    if constexpr (lanes<E> == 1)
+      w(i, home) = offsets > 0 ? w(i, home) - factor * w(k, home) : offsets < 0 ? w(i, home) : factor - Wide<E>{};
+    else a(i, k) = factor;
+    for (int j = home + 1; j < w.cols; ++j) w(i, j) -= factor * w(k, j);
   }
   return place;
 }
