@@ -153,7 +153,10 @@ def test_triangular_solves_and_products(count, n, dtype, rng):
     ("of_a", "of_b"),
     [
         ((3, 1, 5), (1, 2, 5)),
-        *(pytest.param(*x, marks=slow) for x in [((1,), (21,)), ((21,), (1,)), ((1,), (3000,))]),
+        *(
+            pytest.param(*x, marks=slow)
+            for x in [((1,), (21,)), ((21,), (1,)), ((1,), (3000,)), ((2, 1), (2, 200))]
+        ),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""The native back end: C++ on XLA's FFI, which calls the BLAS and LAPACK that SciPy ships."""
+"""The native back end: C++ on XLA's FFI, with its own copy of OpenBLAS."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -61,7 +61,7 @@ template <class R, int n, bool symmetric> struct Block {
       Unitary<R> left{1, 0, 0, 1};
       if constexpr (!symmetric) {  // the polar factor makes the block symmetric
         R f = normalizer(larger(largest(p, q), largest(c, d)));
-        R sign = ((p * f) * (q * f) < (c * f) * (d * f)) & !skip ? -1 : 1;
+        R sign = (((p * f) * (q * f) < (c * f) * (d * f)) & !skip) ? -1 : 1;
         R x = skip ? 1 : p * f + sign * q * f, y = skip ? 0 : c * f - sign * d * f;
         R norm = std::sqrt(x * x + y * y);
         x /= norm, y /= norm;

@@ -97,8 +97,7 @@ template <class E> struct Progress {
   bool advance() {
     for (;; top = bottom + 1) {
       if (top > last && !next_block()) return false;
-      for (bottom = top; bottom < last; ++bottom)
-        if (e(bottom) * e(bottom) <= R::eps * R::eps * std::abs(d(bottom)) * std::abs(d(bottom + 1)) + R::tiny) break;
+      for (bottom = top; bottom < last && !is_negligible(bottom);) ++bottom;
       e(bottom) = 0;
       if (bottom > top + 1) return true;
       if (bottom > top) solve_pair(is_turned ? bottom : top, is_turned ? top : bottom);
@@ -115,6 +114,11 @@ template <class E> struct Progress {
   }
 
  private:
+  bool is_negligible(int i) const {
+    return e(i) * e(i) <= R::eps * R::eps * std::abs(d(i)) * std::abs(d(i + 1)) + R::tiny;
+  }
+
+  // Restores the finished block, and finds the next. One whose squares would underflow is scaled.
   bool next_block() {
     if (is_turned) turn_round();
     if (scale != 1) multiply(1 / scale);
@@ -127,7 +131,8 @@ template <class E> struct Progress {
       if (off <= R::eps * larger(here, next) && off <= std::sqrt(here) * std::sqrt(next) * R::eps) break;
       peak = larger(peak, larger(off, next));
     }
-    if (peak < R::small / R::eps / 2 && peak > 0) multiply(scale = std::ldexp(T(1), -std::ilogb(larger(peak, 4 * R::tiny))));
+    if (0 < peak && peak < R::small / R::eps / 2)
+      multiply(scale = std::ldexp(T(1), -std::ilogb(larger(peak, 4 * R::tiny))));
     if ((is_turned = std::abs(d(last)) < std::abs(d(first)))) turn_round();
     return true;
   }
@@ -188,11 +193,11 @@ template <class E> void iterate(E* d, E* e, View<E> z) {
       E row = all<E>(i), f = s * e[i], b = c * e[i], r = signed_length(g, f);
       auto is_inside = (row >= top) & (row < bottom), turns = is_inside & (r != 0);
       c = turns ? g / r : one, s = turns ? f / r : E{};
-      e[i + 1] = is_inside & (row + 1 < bottom) ? r : e[i + 1];
+      e[i + 1] = (is_inside & (row + 1 < bottom)) ? r : e[i + 1];
       E lower = d[i + 1] - change;
       r = (d[i] - lower) * s + 2 * c * b;
       change = s * r, g = is_inside ? c * r - b : g;
-      d[i + 1] = lower + change, e[i] = is_inside & (row == top) ? g : e[i];
+      d[i + 1] = lower + change, e[i] = (is_inside & (row == top)) ? g : e[i];
       for (int k = 0; k < vectors.cols; ++k) {
         auto x = vectors(i, k), y = vectors(i + 1, k);
         vectors(i, k) = c * x - s * y, vectors(i + 1, k) = s * x + c * y;

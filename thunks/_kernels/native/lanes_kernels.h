@@ -17,10 +17,10 @@ bool are_small(const Arguments& arguments) {
   return true;
 }
 
-// A small matrix, whose right-hand sides take no more room than the largest such matrix.
+// A small matrix, whose right-hand sides fit in a group's memory, or are rows that can be cut apart.
 bool is_small_solve(const Arguments& arguments) {
   return arguments.operands[0].rows <= largest_side &&
-         entries(arguments.results[0]) <= largest_side * largest_side;
+         (arguments.flags[0] || entries(arguments.results[0]) <= most_entries);
 }
 
 // Where rounding decides a vector's sign, only LAPACK itself gives LAPACK's. So a few stay with it.

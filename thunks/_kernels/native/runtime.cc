@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -145,6 +146,7 @@ bool execute_small(const XLA_FFI_CallFrame& frame) {
   if (dtype != XLA_FFI_DataType_F32 && dtype != XLA_FFI_DataType_F64) return false;
 
   Arguments arguments{};
+  arguments.operand_count = frame.args.size, arguments.itemsize = itemsize(dtype);
   int rank = arguments.rank = flag(frame, "batch_rank");
   arguments.batch = static_cast<XLA_FFI_Buffer*>(frame.rets.rets[0])->dims;
   auto product = [](const int64_t* first, const int64_t* last) {
@@ -170,13 +172,9 @@ bool execute_small(const XLA_FFI_CallFrame& frame) {
 
   auto run = dtype == XLA_FFI_DataType_F32 ? kernel->of_floats : kernel->of_doubles;
   double work = double(size) * entries * (arguments.operands[0].rows / 4 + 16);
-  if (size == 1 || !is_worth_sharing(work)) return run(arguments, 0, size), true;
-  OnPool pool(frame);
-  Index grain = size < 64 ? 1 : 16;  // whole groups, unless that would leave threads idle
-  Index units = (size + grain - 1) / grain, chunks = std::min<Index>(units, 8 * threads_for(work));
-  parallel_for(chunks, work, [&](Index i) {
-    run(arguments, i * units / chunks * grain, std::min(size, (i + 1) * units / chunks * grain));
-  });
+  std::optional<OnPool> pool;
+  if (is_worth_sharing(work)) pool.emplace(frame);
+  share_out(run, arguments, work);
   return true;
 }
 

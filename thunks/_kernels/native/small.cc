@@ -1,4 +1,4 @@
-// Chooses the width of the small kernels' vectors, and keeps their memory.
+// Chooses the width of the small kernels' vectors, shares out their work and keeps their memory.
 #include "small.h"
 
 #include <atomic>
@@ -26,6 +26,25 @@ const SmallKernel* small_kernel(std::string_view name) {
   auto kernel = bits >= 512 ? kernels_512 : bits >= 256 ? kernels_256 : kernels_128;
   while (kernel->suits && kernel->name != name) ++kernel;
   return kernel->suits ? kernel : nullptr;
+}
+
+// A solve with too many right-hand sides is cut into slices of them, which are the rows of its last
+// operand and of its result.
+void share_out(SmallKernel::Function run, const Arguments& arguments, double work) {
+  Index size = arguments.size, rows = arguments.results[0].rows, cols = arguments.results[0].cols;
+  bool fits = rows * cols <= most_entries;
+  if (fits && (size == 1 || threads_for(work) == 1)) return run(arguments, 0, size);
+  Index slice = fits ? rows : most_entries / cols / 16 * 16, slices = (rows - 1) / slice + 1;
+  Index grain = size < 64 ? 1 : 16;  // whole groups, unless that would leave threads idle
+  Index units = (size + grain - 1) / grain, chunks = std::min<Index>(units, 8 * threads_for(work));
+  parallel_for(chunks * slices, work, [&](Index task) {
+    Index i = task / slices, top = task % slices * slice;
+    Arguments part = arguments;
+    if (!fits)
+      for (auto b : {&part.operands[part.operand_count - 1], &part.results[0]})
+        b->data += top * b->cols * part.itemsize, b->rows = std::min<Index>(slice, rows - top);
+    run(part, i * units / chunks * grain, std::min(size, (i + 1) * units / chunks * grain));
+  });
 }
 
 // The system backs only the pages that are used.

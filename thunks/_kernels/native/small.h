@@ -10,7 +10,7 @@
 
 namespace thunks {
 
-constexpr int largest_side = 64;
+constexpr int largest_side = 64, most_entries = largest_side * largest_side;
 
 // The operands and results of a call, with the whole batch.
 struct Arguments {
@@ -24,6 +24,7 @@ struct Arguments {
   };
 
   Buffer operands[most], results[most];
+  int operand_count, itemsize;
   std::array<bool, most> flags;
   int rank;
   const std::int64_t* batch;
@@ -48,6 +49,9 @@ struct SmallKernel {
 
 // The kernels for one width of vector. Each list ends with a kernel that has no name.
 extern const SmallKernel *const kernels_128, *const kernels_256, *const kernels_512;
+
+// Runs a kernel on the whole batch, with the threads that the caller may use.
+void share_out(SmallKernel::Function run, const Arguments& arguments, double work);
 
 // The kernel for the widest vectors in use, or null.
 const SmallKernel* small_kernel(std::string_view name);
