@@ -107,6 +107,23 @@ def allow_refs(jaxpr: Jaxpr) -> None:
         _mark_p.bind()
 
 
+def define_partial_evaluation(primitive: Primitive, known_results: Callable[..., Arrays]) -> None:
+    """Without it, one unknown operand makes all the results unknown, and so taken for linear.
+
+    `known_results(operands, **params)` has None for each unknown operand, and each unknown result.
+    """
+
+    def rule(trace: Trace, *tracers: Any, **params: object) -> Arrays:
+        xs = [t.pval.get_known() for t in tracers]
+        known = known_results(xs, **params)
+        if all(present(known)):
+            return known
+        unknown = trace.default_process_primitive(primitive, tracers, params)
+        return [u if y is None else y for y, u in zip(known, unknown)]
+
+    pe.custom_partial_eval_rules[primitive] = rule
+
+
 def tangents_under_vjp(operands: Arrays) -> list[bool]:
     """Which operands move, if the innermost transformation is `jax.vjp`. Otherwise, none."""
     trace = current_trace()

@@ -19,13 +19,16 @@ from thunks import _jaxprs as jaxprs
 from thunks._base.registry import register
 from thunks._compat import Jaxpr, as_weak_as, vary_as, with_spec
 from thunks._jaxprs import Atom, Equation, Function, Program, TracedCall
+from thunks._kernels import is_native
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
+from thunks._rewrite.fusion import fused_body, gains_by_fusion
 from thunks._rules.linear._record import Replacement, note
 
 Log = list[Replacement]
 
 # It marks a program as changed, although what changes in a rule is known only when JAX calls it.
 _ENTERED = Replacement("", True, "")
+_FUSED = "its small matrices take one call for each step, and one for its gradient"
 _TOO_LATE = (
     "its derivative was taken inside the wrapped function, by JAX's rules. Wrap the function that "
     "is differentiated, such as the loss or the log-density"
@@ -48,6 +51,8 @@ class Rewriter:
         self._plans: weakref.WeakKeyDictionary[Jaxpr, Plan] = weakref.WeakKeyDictionary()
         self._retraced: weakref.WeakKeyDictionary[Program, tuple[Program | None, Log]]
         self._retraced = weakref.WeakKeyDictionary()
+        self._fused: weakref.WeakKeyDictionary[Program, tuple[Program, Log]]
+        self._fused = weakref.WeakKeyDictionary()
         register(self)
 
     def __reduce__(self) -> tuple[type["Rewriter"], tuple[Sequence[Rule], Rule]]:
@@ -56,6 +61,7 @@ class Rewriter:
     def clear_cache(self) -> None:
         self._plans.clear()
         self._retraced.clear()
+        self._fused.clear()
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Array]) -> tuple[list[Array], Log]:
         log: Log = []
@@ -76,7 +82,7 @@ class Rewriter:
 
     def _verdict(self, eqn: Equation, producers: Producers) -> Verdict | None:
         verdict = self._shipped(eqn, producers)
-        return None if verdict and verdict.traits & self._barred else verdict
+        return verdict.otherwise if verdict and verdict.traits & self._barred else verdict
 
     def _plan(self, program: Program) -> Plan:
         jaxpr = jaxprs.opened(program)[0]
@@ -164,8 +170,28 @@ class Rewriter:
         if jaxprs.is_traced_when_bound(eqn):
             return jaxprs.apply(eqn, operands, [functools.partial(self._evaluate, bodies[0], log)])
         with jaxprs.context(eqn):
-            rewritten = [self._retrace(body, log) for body in bodies]
+            rewritten = [self._fuse(eqn, body, log) or self._retrace(body, log) for body in bodies]
         return jaxprs.apply(eqn, operands, rewritten or None)
+
+    def _fuse(self, eqn: Equation, program: Program, log: Log) -> Program | None:
+        """The program as one call, if it is the body of a loop and gains by that."""
+        loop = jaxprs.wiring(eqn)
+        if not (isinstance(loop, jaxprs.Loop) and program is loop.body and is_native()):
+            return None
+        if program not in self._fused:
+            if self._plan(program).has_given or not gains_by_fusion(program):
+                return None
+            found = [Replacement(eqn.primitive.name, True, _FUSED)]
+            body = functools.partial(self._without(Trait.FUSIBLE)._evaluate, program, found)
+            consts = len(eqn.invars[loop.consts])
+
+            def fused(*xs: Array) -> Sequence[Array]:
+                return fused_body(body, xs, [i >= consts for i in range(len(xs))])
+
+            self._fused[program] = jaxprs.retrace(program, fused), found
+        new, found = self._fused[program]
+        log += found
+        return new
 
     def _retrace(self, program: Program, log: Log) -> Program:
         if not (plan := self._plan(program)).steps:

@@ -13,7 +13,7 @@ class Trait(enum.Flag):
     """What may rule a replacement out in some places."""
 
     NONE = 0
-    ONLY_FASTER = enum.auto()  # it gives JAX's own answers
+    FUSIBLE = enum.auto()  # it is only faster, and a fused call is faster still
     NOT_TRANSPOSABLE = enum.auto()  # what it replaces may be applied to a tangent, but it may not
 
 
@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
     find: Callable[[], Function | str] | None = None
     operands: Sequence[Atom] | None = None  # if not the equation's. Then `find` must succeed
     traits: Trait = Trait.NONE
+    otherwise: "Verdict | None" = None  # for a place that rules this one out
 
 
 Rule = Callable[[Equation, Producers], Verdict | None]

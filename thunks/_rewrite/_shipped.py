@@ -37,7 +37,7 @@ class Gain(NamedTuple):
     at_any_size: bool = False
     needs_native: bool = False
     is_late: bool = False
-    is_transposable: bool = True
+    traits: Trait = Trait.NONE
 
 
 _RULE = Gain("its derivative takes less work")
@@ -47,6 +47,10 @@ _RANK = Gain("its derivatives are right at any rank", at_any_size=True)
 _DIGITS = Gain("JAX's loses digits or overflows", at_any_size=True)
 _TRIANGLE = Gain("JAX's derivative reads both triangles", at_any_size=True)
 _MISSING = Gain("JAX's has no reverse mode, or none at ties", at_any_size=True)
+
+
+def _fusible(gain: Gain) -> Gain:
+    return gain._replace(traits=Trait.FUSIBLE)
 
 
 def _each(function: Function, replacement: Function, **choices: Sequence[object]) -> Pairs:
@@ -74,7 +78,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
             _TIES,
             [(partial(jnp.linalg.eigvalsh, UPLO=half), eigvalsh) for half in "LU"],
         ),
-        "_lstsq": (_RANK._replace(is_transposable=False), [(jnp.linalg.lstsq, lstsq)]),
+        "_lstsq": (_RANK._replace(traits=Trait.NOT_TRANSPOSABLE), [(jnp.linalg.lstsq, lstsq)]),
         "_pinv": (_RANK, _each(_pinv_body, ours.pinv, hermitian=[False, True])),
         "expm": (_DIGITS, [(jsl.expm, ours.expm)]),
         "polar": (
@@ -84,7 +88,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
         ),
         "_sqrtm": (_MISSING, [(jsl.sqrtm, ours.sqrtm)]),
         "solve_sylvester": (
-            _MISSING._replace(is_transposable=False),
+            _MISSING._replace(traits=Trait.NOT_TRANSPOSABLE),
             [
                 *_each(jsl.solve_sylvester, ours.solve_sylvester, method=["schur", "eigen"]),
                 (lambda a, b, c, tol: jsl.solve_sylvester(a, b, c, tol=tol), ours.solve_sylvester),
@@ -187,9 +191,7 @@ def _judge(
         return Verdict(name, f"nothing is gained in {dtype}")
     least = SMALLEST_LATE if gain.is_late else SMALLEST
     if gain.at_any_size or is_native() or (min(sides) >= least and not gain.needs_native):
-        traits = Trait.NONE if gain.at_any_size else Trait.ONLY_FASTER
-        traits |= Trait.NONE if gain.is_transposable else Trait.NOT_TRANSPOSABLE
-        return Verdict(name, gain.reason, find, operands, traits)
+        return Verdict(name, gain.reason, find, operands, gain.traits)
     size = "" if gain.needs_native else f" under {least} x {least}"
     return Verdict(name, f"nothing is gained{size} without the native back end, on a CPU")
 
@@ -207,11 +209,12 @@ def _direct(
 
 def _cholesky(eqn: Equation, producers: Producers) -> Verdict:
     if (whole := unsymmetrized(eqn.invars[0], producers)) is not None:
-        return _direct(_RULE, eqn, ours.cholesky, [whole], symmetrize=True)
-    verdict = _direct(_RULE, eqn, ours.cholesky, symmetrize=False)
-    if verdict.find or CHOLESKY_MIRRORS_TANGENTS:
+        return _direct(_fusible(_RULE), eqn, ours.cholesky, [whole], symmetrize=True)
+    verdict = _direct(_fusible(_RULE), eqn, ours.cholesky, symmetrize=False)
+    if CHOLESKY_MIRRORS_TANGENTS:
         return verdict
-    return _direct(_TRIANGLE, eqn, ours.mirrored_cholesky)
+    mended = _direct(_TRIANGLE, eqn, ours.mirrored_cholesky)
+    return verdict._replace(otherwise=mended) if verdict.find else mended
 
 
 def _mask(eqn: Equation, producers: Producers) -> Verdict | None:
@@ -219,7 +222,7 @@ def _mask(eqn: Equation, producers: Producers) -> Verdict | None:
     factor = masked_factor(eqn, producers)
     if factor is None or not (verdict := _cholesky(factor, producers)).find:
         return None
-    return verdict._replace(find=lambda: lambda l: l, operands=factor.outvars)
+    return verdict._replace(find=lambda: lambda l: l, operands=factor.outvars, otherwise=None)
 
 
 def _diagonal(eqn: Equation) -> Verdict | None:
@@ -236,7 +239,7 @@ def _diagonal(eqn: Equation) -> Verdict | None:
 
 
 def _triangular_solve(eqn: Equation, _: Producers) -> Verdict:
-    return _direct(_KERNEL, eqn, ours.triangular_solve, **eqn.params)
+    return _direct(_fusible(_KERNEL), eqn, ours.triangular_solve, **eqn.params)
 
 
 def _lu(eqn: Equation, _: Producers) -> Verdict:
