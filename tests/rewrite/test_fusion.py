@@ -16,6 +16,7 @@ import thunks
 from tests.helpers import assert_close, mostly_slow, normal, positive_definite
 from tests.kernels.backends import each_width, native_calls, needs_native
 from tests.rewrite.helpers import decisions, scalar
+from thunks import _jaxprs as jaxprs
 from thunks import with_rules
 
 pytestmark = needs_native
@@ -280,8 +281,9 @@ def test_what_does_not_change_is_left_for_jax_to_hoist(rng):
     def f(cov, ys):
         return lax.map(lambda y: multivariate_normal.logpdf(y, 0 * y, cov), ys).sum()
 
-    jaxpr = jax.make_jaxpr(jax.grad(with_rules(f), 1))(*model(rng)[1:])
-    assert not any("cholesky" in str(eqn) for eqn in jaxpr.eqns if eqn.primitive is lax.scan_p)
+    eqns = [*jaxprs.equations(jax.make_jaxpr(with_rules(f))(*model(rng)[1:]))]
+    (call,) = (str(eqn.params["jaxpr"]) for eqn in eqns if eqn.primitive.name == "thunks_fused")
+    assert "triangular_solve" in call and "cholesky" not in call
 
 
 UNFUSED = {
