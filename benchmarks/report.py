@@ -123,10 +123,10 @@ def chart(rows: list[Record], machine: dict[str, Any], path: Path) -> "Figure":
         axes.plot(*zip(*floors), "|", markersize=14, mew=2, color="black", label="floor")
 
     axes.axvline(1, color="gray", linewidth=0.8)
-    axes.margins(x=0.2 if floors else 0.05, y=0.02)
+    axes.margins(x=0.25 if floors else 0.05, y=0.02)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed over the fastest baseline (JAX {machine['JAX']}, {machine['device']})")
+    axes.set_xlabel(f"Speed over the fastest baseline on JAX {machine['JAX']}, {machine['device']}")
     figure.legend(loc="outside upper right", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
     return figure

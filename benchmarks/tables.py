@@ -27,6 +27,7 @@ Row = dict[str, Record]  # by version of JAX, the newest first
 
 LOSS = 0.95
 NOTABLE_BYTES = 5e6  # a smaller difference in temporaries is not shown
+NOTABLE_SECONDS = 1.0  # nor a smaller difference in compile time
 _PLACE = re.compile(r"(<!-- table: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SIZED = re.compile(r"(.*), (n = \d+)")
 
@@ -37,7 +38,7 @@ class Figures:
     def __init__(self, runs: list[Record], intervals: bool = False) -> None:
         self.intervals = intervals
         self.machines = {run["machine"]["JAX"]: run["machine"] for run in runs}
-        self.versions = sorted(self.machines, key=_version_order, reverse=True)
+        self.versions = sorted(self.machines, key=_numbers_in, reverse=True)
         self.suites: dict[str, dict[str, Row]] = {}
         self.failures: dict[tuple[str, str, str], str] = {}  # by suite, version and row
         for run in runs:
@@ -83,19 +84,20 @@ class Figures:
             "Baseline": [_distinct((r["baseline"] for r in row.values()), " / ") for row in rows],
             **{f"JAX {v}": [self._figure(row.get(v)) for row in rows] for v in self.versions},
             "Temporary MB": [_memory(_newest(row)) for row in rows],
+            "Compile, s": [_compiling(_newest(row)) for row in rows],
             "Beside": [self._beside(row) for row in rows],
         }
         return _markdown({title: cells for title, cells in columns.items() if any(cells)})
 
     def _by_size(self, rows: list[Row]) -> str | None:
-        """A line for each op and a column for each size, if that halves the table or nearly."""
+        """A line for each op and a column for each size, if most of the rows fit such a grid."""
         ops: dict[str, dict[str, Row]] = {}
         for row in rows:
             match = _SIZED.fullmatch(name := _newest(row)["name"])
             op, size = match.groups() if match else (name, "")
             ops.setdefault(op, {})[size] = row
         grid = {op: sizes for op, sizes in ops.items() if len(sizes) > 1 and "" not in sizes}
-        sizes = sorted({size for row in grid.values() for size in row}, key=_version_order)
+        sizes = sorted({size for row in grid.values() for size in row}, key=_numbers_in)
         count = sum(map(len, grid.values()))
         if len(grid) < 4 or count < 0.7 * max(len(rows), len(grid) * len(sizes)):
             return None
@@ -130,12 +132,12 @@ class Figures:
                     label = name.split(" (")[0] + " (floor)" * (timing["role"] == "floor")
                     figures.setdefault(label, {})[version] = _marked(timing)
         return "; ".join(
-            f"{label} {' / '.join(cells.get(v, '–') for v in self.versions)}"
+            f"{label} {' / '.join(cells.get(v, '–') for v in row)}"
             for label, cells in figures.items()
         )
 
 
-def _version_order(text: str) -> list[int]:
+def _numbers_in(text: str) -> list[int]:
     return [*map(int, re.findall(r"\d+", text))]
 
 
@@ -175,6 +177,14 @@ def _memory(record: Record) -> str:
     if ours is None or abs(ours - theirs) < NOTABLE_BYTES:
         return ""
     return f"{megabytes(ours)} against {megabytes(theirs)}"
+
+
+def _compiling(record: Record) -> str:
+    timings = record["timings"]
+    ours, theirs = (timings[name]["compile_seconds"] for name in (OURS, record["baseline"]))
+    if ours is None or abs(ours - theirs) < NOTABLE_SECONDS:
+        return ""
+    return f"{ours:.1f} against {theirs:.1f}"
 
 
 def _markdown(columns: dict[str, list[str]]) -> str:

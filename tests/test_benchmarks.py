@@ -191,10 +191,13 @@ def test_tables_are_written_into_a_page(tmp_path):
 
 def test_ops_at_several_sizes_share_a_line(tmp_path, capsys):
     rows = [result(f"{op}, n = {n}", n) for n in (16, 3) for op in "abcd"]
-    tables.main([saved(tmp_path / v, v, *rows, result("odd", 2)) for v in ("0.10.2", "0.12.2")])
+    odd = result("odd", 2)
+    odd.timings["thunks"].compile_seconds = 2.5
+    tables.main([saved(tmp_path / v, v, *rows, odd) for v in ("0.10.2", "0.12.2")])
     out = capsys.readouterr().out
     assert "| JAX 0.12.2 / 0.10.2 | Baseline | n = 3 | n = 16 |" in out
-    assert "| d | plain | 3.0 / 3.0 | 16 / 16 |" in out and "| odd | 2 ms |" in out
+    assert "| d | plain | 3.0 / 3.0 | 16 / 16 |" in out
+    assert "| odd | 2 ms | plain | 2.0 | 2.0 | 2.5 against 0.1 |" in out
 
 
 def test_tables_refuse_what_is_no_measurement(tmp_path, capsys):

@@ -61,7 +61,8 @@ def run(quick: bool) -> Iterator[Case]:
 
     t, ppm = (column[:: 32 if quick else 2] for column in co2.load())
     y = ppm - ppm.mean()
-    case = co2.step_case(f"One CO₂ step on every other week, n = {len(t)}", t, y, SPELLINGS)
+    name = f"One CO₂ step on every other week, n = {len(t)}"
+    case = co2.step_case(name, t, y, {"custom_vjp": SPELLINGS["custom_vjp"]})
     tiny = jax.jit(jax.value_and_grad(co2.with_tinygp))
     case.peers["tinygp"] = lambda: jax.block_until_ready(tiny(co2.START.theta, t, y))
     case.peers["scikit-learn"] = co2.with_sklearn(t, y)

@@ -1,7 +1,6 @@
 """How time, compile time and memory grow at ten times the size."""
 
 import gc
-import time
 import tracemalloc
 from collections.abc import Iterator
 from typing import Any
@@ -33,15 +32,6 @@ def _one_call_each(f: Any) -> Any:
     return lambda xs: [f([x])[0] for x in xs]
 
 
-def _trace_seconds(f: Any, xs: list[Any]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        jax.make_jaxpr(jax.grad(lambda xs: sum(y.sum() for y in f(xs))))(xs)
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(2))
-
-
 def _growth(calls: int) -> str:
     a = jnp.asarray(positive_definite(4))
     gradient, sizes = jax.grad(thunks.linalg.logdet_pd), []
@@ -62,12 +52,9 @@ def run(quick: bool) -> Iterator[Case | str]:
         yield gradient_case(
             f"gaussian_logpdf, n = {n}", thunks.linalg.gaussian_logpdf, SPELLINGS, args, None
         )
-    traces = []
     for count in (2, 20) if quick else (30, 300):
         xs = list(normal(count, 4))
         for kind, wrap in ("leaves", lambda f: f), ("calls", _one_call_each):
             name, f, g = f"{count} {kind}", wrap(ours), wrap(theirs)
             yield gradient_case(name, f, {"jax.custom_vjp": g}, [xs], None)
-            traces.append(f"{name} {_trace_seconds(f, xs):.2f} s ({_trace_seconds(g, xs):.2f} s)")
-    yield "Tracing the gradient, with jax.custom_vjp in brackets: " + ", ".join(traces) + "."
     yield _growth(20 if quick else 1000)

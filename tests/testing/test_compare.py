@@ -210,6 +210,26 @@ def test_the_message_has_the_entry_and_the_likely_cause():
 
 
 @pytest.mark.slow
+def test_functions_that_agree_only_on_symmetric_matrices():
+    def solved(a):
+        return jnp.linalg.solve(a, X)
+
+    a = np.eye(3) + 0.1
+    with pytest.raises(AssertionError, match="agree only on symmetric matrices"):
+        briefly(solved, lambda a: solved((a + a.T) / 2), a)
+    with pytest.raises(AssertionError) as info:
+        briefly(solved, lambda a: solved(jax.lax.stop_gradient(a - a * a) + a * a), a)
+    assert "gradient" in str(info.value) and "symmetric" not in str(info.value)
+
+
+@pytest.mark.slow
+def test_gradients_for_integers():
+    gradient = jax.grad(lambda x, i: x[i], (0, 1), allow_int=True)
+    for jit in True, False:
+        assert len(briefly(gradient, gradient, X, np.array(1), mode="value", jit=jit)) == 2
+
+
+@pytest.mark.slow
 def test_an_array_result_gets_a_random_cotangent():
     """With a cotangent of ones, the softmax's gradient is zero, and no rule for it is wrong."""
     with pytest.raises(AssertionError, match="gradient"):
@@ -375,6 +395,7 @@ def test_sharded_arguments():
         ({"f": jnp.sin}, [], {}, "given 0 positional"),
         ({"f": jnp.sin}, [2], {}, "2.0 for 2"),
         ({"f": jnp.sin}, [X], {"rtol": np.nan}, "rtol is nan"),
+        ({"f": jnp.sin}, [X], {"kwargs": 3}, "kwargs is 3"),
         ({"f": jnp.sin}, [X], {"rounds": 5}, "at least 6"),
         ({"f": jnp.sin}, [X], {"rounds": 7.5}, "an integer"),
         ({"f": jnp.argmax}, [X], {}, "no floating-point number"),

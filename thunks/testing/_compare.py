@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -83,7 +83,7 @@ def compare(
     (['naive', 'stable'], 1.0)
     """
     mode = str(mode).lower()
-    _check_options(functions, mode, rtol, rounds)
+    _check_options(functions, mode, rtol, kwargs, rounds)
     positions = [] if mode == "value" else _positions(argnums, len(args))
     first, *others = functions
     arguments = Arguments.of([*functions.values()], args, dict(kwargs or {}), positions)
@@ -141,7 +141,9 @@ def compare(
     return Comparison(timings, count, f"{how.title}, {'under' if jit else 'without'} jit")
 
 
-def _check_options(functions: object, mode: str, rtol: object, rounds: object) -> None:
+def _check_options(
+    functions: object, mode: str, rtol: object, kwargs: object, rounds: object
+) -> None:
     example = "Pass a dictionary of functions, such as {'plain': f, 'with a rule': g}."
     if not isinstance(functions, Mapping):
         raise TypeError(f"compare: functions is of type {type(functions).__name__}. {example}")
@@ -156,6 +158,8 @@ def _check_options(functions: object, mode: str, rtol: object, rounds: object) -
         raise ValueError(f"compare: mode is {mode!r}. Choose from {', '.join(map(repr, _MODES))}.")
     if rtol is not None and not (isinstance(rtol, numbers.Real) and float(rtol) >= 0):
         raise ValueError(f"compare: rtol is {rtol!r}. Choose a number from 0 up, or None.")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"compare: kwargs is {kwargs!r}. Pass a dictionary, such as {{'axis': 0}}.")
     if rounds is not None and not (
         isinstance(rounds, numbers.Integral) and int(rounds) >= FEWEST_ROUNDS
     ):
@@ -220,6 +224,8 @@ def _labels(mode: str, results: int, inputs: list[str]) -> list[list[str]]:
 def _on_host(x: PyTree) -> np.ndarray:
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return np.asarray(jax.random.key_data(x))
+    if getattr(x, "dtype", None) == jax.dtypes.float0:  # the gradient for an integer
+        return np.zeros(x.shape)
     return np.asarray(x, complex if np.iscomplexobj(x) else float if is_inexact(x) else None)
 
 
@@ -280,6 +286,18 @@ def _difference(expected: np.ndarray, actual: np.ndarray, rtol: float, noise: fl
             lines.append(
                 f"that is {abs(y - x) / size:.2g} of the largest entry, and rtol is {rtol:g}"
             )
-            if cause := likely_cause(actual, y / x, agrees):
+            if cause := likely_cause(actual, y / x, agrees) or _asymmetry(expected, actual, agrees):
                 lines.append(f"likely cause: {cause}")
     return "\n".join(f"  {line}" for line in lines)
+
+
+def _asymmetry(
+    expected: np.ndarray, actual: np.ndarray, agrees: Callable[[np.ndarray], bool]
+) -> str:
+    """Functions that agree on Hermitian matrices have gradients with the same Hermitian part."""
+    error = actual - expected
+    if error.ndim < 2 or error.shape[-1] != error.shape[-2]:
+        return ""
+    if not agrees(expected + (error + error.mT.conj()) / 2):
+        return ""
+    return "they agree only on symmetric matrices, so let both start with a = (a + a.T) / 2"
