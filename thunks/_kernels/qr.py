@@ -1,4 +1,4 @@
-"""The QR factors of a tall matrix."""
+"""The QR factors, as reflectors or as matrices."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from thunks._kernels.target import target
 
 
 class QRFactors(NamedTuple):
-    """A = Q R, where Q is m x n and is kept as Householder reflectors."""
+    """A = Q R, where Q has min(m, n) columns and is kept as Householder reflectors."""
 
     columns: Array  # the transpose of the reflectors and R, packed in one matrix
     tau: Array
@@ -27,17 +27,17 @@ class QRFactors(NamedTuple):
         return jnp.triu(self.columns[..., : self.tau.shape[-1]].mT)
 
     def project(self, b: Array) -> Array:
-        """Qᴴ b."""
+        """Qᴴ b, for a tall A."""
         return ormqr(*self, b, adjoint=True)[..., : self.tau.shape[-1], :]
 
     def embed(self, x: Array) -> Array:
-        """Q x."""
+        """Q x, for a tall A."""
         n, m = self.columns.shape[-2:]
         padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, m - n), (0, 0)])
         return ormqr(*self, padded, adjoint=False)
 
 
-@kernel("mn", like=lambda a: (a.mT, a.sum(-2)))
+@kernel("mn", like=lambda a: (a.mT, jnp.diagonal(a, axis1=-2, axis2=-1)), tiny=0)
 def geqrf(a: Array) -> tuple[Array, Array]:
     columns, tau = jnp.linalg.qr(a, mode="raw")
     return columns, tau
@@ -46,7 +46,25 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 @geqrf.defnative
 def _(a: Array) -> native.Result:
     m, n = a.shape[-2:]
-    return native.call("geqrf", [a], [((n, m), a.dtype), ((n,), a.dtype)])
+    return native.call("geqrf", [a], [((n, m), a.dtype), ((min(m, n),), a.dtype)])
+
+
+@kernel("nm,k,mn", tiny=0)
+def orgqr(columns: Array, tau: Array, a: Array, *, width: int) -> tuple[Array, Array, Array]:
+    """`width` columns of Q, how many leading columns of `a` are independent, and a mask of rows.
+
+    A row of zeros has no effect on R to first order, unless R has a row for each row of `a`.
+    """
+    rank = portable.independent_columns(columns)
+    is_read = (a != 0).any(-1) | (rank[..., None] == a.shape[-2])
+    return portable.expand(columns, tau, width), rank, is_read
+
+
+@orgqr.defnative
+def _(columns: Array, tau: Array, a: Array, *, width: int) -> native.Result:
+    m = a.shape[-2]
+    results: list[native.Layout] = [((m, width), a.dtype), ((), "int32"), ((m,), bool)]
+    return native.call("orgqr", [columns, tau, a], results)
 
 
 @kernel("nm,n,mk", linear_in=((2,),), like=lambda columns, tau, b, adjoint: b)

@@ -20,6 +20,7 @@ from thunks.linalg._logm import logm
 from thunks.linalg._lu import LU
 from thunks.linalg._polar import polar
 from thunks.linalg._positive_definite import inv_pd, logdet_pd, solve_pd
+from thunks.linalg._qr import qr
 from thunks.linalg._riccati import solve_continuous_are, solve_discrete_are
 from thunks.linalg._solve import inv, slogdet, solve
 from thunks.linalg._spectral import (
@@ -62,6 +63,7 @@ __all__ = [
     "polar",
     "powmh",
     "projector",
+    "qr",
     "slogdet",
     "solve",
     "solve_continuous_are",

@@ -1,23 +1,161 @@
-// The QR factors of a tall matrix, stored by columns, and products with Q.
-#include "kernel.h"
+// The QR factors, stored by columns, and Q itself or products with it.
+#include "qr.h"
 
 namespace thunks {
 namespace {
 
 int panel_width(int n) { return std::min(n, std::clamp(n / 128 * 16, 32, 128)); }
 
+// While the matrix is in the cache, one reflector at a time beats LAPACK's many calls.
+template <class T> bool is_small(int m, int n) { return m <= 256 && work<T>(m, n, 1) <= 1 << 13; }
+
+// A small matrix is padded to whole strips of columns, whose sums then stay in registers.
+template <class T> constexpr int strip = 64 / sizeof(T);
+
+template <class T> Matrix<T> zeros_in_strips(Call& call, int rows, int cols) {
+  Matrix<T> a{nullptr, rows, (cols + strip<T> - 1) / strip<T> * strip<T>};
+  a.data = call.scratch<T>(a.size());
+  std::fill_n(a.data, a.size(), T(0));
+  return a;
+}
+
+// Applies I - τ v vᴴ to the strips from the one that holds column `first`. v starts with a 1 at j.
+template <class T>
+FOR_EACH_VECTOR_WIDTH void reflect(Matrix<T> a, int j, int first, const T* __restrict v, T tau) {
+  for (int left = first / strip<T> * strip<T>; left < a.cols; left += strip<T>) {
+    T w[strip<T>];
+    std::copy_n(&a(j, left), strip<T>, w);
+    for (int i = j + 1; i < a.rows; ++i) {
+#pragma omp simd
+      for (int c = 0; c < strip<T>; ++c) w[c] += conjugate(v[i]) * a(i, left + c);
+    }
+#pragma omp simd
+    for (int c = 0; c < strip<T>; ++c) a(j, left + c) -= w[c] *= tau;
+    for (int i = j + 1; i < a.rows; ++i) {
+#pragma omp simd
+      for (int c = 0; c < strip<T>; ++c) a(i, left + c) -= v[i] * w[c];
+    }
+  }
+}
+
+// LAPACK's larfg, which is called only where the squares might overflow or underflow.
+template <class T> T reflector(int n, T* x) {
+  using Limits = std::numeric_limits<Real<T>>;
+  Real<T> below = 0;
+#pragma omp simd reduction(+ : below)
+  for (int i = 1; i < n; ++i) below += std::norm(x[i]);
+  Real<T> whole = below + std::norm(x[0]);
+  T tau;
+  if (!(below > Limits::min() / Limits::epsilon() && whole < Limits::max()))
+    return fortran<T>("larfg", n, x, x + 1, 1, &tau), tau;
+  Real<T> beta = -std::copysign(std::sqrt(whole), std::real(x[0]));
+  T scale = T(1) / (x[0] - beta);
+  for (int i = 1; i < n; ++i) x[i] *= scale;
+  tau = (beta - x[0]) / beta, x[0] = beta;
+  return tau;
+}
+
+template <class T> void factorize_small(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
+  int m = a.rows, n = a.cols;
+  auto rest = zeros_in_strips<T>(call, m, n);
+  for (int i = 0; i < m; ++i) std::copy_n(&a(i, 0), n, &rest(i, 0));
+  for (int j = 0; j < n; ++j) {
+    for (int i = 0; i < m; ++i) qr(j, i) = rest(i, j);
+    if (j >= m) continue;
+    tau[j] = reflector(m - j, &qr(j, j));
+    if (j + 1 < n && tau[j] != T(0)) reflect(rest, j, j + 1, &qr(j, 0), conjugate(tau[j]));
+  }
+}
+
 // geqrt factorizes each panel with products, where geqrf goes column by column.
-template <class T> void geqrf(Call& call) {
-  auto a = call.operand<T>(0), qr = call.result<T>(0), tau = call.result<T>(1);
-  int m = qr.cols, n = qr.rows, block = panel_width(n), info = 0;
-  for (int top = 0; top < m; top += 16)  // few enough rows to stay in the cache
-    for (int j = 0; j < n; ++j)
-      for (int i = top; i < std::min(top + 16, m); ++i) qr(j, i) = a(i, j);
+template <class T> void factorize_in_panels(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
+  int m = a.rows, n = a.cols, k = std::min(m, n), block = panel_width(k), info = 0;
+  for_spans(m, 32.0 * a.size(), [=](Span rows) {
+    for (int top = rows.first; top < rows.end(); top += 16)  // few enough to stay in the cache
+      for (int j = 0; j < n; ++j)
+        for (int i = top; i < std::min(top + 16, rows.end()); ++i) qr(j, i) = a(i, j);
+  });
   Matrix<T> t{call.scratch<T>(Index(n) * block), n, block};
   fortran<T>("geqrt", m, n, block, qr.data, m, t.data, block, call.scratch<T>(t.size()), &info);
-  for (int j = 0; j < n; ++j) tau[j] = t(j, j % block);
+  for (int j = 0; j < k; ++j) tau[j] = t(j, j % block);
+}
+
+template <class T> void geqrf(Call& call) {
+  householder(call, call.operand<T>(0), call.result<T>(0), call.result<T>(1).data);
 }
 THUNKS_KERNEL(geqrf);
+
+template <class T> void expand_small(Call& call, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
+  auto x = zeros_in_strips<T>(call, q.rows, q.cols);
+  for (int j = 0; j < q.cols; ++j) x(j, j) = 1;
+  for (int j = tau.cols - 1; j >= 0; --j)
+    if (tau[j] != T(0)) reflect(x, j, j, &qr(j, 0), tau[j]);
+  for (int i = 0; i < q.rows; ++i) std::copy_n(&x(i, 0), q.cols, &q(i, 0));
+}
+
+// Fortran sees X = Qᵀ. With V the conjugated reflectors of a panel, from the last panel on,
+//   X ← X - X V D (I + strict_lower(Vᴴ V) D)⁻¹ Vᴴ,  where D = diag(τ).
+// The panel's own rows of X are still those of the identity.
+template <class T> void expand_in_panels(Call& call, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
+  int m = q.rows, n = q.cols, k = tau.cols, block = panel_width(k);
+  T *v = call.scratch<T>(Index(m) * block), *w = call.scratch<T>(Index(n) * block);
+  T* t = call.scratch<T>(block * block);
+  for_spans(m, 32.0 * q.size(), [=](Span s) { std::fill_n(&q(s.first, 0), Index(s.size) * n, T(0)); });
+  for (int j = 0; j < n; ++j) q(j, j) = 1;
+  for (int start = (k - 1) / block * block; start >= 0; start -= block) {
+    int size = std::min(block, k - start), stop = start + size, rows = m - start, cols = n - start;
+    for (int j = 0; j < size; ++j) {
+      T* column = at(v, rows, 0, j);
+      std::transform(&qr(start + j, start), &qr(start + j, start) + rows, column, conjugate<T>);
+      std::fill_n(column, j, T(0)), column[j] = 1;
+      std::copy_n(column, size, at(w, n, 0, j));
+    }
+    Blas<T>::syrk(true, 'L', 'C', size, rows, 1, v, rows, 0, t, block);
+    if (stop < n)
+      Blas<T>::gemm('N', 'N', n - stop, size, m - stop, 1, &q(stop, stop), n, v + size, rows, 0,
+                    w + size, n);
+    for (int j = 0; j < size; ++j) {
+      for (int i = j + 1; i < size; ++i) *at(t, block, i, j) *= tau[start + j];
+      for (int i = 0; i < cols; ++i) *at(w, n, i, j) *= tau[start + j];
+    }
+    Blas<T>::trsm('R', 'L', 'N', 'U', cols, size, 1, t, block, w, n);
+    Blas<T>::gemm('N', 'C', cols, rows, size, -1, w, n, v, rows, 1, &q(start, start), n);
+  }
+}
+
+// As `independent_columns` in portable/qr.py.
+template <class T> int independent_columns(Call& call, Matrix<T> qr) {
+  int m = qr.cols, n = qr.rows, count = pivots_that_matter<T>(m, n);
+  T* z = call.scratch<T>(count);
+  auto mixing = [=](int j) {
+    Real<T> sum = 0;
+    for (int l = j - 1; l >= 0 && sum < 1; --l)
+      for (int i = j; i < m; ++i) sum += std::norm(qr(l, i));
+    return std::sqrt(std::min<Real<T>>(sum, 1));
+  };
+  for (int j = 0; j < count; ++j) {
+    Real<T> size = magnitude(qr(j, j)), turns = Real<T>(j) * Real<T>(0.618034);
+    if (size == 0) return j;
+    T sum = 0;
+    for (int i = 0; i < j; ++i) size = std::max(size, magnitude(qr(j, i))), sum += z[i] * qr(j, i);
+    z[j] = (size * (1 - (turns - int(turns)) / 2) - sum) / std::real(qr(j, j));
+    Real<T> growth = std::max(magnitude(z[j]), size / magnitude(qr(j, j)));
+    Real<T> error = 8 * std::numeric_limits<Real<T>>::epsilon() * growth;
+    if (error >= 1 && error * mixing(j) >= 1) return j;
+  }
+  return std::min(m, n);
+}
+
+// Q, the number of leading columns of A that are independent, and the rows that R depends on.
+template <class T> void orgqr(Call& call) {
+  auto qr = call.operand<T>(0), tau = call.operand<T>(1), a = call.operand<T>(2), q = call.result<T>(0);
+  (is_small<T>(q.rows, q.cols) ? expand_small<T> : expand_in_panels<T>)(call, qr, tau, q);
+  int rank = call.result<int>(1)[0] = independent_columns(call, qr);
+  auto is_read = call.result<bool>(2);
+  for (int i = 0; i < a.rows; ++i)
+    is_read[i] = rank == a.rows || std::any_of(&a(i, 0), &a(i, 0) + a.cols, [](T x) { return x != T(0); });
+}
+THUNKS_KERNEL(orgqr);
 
 // Q X or Qᴴ X, for X stored by columns. LAPACK's ormqr may write to the reflectors for a moment,
 // while another thread reads them. A panel's triangle costs more than it saves for few columns.
@@ -38,4 +176,15 @@ template <class T> void ormqr(Call& call) {
 THUNKS_KERNEL(ormqr);
 
 }  // namespace
+
+template <class T> void householder(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
+  (is_small<T>(a.rows, a.cols) ? factorize_small<T> : factorize_in_panels<T>)(call, a, qr, tau);
+}
+
+#define HOUSEHOLDER(T) template void householder(Call&, Matrix<T>, Matrix<T>, T*)
+HOUSEHOLDER(float);
+HOUSEHOLDER(double);
+HOUSEHOLDER(std::complex<float>);
+HOUSEHOLDER(std::complex<double>);
+
 }  // namespace thunks
