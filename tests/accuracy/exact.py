@@ -84,6 +84,11 @@ def lstsq(a, b):
     return pinv(a) @ b
 
 
+def qr(a):
+    r = cholesky(a.T.conj() @ a).T.conj()  # there are digits to spare
+    return a @ inv(r), r
+
+
 def eigh(a):
     (w, v), scale = _at_unit_scale(mp.eigh, a)
     return _array(w)[:, 0] * scale, _array(v)

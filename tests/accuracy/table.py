@@ -28,6 +28,7 @@ def _library(xp, matrices, general, slogdet):
         cholesky=lambda a: matrices.cholesky(a, lower=True),
         cho_solve=lambda l, b: matrices.cho_solve((l, True), b),
         svd=lambda a: matrices.svd(a, full_matrices=False),
+        qr=lambda a: matrices.qr(a, mode="economic"),
         lstsq=lambda a, b: general.lstsq(a, b)[0],
         slogdet=slogdet,
     )
@@ -103,6 +104,12 @@ def logpdf(la, x, mean, cov):
     if np.iscomplexobj(cov) or isinstance(cov[1, 0], mp.mpc):
         return -total - len(x) * float(np.log(np.pi))
     return -(total + len(x) * float(np.log(2 * np.pi))) / 2
+
+
+def positive(la, q, r):
+    """The QR factors with a positive diagonal, which are unique."""
+    signs = (2 * (la.real(r.diagonal()) > 0) - 1).astype(r.dtype)
+    return q * signs[None], r * signs[:, None]
 
 
 def eigenpairs(w, v):
@@ -214,6 +221,9 @@ LINALG = {
     ),
     "least_squares": Row("mn mk", same("lstsq"), sizes=(17,)),
     "pinv": Row("mn", same("pinv"), sizes=(17,)),
+    "qr": Row(
+        "mn", lambda la, a: positive(la, *la.qr(a)), lambda a: positive(JAX, *linalg.qr(a)), (17,)
+    ),
     "eigh": spectral(
         "P", lambda la, a: eigenpairs(*la.eigh(a)), lambda a: eigenpairs(*linalg.eigh(a))
     ),

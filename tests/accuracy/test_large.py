@@ -17,10 +17,10 @@ SQUARE = [
     ("logmh invsqrtmh powmh polar", 200, ANY_SPECTRUM, 1),
     ("eigh_recomposed svd_recomposed", 200, ANY_SPECTRUM, 2),
     ("sqrtmh", 100, ANY_SPECTRUM, 2),
-    ("gaussian_logpdf cholesky Cholesky LU", 300, ("graded", "graded spectrum"), 1),
+    ("gaussian_logpdf cholesky Cholesky LU qr", 300, ("graded", "graded spectrum"), 1),
     ("expm sqrtm logm solve_sylvester solve_discrete_lyapunov", 100, ("plain",), 0),
 ]
-TALL = "least_squares", "pinv", "svdvals", "polar"
+TALL = "least_squares", "pinv", "svdvals", "polar", "qr"
 LONG = "dot", "nrm2", "asum"
 MANY = 100_000
 DRAWS = 3  # on one, the errors of two equally good methods can differ by a factor of 30

@@ -5,7 +5,7 @@ from thunks import linalg
 OPS = {
     "gaussian_logpdf": "n n P", "solve_pd": "P nk", "logdet_pd": "P", "inv_pd": "P",
     "cholesky": "P", "Cholesky": "P nk n", "solve": "A nk", "inv": "A", "slogdet": "A",
-    "LU": "A nk", "det": "nn", "least_squares": "nk nm", "pinv": "nk",
+    "LU": "A nk", "det": "nn", "least_squares": "nk nm", "pinv": "nk", "qr": "nm",
 }  # fmt: skip
 
 

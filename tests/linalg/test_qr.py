@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg as sl
 
-from tests.helpers import adjoint, assert_close, count_primitives, normal
+from tests.helpers import adjoint, assert_close, normal
 from thunks import with_rules
 from thunks.linalg import qr
 from thunks.testing import check_rule
@@ -95,18 +95,19 @@ def deficient(rng, m, n, dtype):
     ],
 )
 def test_a_loss_of_the_gram_matrix_is_right_at_any_rank(m, n, dtype, rng):
-    s, da, eps = normal(rng, (n, n), dtype), normal(rng, (m, n), dtype), np.finfo(dtype).eps
-    f = partial(gram_loss, s=s)
-    both = jax.jit(lambda a: (jax.grad(f)(a), jax.jvp(f, [a], [da])[1]))
+    s, direction = normal(rng, (n, n), dtype), normal(rng, (m, n), dtype)
+    f, eps = partial(gram_loss, s=s), np.finfo(dtype).eps
+    both = jax.jit(lambda a, da: (jax.grad(f)(a), jax.jvp(f, [a], [da])[1]))
     for a in deficient(rng, m, n, dtype):
-        gradient, slope = both(a)
+        da = direction * np.where(a.any(0), abs(a).max(0), 1)  # in each column's own unit
+        gradient, slope = both(a, da)
         expected = a.conj() @ (s + adjoint(s))
         assert_close(gradient, expected, 1e3 * eps)
-        assert abs(slope - (expected * da).real.sum()) <= 1e4 * eps * abs(expected).sum()
+        assert abs(slope - (expected * da).real.sum()) <= 1e3 * eps * abs(expected * da).sum()
     for gap in np.geomspace(eps, 1, 12):  # and on the way there
         a = normal(rng, (m, n), dtype)
         a[:, 1] = a[:, 0] + gap * a[:, 1]
-        assert_close(both(a)[0], a.conj() @ (s + adjoint(s)), 1e3 * eps)
+        assert_close(both(a, direction)[0], a.conj() @ (s + adjoint(s)), 1e3 * eps)
 
 
 @pytest.mark.parametrize("f", [qr, with_rules(jnp.linalg.qr)], ids=["op", "with_rules"])
@@ -160,7 +161,7 @@ def test_the_independent_columns_keep_their_derivatives(rng):
 def test_small_pivots_that_are_accurate_are_no_deficiency(rng):
     gradient = jax.jit(jax.grad(lambda a: jnp.log(abs(qr(a, "r").diagonal())).sum()))
     a, scales = normal(rng, (4, 4)), np.geomspace(1, 1e-60, 4)
-    assert_close(gradient(a * scales) * scales, np.linalg.inv(a).T)
+    assert_close(gradient(a * scales) * scales[None], np.linalg.inv(a).T)
     assert_close(gradient(scales[:, None] * a), np.linalg.inv(a).T / scales[:, None])
     triangle = np.triu(a, 1) + np.diag([1, 1e-20, 1, 1])
     assert_close(gradient(triangle), sl.solve_triangular(triangle, np.eye(4)).T)
@@ -169,7 +170,7 @@ def test_small_pivots_that_are_accurate_are_no_deficiency(rng):
 @SLOW
 def test_a_real_square_matrix_may_have_a_last_pivot_of_zero(rng):
     a, da = normal(rng, (2, 3, 3))
-    a[2] = 0
+    a[:, 2] = 0
     (slope,) = differences(lambda a: [sum(np.sin(y).sum() for y in sl.qr(a))], a, da)
     gradient = jax.grad(lambda a: sum(jnp.sin(y).sum() for y in qr(a)))(a)
     np.testing.assert_allclose((gradient * da).sum(), slope, rtol=1e-8)
@@ -187,7 +188,8 @@ def test_the_pullback_keeps_only_the_factors_and_r_alone_needs_no_q(rng):
     a = normal(rng, (9, 5))
     kept = jax.tree.leaves(jax.eval_shape(lambda a: jax.vjp(qr, a)[1], a))
     assert sorted(x.shape for x in kept if x.ndim == 2) == [(5, 5), (9, 5)]
-    assert not count_primitives(partial(qr, mode="r"), a)["thunks_orgqr"]
+    assert "orgqr" in qr.lower(a).compile().as_text()
+    assert "orgqr" not in qr.lower(a, "r").compile().as_text()
 
 
 @pytest.mark.parametrize("mode", ["reduced", "r", "complete", "raw"])

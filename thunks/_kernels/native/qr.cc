@@ -67,17 +67,32 @@ template <class T> void factorize_small(Call& call, Matrix<T> a, Matrix<T> qr, T
   }
 }
 
-// geqrt factorizes each panel with products, where geqrf goes column by column.
+// geqrt3 factorizes a panel with products, where geqrf goes column by column. One thread updates and
+// factorizes the next panel while the others update the rest, so that they do not wait for it.
 template <class T> void factorize_in_panels(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
-  int m = a.rows, n = a.cols, k = std::min(m, n), block = panel_width(k), info = 0;
+  int m = a.rows, n = a.cols, k = std::min(m, n), block = std::min(k, std::clamp(k / 256 * 16, 32, 128));
   for_spans(m, 32.0 * a.size(), [=](Span rows) {
     for (int top = rows.first; top < rows.end(); top += 16)  // few enough to stay in the cache
       for (int j = 0; j < n; ++j)
         for (int i = top; i < std::min(top + 16, rows.end()); ++i) qr(j, i) = a(i, j);
   });
-  Matrix<T> t{call.scratch<T>(Index(n) * block), n, block};
-  fortran<T>("geqrt", m, n, block, qr.data, m, t.data, block, call.scratch<T>(t.size()), &info);
-  for (int j = 0; j < k; ++j) tau[j] = t(j, j % block);
+  Matrix<T> t{call.scratch<T>(Index(k + n) * block), k, block}, room{t.data + t.size(), n, block};
+  auto panel = [=](int start) {
+    int size = std::min(block, k - start), info;
+    fortran<T>("geqrt3", m - start, size, &qr(start, start), m, &t(start, 0), block, &info);
+    for (int j = 0; j < size; ++j) tau[start + j] = t(start + j, j);
+  };
+  panel(0);
+  for (int start = 0; start < k; start += block) {
+    int next = std::min(start + block, k), rest = std::min(next + block, n), width = 3 * block;
+    if (next == n) break;
+    parallel_for(1 + (n - rest + width - 1) / width, work<T>(m - start, n - next, 2 * block), [=](Index i) {
+      int first = i ? rest + int(i - 1) * width : next, size = i ? std::min(width, n - first) : rest - next;
+      fortran<T>("larfb", 'L', is_complex<T> ? 'C' : 'T', 'F', 'C', m - start, size, next - start,
+                 &qr(start, start), m, &t(start, 0), block, &qr(first, start), m, &room(first, 0), size);
+      if (i == 0 && next < k) panel(next);
+    });
+  }
 }
 
 template <class T> void geqrf(Call& call) {
@@ -123,25 +138,45 @@ template <class T> void expand_in_panels(Call& call, Matrix<T> qr, Matrix<T> tau
   }
 }
 
-// As `independent_columns` in portable/qr.py.
+// These two are as in portable/qr.py.
+template <class T> Real<T>* mixing(Call& call, Matrix<T> qr) {
+  int m = qr.cols, k = std::min(m, qr.rows);
+  Real<T>*weights = call.scratch<Real<T>>(2 * k), *sums = weights + k;
+  std::fill_n(weights, 2 * k, 0);
+  for (int j = 0; j < k; ++j) {
+    Real<T> size = 0;
+    for (int i = 0; i <= j; ++i) size = std::max(size, magnitude(qr(j, i)));
+    for (int i = 0; i <= j && size > 0; ++i) weights[i] = std::max(weights[i], magnitude(qr(j, i)) / size);
+  }
+  for (int l = 0; l < k; ++l) {
+    Real<T> below = 0;
+    for (int i = m - 1; i > l; --i) {
+      below += std::norm(qr(l, i) * weights[l]);
+      if (i < k) sums[i] += below;
+    }
+  }
+  for (int j = 0; j < k; ++j) sums[j] = std::sqrt(std::min<Real<T>>(sums[j], 1));
+  return sums;
+}
+
 template <class T> int independent_columns(Call& call, Matrix<T> qr) {
   int m = qr.cols, n = qr.rows, count = pivots_that_matter<T>(m, n);
-  T* z = call.scratch<T>(count);
-  auto mixing = [=](int j) {
-    Real<T> sum = 0;
-    for (int l = j - 1; l >= 0 && sum < 1; --l)
-      for (int i = j; i < m; ++i) sum += std::norm(qr(l, i));
-    return std::sqrt(std::min<Real<T>>(sum, 1));
-  };
+  T *y = call.scratch<T>(2 * count), *z = y + count;
+  Real<T>* mixed = nullptr;
+  Real<T> unit = std::min(8 * std::sqrt(std::sqrt(m)), 64.0) * std::numeric_limits<Real<T>>::epsilon();
+  auto fraction = [](Real<T> x) { return x - int(x); };
   for (int j = 0; j < count; ++j) {
-    Real<T> size = magnitude(qr(j, j)), turns = Real<T>(j) * Real<T>(0.618034);
+    Real<T> size = magnitude(qr(j, j)), pivot = std::real(qr(j, j));
     if (size == 0) return j;
-    T sum = 0;
-    for (int i = 0; i < j; ++i) size = std::max(size, magnitude(qr(j, i))), sum += z[i] * qr(j, i);
-    z[j] = (size * (1 - (turns - int(turns)) / 2) - sum) / std::real(qr(j, j));
-    Real<T> growth = std::max(magnitude(z[j]), size / magnitude(qr(j, j)));
-    Real<T> error = 8 * std::numeric_limits<Real<T>>::epsilon() * growth;
-    if (error >= 1 && error * mixing(j) >= 1) return j;
+    T of_y = 0, of_z = 0;
+    for (int i = 0; i < j; ++i)
+      size = std::max(size, magnitude(qr(j, i))), of_y += y[i] * qr(j, i), of_z += z[i] * qr(j, i);
+    y[j] = (size * (1 - 2 * fraction(j * Real<T>(0.618034))) - of_y) / pivot;
+    z[j] = (size * (1 - 2 * fraction(j * Real<T>(0.414214))) - of_z) / pivot;
+    Real<T> error = unit * std::max({size / std::abs(pivot), magnitude(y[j]), magnitude(z[j])});
+    if (!(error >= 1)) continue;
+    if (!mixed) mixed = mixing(call, qr);
+    if (error * mixed[j] >= 1) return j;
   }
   return std::min(m, n);
 }

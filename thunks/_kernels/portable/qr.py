@@ -52,12 +52,25 @@ def pivots_that_matter(m: int, n: int, dtype: DTypeLike) -> int:
     return n if m > n else m - (not jnp.issubdtype(dtype, jnp.complexfloating))
 
 
+def mixing(columns: Array) -> Array:
+    """For each j, the share of a column that the reflectors before it moved to the rows from j on.
+
+    Only that much can cancel in pivot j. It is tiny for rows that are, and zero for a triangle.
+    """
+    k = columns.shape[-2]
+    l = jnp.tril(magnitude(columns[..., :k]))
+    sizes = l.max(-1, keepdims=True)
+    weights = (l / jnp.where(sizes > 0, sizes, 1)).max(-2)
+    squares = (abs(jnp.triu(columns, 1)) * weights[..., None]) ** 2
+    below = squares[..., k:].sum(-1, keepdims=True) + lax.cumsum(squares[..., :k], l.ndim - 1, True)
+    return jnp.sqrt(jnp.minimum(jnp.triu(below, 1).sum(-2), 1))
+
+
 def independent_columns(columns: Array) -> Array:
     """The position of the first pivot that is within its own rounding error, or else min(m, n).
 
     With D the columns' sizes, rounding changes pivot j by eps times column j of D R⁻¹, relatively.
-    One solve with an irregular vector estimates all of those. The error is less as far as the
-    earlier reflectors leave the rows from j on alone, as they do small rows and triangles.
+    A solve with two irregular vectors estimates all of those.
     """
     (n, m), eps = columns.shape[-2:], jnp.finfo(columns.dtype).eps
     k = min(m, n)
@@ -66,10 +79,9 @@ def independent_columns(columns: Array) -> Array:
     l = jnp.tril(columns[..., :k, :k])
     sizes, pivots = magnitude(l).max(-1), magnitude(jnp.diagonal(l, axis1=-2, axis2=-1))
     j = positions(sizes)
-    probe = sizes * (1 - j.astype(eps.dtype) * 0.618034 % 1 / 2)
-    z = solve_triangular(l, probe[..., None].astype(l.dtype), True)[..., 0]
-    squares = abs(jnp.triu(columns[..., :k, :], 1)) ** 2
-    below = squares[..., k:].sum(-1, keepdims=True) + lax.cumsum(squares[..., :k], l.ndim - 1, True)
-    mixing = jnp.sqrt(jnp.minimum(jnp.triu(below, 1).sum(-2), 1))
-    is_noise = (pivots == 0) | (8 * eps * jnp.maximum(magnitude(z), sizes / pivots) * mixing >= 1)
+    turns = jnp.stack([j.astype(eps.dtype) * step for step in (0.618034, 0.414214)], -1)
+    z = solve_triangular(l, (sizes[..., None] * (1 - 2 * (turns % 1))).astype(l.dtype), True)
+    unit = min(8 * m**0.25, 64) * eps  # longer sums leave more noise
+    error = unit * jnp.maximum(magnitude(z).max(-1), sizes / pivots) * mixing(columns[..., :k, :])
+    is_noise = (pivots == 0) | (error >= 1)
     return jnp.where(is_noise & (j < pivots_that_matter(m, n, l.dtype)), j, k).min(-1)
