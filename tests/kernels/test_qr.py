@@ -3,7 +3,7 @@ import pytest
 
 from tests.helpers import assert_close, normal
 from tests.kernels.backends import both, needs_native
-from thunks._kernels.qr import geqrf, orgqr
+from thunks._kernels.qr import geqrf, orgqr, qr_with_rank
 from thunks._kernels.qr_pullback import qr_pullback, r_pullback
 
 pytestmark = [needs_native, pytest.mark.slow]
@@ -20,14 +20,21 @@ def test_the_back_ends_agree_at_each_rank(m, n, dtype, rng):
     factors, portable = both(geqrf, a)
     for x, y in zip(factors, portable):
         assert_close(x[0], y[0], tolerance)
-    (q, rank, is_read), portable = both(orgqr, *factors, a, width=k)
-    assert_close(q, portable[0], tolerance)
-    assert [*rank[:3]] == [k, 2, 0] and (rank == portable[1]).all() and (is_read == portable[2]).all()
+    assert_close(*both(orgqr, *factors), tolerance)
+    (q, r, ranks), portable = both(qr_with_rank, a)
+    assert_close(q[0], portable[0][0], tolerance)
+    assert_close(q @ r, a, tolerance)
+    rank = np.asarray(ranks[:, 0])
+    assert [*rank[:3]] == [k, 2, 0] and (ranks == portable[2]).all()
 
-    r, s = np.triu(factors[0][..., :k].mT), normal(rng, (n, n), dtype)
-    of_gram, other, h = r @ (s + s.conj().T), normal(rng, r.shape, dtype), normal(rng, q.shape, dtype)
-    assert_close(*both(r_pullback, q, r, rank, is_read, of_gram), tolerance)
+    s = normal(rng, (1, n, n), dtype)
+    of_gram, other, h = (
+        r @ (s + s.conj().mT),
+        normal(rng, r.shape, dtype),
+        normal(rng, q.shape, dtype),
+    )
+    assert_close(*both(r_pullback, q, r, ranks, of_gram), tolerance)
     for kernel, *gradients in [(r_pullback, other), (qr_pullback, other, h)]:
-        native, portable = map(np.asarray, both(kernel, q, r, rank, is_read, *gradients))
+        native, portable = map(np.asarray, both(kernel, q, r, ranks, *gradients))
         assert_close(native[rank == k], portable[rank == k], tolerance)
         assert np.isnan(native[rank < k]).all() and np.isnan(portable[rank < k]).all()

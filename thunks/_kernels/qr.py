@@ -49,22 +49,41 @@ def _(a: Array) -> native.Result:
     return native.call("geqrf", [a], [((n, m), a.dtype), ((min(m, n),), a.dtype)])
 
 
-@kernel("nm,k,mn", tiny=0)
-def orgqr(columns: Array, tau: Array, a: Array, *, width: int) -> tuple[Array, Array, Array]:
-    """`width` columns of Q, how many leading columns of `a` are independent, and a mask of rows.
-
-    A row of zeros has no effect on R to first order, unless R has a row for each row of `a`.
-    """
-    rank = portable.independent_columns(columns)
-    is_read = (a != 0).any(-1) | (rank[..., None] == a.shape[-2])
-    return portable.expand(columns, tau, width), rank, is_read
+@kernel("nm,k", like=lambda columns, tau: columns.mT[..., : tau.shape[-1]], tiny=0)
+def orgqr(columns: Array, tau: Array) -> Array:
+    """Q as a matrix."""
+    return portable.expand(columns, tau)
 
 
 @orgqr.defnative
-def _(columns: Array, tau: Array, a: Array, *, width: int) -> native.Result:
-    m = a.shape[-2]
-    results: list[native.Layout] = [((m, width), a.dtype), ((), "int32"), ((m,), bool)]
-    return native.call("orgqr", [columns, tau, a], results)
+def _(columns: Array, tau: Array) -> native.Result:
+    shape = columns.shape[-1], tau.shape[-1]
+    return native.call("orgqr", [columns, tau], [(shape, tau.dtype)])[0]
+
+
+def _like_factors(a: Array) -> tuple[Array, Array, Array]:
+    k = min(a.shape[-2:])
+    return a[..., :k], a[..., :k, :], jnp.zeros(a.shape[:-1], "int32")
+
+
+@kernel("mn", like=_like_factors, tiny=0)
+def qr_with_rank(a: Array) -> tuple[Array, Array, Array]:
+    """All that a pullback needs, in one call: Q, R and `ranks`.
+
+    That has, for each row of `a`, the number of its leading columns that are independent. It is
+    `~rank` for a row on which R does not depend to first order: one of zeros, unless R has a
+    regular row for each row of `a`. As a second array, those would slow a loop of small matrices.
+    """
+    factors = QRFactors(*geqrf.portable(a))
+    rank = portable.independent_columns(factors.columns)[..., None]
+    is_read = (a != 0).any(-1) | (rank == a.shape[-2])
+    return portable.expand(*factors), factors.r, jnp.where(is_read, rank, ~rank)
+
+
+@qr_with_rank.defnative
+def _(a: Array) -> native.Result:
+    (m, n), k = a.shape[-2:], min(a.shape[-2:])
+    return native.call("qr_with_rank", [a], [((m, k), a.dtype), ((k, n), a.dtype), ((m,), "int32")])
 
 
 @kernel("nm,n,mk", linear_in=((2,),), like=lambda columns, tau, b, adjoint: b)

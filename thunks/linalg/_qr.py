@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import matmul
-from thunks._kernels.qr import QRFactors, orgqr
+from thunks._kernels.qr import QRFactors, orgqr, ormqr, qr_with_rank
 from thunks._kernels.qr_pullback import factors_pullback
 from thunks._kernels.substitution import solve_triangular
 from thunks._ops.computed import computed
@@ -24,6 +24,8 @@ from thunks.linalg._solve import factorize, solution
 
 MODES = "reduced", "r", "complete", "raw"
 
+Pair = tuple[Array, Array]
+
 
 class QRResult(NamedTuple):
     Q: Array
@@ -31,14 +33,28 @@ class QRResult(NamedTuple):
 
 
 @custom_vjp(name="qr")
-def _reduced(a: Array, *, q: Array, r: Array, rank: Array, is_read: Array) -> tuple[Array, Array]:
-    return q, r
+def _reduced(a: Array) -> Pair:
+    """With no derivative, Q is a call of its own, which XLA drops if only R is used."""
+    factors = QRFactors.of(a)
+    return orgqr(*factors), factors.r
 
 
 @_reduced.defrule(symbolic_zeros=True)
-def _reduced_rule(a: Array, **known: Array) -> tuple[tuple[Array, Array], Pullback]:
-    q, r = _reduced(a, **known)
-    return (q, r), lambda dy: (factors_pullback(q, r, known["rank"], known["is_read"], *dy),)
+def _reduced_rule(a: Array) -> tuple[Pair, Pullback]:
+    return _known_rule(a, known=qr_with_rank(lax.stop_gradient(a)))
+
+
+@custom_vjp(name="qr")
+def _known(a: Array, *, known: tuple[Array, Array, Array]) -> Pair:
+    return known[:2]
+
+
+def _known_rule(a: Array, *, known: tuple[Array, Array, Array]) -> tuple[Pair, Pullback]:
+    q, r = _known(a, known=known)
+    return (q, r), lambda dy: (factors_pullback(q, r, known[2], *dy),)
+
+
+_known.defrule(_known_rule, symbolic_zeros=True)
 
 
 # Z = Y₂ Y₁⁻¹ solves Z (Q₁₁ - I) = Q₂₁. Only second derivatives need this rule.
@@ -94,6 +110,13 @@ def _unit_lower(factors: QRFactors) -> Array:
     return jnp.tril(y, -1) + _pad_rows(identity_like(y), y.shape[-2])
 
 
+def _complete(factors: QRFactors, q1: Array, r: Array) -> QRResult:
+    (m, n), y = q1.shape[-2:], _unit_lower(factors).mT
+    slope = solve_triangular(y[..., :n], y[..., n:], lower=False, unit_diagonal=True).mT
+    q2 = ormqr(*factors, jnp.eye(m, m - n, -n, r.dtype), adjoint=False)
+    return QRResult(jnp.concatenate([q1, _complement(q2, q1, slope=slope)], -1), _pad_rows(r, m))
+
+
 def _raw(factors: QRFactors, q1: Array, r: Array) -> QRResult:
     (m, k), n = q1.shape[-2:], r.shape[-1]
     y = _reflectors(_unit_lower(factors), q1)
@@ -131,19 +154,16 @@ def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
     if chosen not in (*MODES, "full"):  # which JAX still takes for "reduced"
         raise ValueError(f"qr: mode is {mode!r}. Choose from {', '.join(map(repr, MODES))}.")
     (matrix,) = matrices("qr", a=(a, "mn"))
-    (m, n), fixed = matrix.shape[-2:], lax.stop_gradient(matrix)
-    k, factors = min(m, n), QRFactors.of(fixed)
-    q, rank, is_read = orgqr(*factors, fixed, width=m if chosen == "complete" else k)
+    *batch, m, n = matrix.shape
     if not matrix.size:
-        r = jnp.zeros_like(matrix[..., : q.shape[-1], :])
-        return r if chosen == "r" else QRResult(*factors) if chosen == "raw" else QRResult(q, r)
-
-    q1, r = _reduced(matrix, q=q[..., :k], r=factors.r, rank=rank, is_read=is_read)
-    if chosen == "raw":
-        return _raw(factors, q1, r)
-    if chosen == "complete" and m > n:
-        y = _unit_lower(factors).mT
-        slope = solve_triangular(y[..., :k], y[..., k:], lower=False, unit_diagonal=True).mT
-        q2 = _complement(q[..., k:], q1, slope=slope)
-        return QRResult(jnp.concatenate([q1, q2], -1), _pad_rows(r, m))
-    return r if chosen == "r" else QRResult(q1, r)
+        k = m if chosen == "complete" else min(m, n)
+        q = jnp.broadcast_to(jnp.eye(m, k, dtype=matrix.dtype), (*batch, m, k))
+        pair = QRResult(q, matrix[..., :k, :])
+        if chosen == "raw":
+            return QRResult(matrix.mT, diagonal(matrix))
+    elif chosen == "raw" or (chosen == "complete" and m > n):
+        finish = _raw if chosen == "raw" else _complete
+        pair = finish(QRFactors.of(lax.stop_gradient(matrix)), *_reduced(matrix))
+    else:
+        pair = QRResult(*_reduced(matrix))
+    return pair.R if chosen == "r" else pair

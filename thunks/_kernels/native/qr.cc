@@ -9,33 +9,43 @@ int panel_width(int n) { return std::min(n, std::clamp(n / 128 * 16, 32, 128)); 
 // While the matrix is in the cache, one reflector at a time beats LAPACK's many calls.
 template <class T> bool is_small(int m, int n) { return m <= 256 && work<T>(m, n, 1) <= 1 << 13; }
 
-// A small matrix is padded to whole strips of columns, whose sums then stay in registers.
-template <class T> constexpr int strip = 64 / sizeof(T);
+// A small matrix is padded to whole, aligned strips of columns, whose sums then stay in registers.
+template <class T> constexpr int strip = Room::alignment / sizeof(T);
 
-template <class T> Matrix<T> zeros_in_strips(Call& call, int rows, int cols) {
-  Matrix<T> a{nullptr, rows, (cols + strip<T> - 1) / strip<T> * strip<T>};
-  a.data = call.scratch<T>(a.size());
+template <class T> Matrix<T> zeros_in_strips(Room& room, int rows, int cols) {
+  auto a = room.matrix<T>(rows, (cols + strip<T> - 1) / strip<T> * strip<T>);
   std::fill_n(a.data, a.size(), T(0));
   return a;
 }
 
-// Applies I - τ v vᴴ to the strips from the one that holds column `first`. v starts with a 1 at j.
-template <class T>
-FOR_EACH_VECTOR_WIDTH void reflect(Matrix<T> a, int j, int first, const T* __restrict v, T tau) {
-  for (int left = first / strip<T> * strip<T>; left < a.cols; left += strip<T>) {
-    T w[strip<T>];
-    std::copy_n(&a(j, left), strip<T>, w);
-    for (int i = j + 1; i < a.rows; ++i) {
-#pragma omp simd
-      for (int c = 0; c < strip<T>; ++c) w[c] += conjugate(v[i]) * a(i, left + c);
-    }
-#pragma omp simd
-    for (int c = 0; c < strip<T>; ++c) a(j, left + c) -= w[c] *= tau;
-    for (int i = j + 1; i < a.rows; ++i) {
-#pragma omp simd
-      for (int c = 0; c < strip<T>; ++c) a(i, left + c) -= v[i] * w[c];
-    }
+template <class T> struct Strip { typedef T type __attribute__((vector_size(Room::alignment), may_alias)); };
+template <class T> struct Strip<std::complex<T>> { using type = std::complex<T>; };
+
+// Applies I - τ v vᴴ to `count` columns of strips. The first entry of v stands for 1.
+template <int count, class T, class S>
+inline __attribute__((always_inline)) void reflect_strips(S* a, int stride, int rows, const T* v, T tau) {
+  S w[count];
+  for (int c = 0; c < count; ++c) w[c] = a[c];
+  for (int i = 1; i < rows; ++i)
+    for (int c = 0; c < count; ++c) w[c] += conjugate(v[i]) * a[i * stride + c];
+  for (int c = 0; c < count; ++c) a[c] -= w[c] *= tau;
+  for (int i = 1; i < rows; ++i) {
+    T entry = v[i];
+    for (int c = 0; c < count; ++c) a[i * stride + c] -= entry * w[c];
   }
+}
+
+// Applies reflector j, from the column `v`, to the strips from the one that holds column `first`.
+template <class T> FOR_EACH_VECTOR_WIDTH void reflect(Matrix<T> a, int j, int first, const T* v, T tau) {
+  using S = typename Strip<T>::type;
+  constexpr int size = is_complex<T> ? 1 : strip<T>;
+  S* row = reinterpret_cast<S*>(&a(j, 0));
+  int left = first / size, end = a.cols / size, rows = a.rows - j;
+  while (rows > 1 && v[j + rows - 1] == T(0)) --rows;  // as below a stacked triangle
+  for (; left + 4 <= end; left += 4) reflect_strips<4>(row + left, end, rows, v + j, tau);
+  if (end - left == 3) reflect_strips<3>(row + left, end, rows, v + j, tau);
+  if (end - left == 2) reflect_strips<2>(row + left, end, rows, v + j, tau);
+  if (end - left == 1) reflect_strips<1>(row + left, end, rows, v + j, tau);
 }
 
 // LAPACK's larfg, which is called only where the squares might overflow or underflow.
@@ -55,9 +65,9 @@ template <class T> T reflector(int n, T* x) {
   return tau;
 }
 
-template <class T> void factorize_small(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
+template <class T> void factorize_small(Room& room, Matrix<T> a, Matrix<T> qr, T* tau) {
   int m = a.rows, n = a.cols;
-  auto rest = zeros_in_strips<T>(call, m, n);
+  auto rest = zeros_in_strips<T>(room, m, n);
   for (int i = 0; i < m; ++i) std::copy_n(&a(i, 0), n, &rest(i, 0));
   for (int j = 0; j < n; ++j) {
     for (int i = 0; i < m; ++i) qr(j, i) = rest(i, j);
@@ -69,14 +79,14 @@ template <class T> void factorize_small(Call& call, Matrix<T> a, Matrix<T> qr, T
 
 // geqrt3 factorizes a panel with products, where geqrf goes column by column. One thread updates and
 // factorizes the next panel while the others update the rest, so that they do not wait for it.
-template <class T> void factorize_in_panels(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
+template <class T> void factorize_in_panels(Room& room, Matrix<T> a, Matrix<T> qr, T* tau) {
   int m = a.rows, n = a.cols, k = std::min(m, n), block = std::min(k, std::clamp(k / 256 * 16, 32, 128));
   for_spans(m, 32.0 * a.size(), [=](Span rows) {
     for (int top = rows.first; top < rows.end(); top += 16)  // few enough to stay in the cache
       for (int j = 0; j < n; ++j)
         for (int i = top; i < std::min(top + 16, rows.end()); ++i) qr(j, i) = a(i, j);
   });
-  Matrix<T> t{call.scratch<T>(Index(k + n) * block), k, block}, room{t.data + t.size(), n, block};
+  auto t = room.matrix<T>(k, block), w = room.matrix<T>(n, block);
   auto panel = [=](int start) {
     int size = std::min(block, k - start), info;
     fortran<T>("geqrt3", m - start, size, &qr(start, start), m, &t(start, 0), block, &info);
@@ -89,19 +99,20 @@ template <class T> void factorize_in_panels(Call& call, Matrix<T> a, Matrix<T> q
     parallel_for(1 + (n - rest + width - 1) / width, work<T>(m - start, n - next, 2 * block), [=](Index i) {
       int first = i ? rest + int(i - 1) * width : next, size = i ? std::min(width, n - first) : rest - next;
       fortran<T>("larfb", 'L', is_complex<T> ? 'C' : 'T', 'F', 'C', m - start, size, next - start,
-                 &qr(start, start), m, &t(start, 0), block, &qr(first, start), m, &room(first, 0), size);
+                 &qr(start, start), m, &t(start, 0), block, &qr(first, start), m, &w(first, 0), size);
       if (i == 0 && next < k) panel(next);
     });
   }
 }
 
 template <class T> void geqrf(Call& call) {
-  householder(call, call.operand<T>(0), call.result<T>(0), call.result<T>(1).data);
+  Room room(call);
+  householder(room, call.operand<T>(0), call.result<T>(0), call.result<T>(1).data);
 }
 THUNKS_KERNEL(geqrf);
 
-template <class T> void expand_small(Call& call, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
-  auto x = zeros_in_strips<T>(call, q.rows, q.cols);
+template <class T> void expand_small(Room& room, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
+  auto x = zeros_in_strips<T>(room, q.rows, q.cols);
   for (int j = 0; j < q.cols; ++j) x(j, j) = 1;
   for (int j = tau.cols - 1; j >= 0; --j)
     if (tau[j] != T(0)) reflect(x, j, j, &qr(j, 0), tau[j]);
@@ -111,10 +122,10 @@ template <class T> void expand_small(Call& call, Matrix<T> qr, Matrix<T> tau, Ma
 // Fortran sees X = Qᵀ. With V the conjugated reflectors of a panel, from the last panel on,
 //   X ← X - X V D (I + strict_lower(Vᴴ V) D)⁻¹ Vᴴ,  where D = diag(τ).
 // The panel's own rows of X are still those of the identity.
-template <class T> void expand_in_panels(Call& call, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
+template <class T> void expand_in_panels(Room& room, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
   int m = q.rows, n = q.cols, k = tau.cols, block = panel_width(k);
-  T *v = call.scratch<T>(Index(m) * block), *w = call.scratch<T>(Index(n) * block);
-  T* t = call.scratch<T>(block * block);
+  T *v = room.take<T>(Index(m) * block), *w = room.take<T>(Index(n) * block);
+  T* t = room.take<T>(block * block);
   for_spans(m, 32.0 * q.size(), [=](Span s) { std::fill_n(&q(s.first, 0), Index(s.size) * n, T(0)); });
   for (int j = 0; j < n; ++j) q(j, j) = 1;
   for (int start = (k - 1) / block * block; start >= 0; start -= block) {
@@ -139,9 +150,9 @@ template <class T> void expand_in_panels(Call& call, Matrix<T> qr, Matrix<T> tau
 }
 
 // These two are as in portable/qr.py.
-template <class T> Real<T>* mixing(Call& call, Matrix<T> qr) {
+template <class T> Real<T>* mixing(Room& room, Matrix<T> qr) {
   int m = qr.cols, k = std::min(m, qr.rows);
-  Real<T>*weights = call.scratch<Real<T>>(2 * k), *sums = weights + k;
+  Real<T>*weights = room.take<Real<T>>(2 * k), *sums = weights + k;
   std::fill_n(weights, 2 * k, 0);
   for (int j = 0; j < k; ++j) {
     Real<T> size = 0;
@@ -159,9 +170,9 @@ template <class T> Real<T>* mixing(Call& call, Matrix<T> qr) {
   return sums;
 }
 
-template <class T> int independent_columns(Call& call, Matrix<T> qr) {
+template <class T> int independent_columns(Room& room, Matrix<T> qr) {
   int m = qr.cols, n = qr.rows, count = pivots_that_matter<T>(m, n);
-  T *y = call.scratch<T>(2 * count), *z = y + count;
+  T *y = room.take<T>(2 * count), *z = y + count;
   Real<T>* mixed = nullptr;
   Real<T> unit = std::min(8 * std::sqrt(std::sqrt(m)), 64.0) * std::numeric_limits<Real<T>>::epsilon();
   auto fraction = [](Real<T> x) { return x - int(x); };
@@ -175,22 +186,39 @@ template <class T> int independent_columns(Call& call, Matrix<T> qr) {
     z[j] = (size * (1 - 2 * fraction(j * Real<T>(0.414214))) - of_z) / pivot;
     Real<T> error = unit * std::max({size / std::abs(pivot), magnitude(y[j]), magnitude(z[j])});
     if (!(error >= 1)) continue;
-    if (!mixed) mixed = mixing(call, qr);
+    if (!mixed) mixed = mixing(room, qr);
     if (error * mixed[j] >= 1) return j;
   }
   return std::min(m, n);
 }
 
-// Q, the number of leading columns of A that are independent, and the rows that R depends on.
+template <class T> void expand(Room& room, Matrix<T> qr, Matrix<T> tau, Matrix<T> q) {
+  (is_small<T>(q.rows, q.cols) ? expand_small<T> : expand_in_panels<T>)(room, qr, tau, q);
+}
+
 template <class T> void orgqr(Call& call) {
-  auto qr = call.operand<T>(0), tau = call.operand<T>(1), a = call.operand<T>(2), q = call.result<T>(0);
-  (is_small<T>(q.rows, q.cols) ? expand_small<T> : expand_in_panels<T>)(call, qr, tau, q);
-  int rank = call.result<int>(1)[0] = independent_columns(call, qr);
-  auto is_read = call.result<bool>(2);
-  for (int i = 0; i < a.rows; ++i)
-    is_read[i] = rank == a.rows || std::any_of(&a(i, 0), &a(i, 0) + a.cols, [](T x) { return x != T(0); });
+  Room room(call);
+  expand(room, call.operand<T>(0), call.operand<T>(1), call.result<T>(0));
 }
 THUNKS_KERNEL(orgqr);
+
+template <class T> void qr_with_rank(Call& call) {
+  Room room(call);
+  auto a = call.operand<T>(0), r = call.result<T>(1);
+  auto qr = room.matrix<T>(a.cols, a.rows), tau = room.matrix<T>(1, r.rows);
+  householder(room, a, qr, tau.data);
+  expand(room, qr, tau, call.result<T>(0));
+  for_spans(r.rows, 32.0 * r.size(), [=](Span rows) {
+    for (int top = rows.first; top < rows.end(); top += 8)
+      for (int j = 0; j < r.cols; ++j)
+        for (int i = top; i < std::min(top + 8, rows.end()); ++i) r(i, j) = i <= j ? qr(j, i) : T(0);
+  });
+  int rank = independent_columns(room, qr);
+  auto ranks = call.result<int>(2);
+  for (int i = 0; i < a.rows; ++i)
+    ranks[i] = rank < a.rows && are_zero(&a(i, 0), a.cols) ? ~rank : rank;
+}
+THUNKS_KERNEL(qr_with_rank);
 
 // Q X or Qᴴ X, for X stored by columns. LAPACK's ormqr may write to the reflectors for a moment,
 // while another thread reads them. A panel's triangle costs more than it saves for few columns.
@@ -212,11 +240,11 @@ THUNKS_KERNEL(ormqr);
 
 }  // namespace
 
-template <class T> void householder(Call& call, Matrix<T> a, Matrix<T> qr, T* tau) {
-  (is_small<T>(a.rows, a.cols) ? factorize_small<T> : factorize_in_panels<T>)(call, a, qr, tau);
+template <class T> void householder(Room& room, Matrix<T> a, Matrix<T> qr, T* tau) {
+  (is_small<T>(a.rows, a.cols) ? factorize_small<T> : factorize_in_panels<T>)(room, a, qr, tau);
 }
 
-#define HOUSEHOLDER(T) template void householder(Call&, Matrix<T>, Matrix<T>, T*)
+#define HOUSEHOLDER(T) template void householder(Room&, Matrix<T>, Matrix<T>, T*)
 HOUSEHOLDER(float);
 HOUSEHOLDER(double);
 HOUSEHOLDER(std::complex<float>);

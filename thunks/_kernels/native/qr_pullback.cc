@@ -44,8 +44,8 @@ template <class T> void fold_skew_part(Matrix<T> n) {
   for (int i = 0; i < n.rows; ++i) n(i, i) = std::real(n(i, i)) - n(i, i);
 }
 
-template <class T> Real<T>* column_sizes(Call& call, Matrix<T> a) {
-  auto sizes = call.scratch<Real<T>>(a.cols);
+template <class T> Real<T>* column_sizes(Room& room, Matrix<T> a) {
+  Real<T>* __restrict sizes = room.take<Real<T>>(a.cols);
   std::fill_n(sizes, a.cols, 0);
   for (int i = 0; i < a.rows; ++i)
     for (int j = 0; j < a.cols; ++j) sizes[j] = std::max(sizes[j], magnitude(a(i, j)));
@@ -56,8 +56,9 @@ template <class T> Real<T>* column_sizes(Call& call, Matrix<T> a) {
 template <class T>
 int first_quiet(Matrix<T> e, Matrix<T> r, const Real<T>* noise, Real<T> unit, Real<T>* bound, int end) {
   for (int j = e.rows - 1; j >= 0; --j) {
-    bound[j] = 0;
-    for (int l = j; l < r.cols; ++l) bound[j] += magnitude(r(j, l)) * (unit * noise[l]);
+    Real<T> sum = 0;
+    for (int l = j; l < r.cols; ++l) sum += magnitude(r(j, l)) * (unit * noise[l]);
+    bound[j] = sum;
     for (int i = j; i < e.rows && j < end; ++i)
       if (!(magnitude(e(i, j)) <= bound[i] + bound[j])) return j + 1;
   }
@@ -66,7 +67,7 @@ int first_quiet(Matrix<T> e, Matrix<T> r, const Real<T>* noise, Real<T> unit, Re
 
 // Whether the block of G from `rank` on is in the range of that of R, to within `noise`.
 template <class T>
-bool is_in_range(Call& call, Matrix<T> r, Matrix<T> g, int rank, Real<T>* sizes, const Real<T>* noise) {
+bool is_in_range(Room& room, Matrix<T> r, Matrix<T> g, int rank, Real<T>* sizes, const Real<T>* noise) {
   int rows = r.rows - rank, cols = r.cols - rank, height = cols + rows;
   Real<T> top = *std::max_element(sizes, sizes + r.cols), limit = 0;
   for (int j = 0; j < r.cols; ++j) {
@@ -74,8 +75,7 @@ bool is_in_range(Call& call, Matrix<T> r, Matrix<T> g, int rank, Real<T>* sizes,
     limit = std::max(limit, noise[j] * (top > 0 ? sizes[j] / top : 1));
   }
   Real<T> delta = std::max(magnitude(r(rank, rank)) / sizes[rank], std::numeric_limits<Real<T>>::epsilon());
-  Matrix<T> stacked{call.scratch<T>(Index(height) * rows), height, rows};
-  Matrix<T> t{call.scratch<T>(stacked.size()), rows, height}, y{call.scratch<T>(Index(rows) * cols), rows, cols};
+  auto stacked = room.matrix<T>(height, rows), t = room.matrix<T>(rows, height), y = room.matrix<T>(rows, cols);
   std::fill_n(stacked.data, stacked.size(), T(0));
   for (int i = 0; i < rows; ++i) {
     stacked(cols + i, i) = delta;
@@ -84,48 +84,52 @@ bool is_in_range(Call& call, Matrix<T> r, Matrix<T> g, int rank, Real<T>* sizes,
       y(i, j) = conjugate(g(rank + i, rank + j)) * (delta * (top > 0 ? sizes[rank + j] / top : 1));
     }
   }
-  householder(call, stacked, t, call.scratch<T>(rows));
+  householder(room, stacked, t, room.take<T>(rows));
   Blas<T>::trsm('R', 'U', 'N', 'N', cols, rows, 1, t.data, height, y.data, cols);
   return std::all_of(y.data, y.data + y.size(), [=](T x) { return magnitude(x) <= limit; });
 }
 
-// Clears the rounding noise from E, and tells whether the loss has a derivative.
-template <class T> bool settle(Call& call, Matrix<T> e, Matrix<T> r, Matrix<T> g, int rank) {
+// Clears the trailing columns of E that are rounding noise. Returns how many columns are left, or -1
+// if the loss has no derivative.
+template <class T> int settle(Room& room, Matrix<T> e, Matrix<T> r, Matrix<T> g, int rank) {
   Real<T> eps = std::numeric_limits<Real<T>>::epsilon();
-  Real<T>*sizes = column_sizes(call, g), *bound = call.scratch<Real<T>>(e.rows);
+  Real<T>*sizes = column_sizes(room, g), *bound = room.take<Real<T>>(e.rows);
   int quiet = first_quiet(e, r, sizes, 16 * eps, bound, rank);
   if (rank < e.rows) {
-    Real<T>*of_r = column_sizes(call, r), *noise = sizes;
+    Real<T>*of_r = column_sizes(room, r), *noise = sizes;
     for (int j = 0; j < r.cols; ++j) noise[j] = std::cbrt(eps) * sizes[j] + 1024 * eps * of_r[j];
-    if (first_quiet(e, r, noise, Real<T>(1), bound, e.rows) > rank) return false;
-    if (!is_in_range(call, r, g, rank, of_r, noise)) return false;
+    if (first_quiet(e, r, noise, Real<T>(1), bound, e.rows) > rank) return -1;
+    if (!is_in_range(room, r, g, rank, of_r, noise)) return -1;
   }
   for (int i = quiet; i < e.rows; ++i) std::fill(&e(i, quiet), &e(i, i) + 1, T(0));
-  return true;
+  return quiet;
 }
 
-// The operands are Q, R, the rank, the rows that R depends on, R's gradient G and perhaps Q's.
+// The operands are the results of `qr_with_rank`, R's gradient G and perhaps Q's.
 template <class T, bool has_q> void pullback(Call& call) {
-  auto q = call.operand<T>(0), r = call.operand<T>(1), g = call.operand<T>(4);
-  auto da = call.result<T>(0);
-  int m = q.rows, k = r.rows, n = r.cols, rank = std::clamp(call.operand<int>(2)[0], 0, k);
+  Room room(call);
+  auto q = call.operand<T>(0), r = call.operand<T>(1), g = call.operand<T>(3), da = call.result<T>(0);
+  auto ranks = call.operand<int>(2);
+  int m = q.rows, k = r.rows, n = r.cols, rank = std::min(std::max(ranks[0], ~ranks[0]), k);
   int count = std::min(rank, pivots_that_matter<T>(m, n));
-  Matrix<T> e{call.scratch<T>(Index(k) * (k + n)), k, k}, w{e.data + e.size(), k, n};
+  auto e = room.matrix<T>(k, k), w = room.matrix<T>(k, n);
 
-  if (has_q && std::all_of(g.data, g.data + g.size(), [](T x) { return x == T(0); })) {
+  if (has_q && are_zero(g.data, g.size())) {
     std::fill_n(e.data, e.size(), T(0));
   } else {
     for (int j = 0; j < k; j += panel)
       multiply<'N', 'C'>(k, std::min(panel, k - j), n - j, &g(0, j), n, &r(j, j), n, T(0), &e(0, j), k);
     fold_skew_part(e);
-    if (!settle(call, e, r, g, rank)) return call.fail();
+    int left = settle(room, e, r, g, rank);
+    if (left < 0) return call.fail();
+    if (!has_q) count = std::min(count, left);
   }
 
   bool is_tall = has_q && m > n;
   if constexpr (has_q) {
-    auto dq = call.operand<T>(5);
+    auto dq = call.operand<T>(4);
     for (int i = 0; i < m; ++i)
-      if (std::any_of(&dq(i, rank), &dq(i, k), [](T x) { return x != T(0); })) return call.fail();
+      if (!are_zero(&dq(i, rank), k - rank)) return call.fail();
     Matrix<T> c{w.data, k, k};
     if (is_tall) {
       for (int j = 0; j < k; j += panel) {  // the upper triangle is enough
@@ -147,9 +151,8 @@ template <class T, bool has_q> void pullback(Call& call) {
   for (int i = 0; i < k; ++i)
     for (int j = 0; j < n; ++j) w(i, j) = j < k ? g(i, j) + e(i, j) : g(i, j);
   multiply<'N', 'N'>(m, n, k, q.data, k, w.data, n, T(is_tall), da.data, n);
-  auto is_read = call.operand<bool>(3);
   for (int i = 0; i < m && !has_q; ++i)
-    if (!is_read[i]) std::fill_n(&da(i, 0), n, T(0));
+    if (ranks[i] < 0) std::fill_n(&da(i, 0), n, T(0));
 }
 
 template <class T> void r_pullback(Call& call) { pullback<T, false>(call); }

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from thunks._kernels.matrices import identity_like, orient
-from thunks._kernels.portable.products import matmul, pad_columns, panels
+from thunks._kernels.portable.products import matmul, panels
 from thunks._kernels.portable.substitution import solve_triangular
 
 
@@ -28,13 +28,9 @@ def multiply(columns: Array, tau: Array, b: Array, *, adjoint: bool) -> Array:
     return b
 
 
-def expand(columns: Array, tau: Array, width: int) -> Array:
-    """The first `width` columns of Q."""
-    reflectors = columns[..., : tau.shape[-1], :].mT
-    padded = pad_columns(reflectors, 0, width - tau.shape[-1])
-    if not tau.shape[-1]:
-        return jnp.broadcast_to(jnp.eye(*padded.shape[-2:], dtype=tau.dtype), padded.shape)
-    return lax.linalg.householder_product(padded, tau)
+def expand(columns: Array, tau: Array) -> Array:
+    """Q as a matrix."""
+    return lax.linalg.householder_product(columns[..., : tau.shape[-1], :].mT, tau)
 
 
 def magnitude(x: Array) -> Array:
@@ -74,8 +70,6 @@ def independent_columns(columns: Array) -> Array:
     """
     (n, m), eps = columns.shape[-2:], jnp.finfo(columns.dtype).eps
     k = min(m, n)
-    if not k:
-        return jnp.zeros(columns.shape[:-2], "int32")
     l = jnp.tril(columns[..., :k, :k])
     sizes, pivots = magnitude(l).max(-1), magnitude(jnp.diagonal(l, axis1=-2, axis2=-1))
     j = positions(sizes)

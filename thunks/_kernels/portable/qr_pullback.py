@@ -30,6 +30,11 @@ def _skew(n: Array) -> Array:
     return fold(adjoint(n) - n, lower=True)
 
 
+def rank_of(ranks: Array) -> Array:
+    """From the result of `qr_with_rank`."""
+    return jnp.maximum(ranks[..., 0], ~ranks[..., 0])
+
+
 def _is_regular(r: Array, rank: Array) -> Array:
     """For each column of R₁, as a row."""
     return positions(r[..., :1, : r.shape[-2]]) < rank[..., None, None]
@@ -110,14 +115,13 @@ def formula(q: Array, r: Array, rank: Array, g: Array, h: Array | None = None) -
     return _assemble(q, r, rank, _skew(matmul(g, adjoint(r))), g, h)
 
 
-def pullback(
-    q: Array, r: Array, rank: Array, is_read: Array, g: Array, h: Array | None = None
-) -> Array:
+def pullback(q: Array, r: Array, ranks: Array, g: Array, h: Array | None = None) -> Array:
     """G_A at any rank, or NaN."""
+    rank = rank_of(ranks)
     e, exists = _settled(_skew(matmul(g, adjoint(r))), r, g, rank)
     da = _assemble(q, r, rank, e, g, h)
     if h is None:  # noise in a row of zeros would look like a loss to the factorization before
-        da = jnp.where(is_read[..., None], da, 0)
+        da = jnp.where(ranks[..., None] >= 0, da, 0)
     else:
         exists &= (_is_regular(r, rank) | (h == 0)).all((-2, -1), keepdims=True)
     return jnp.where(exists, da, jnp.nan)
