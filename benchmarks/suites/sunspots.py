@@ -1,4 +1,4 @@
-"""Fits a noisy autoregression to the sunspot numbers with a square-root filter, against statsmodels.
+"""Fits an autoregression to the sunspot numbers with a square-root filter, against statsmodels.
 
 The data are the yearly numbers from 1700 to 2008, from the National Geophysical Data Center, as
 shipped with statsmodels. The filter is plain JAX. It keeps an upper factor u of the covariance.
@@ -21,7 +21,7 @@ from thunks import with_rules
 
 
 def square_root_filter(model: tuple[Any, ...], start: tuple[Any, Any], ys: Any) -> Any:
-    """The log likelihood of y = h x + v with x' = f x + w, given factors of the noises' covariances."""
+    """The log likelihood of y = h x + v with x' = f x + w, given the noises' upper factors."""
     f, h, w, v = model
     p, n = h.shape
 

@@ -201,7 +201,7 @@ def test_shapes_and_dtypes_are_those_of_jax(shape, mode):
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="qr: mode is 'economic'. Choose from 'reduced'"):
+    with pytest.raises(ValueError, match=r"qr: mode is 'economic'\. Choose from 'reduced'"):
         qr(np.eye(2), "economic")
     with pytest.raises(ValueError, match=r"qr: a has shape \(3,\). Pass a \(..., m, n\)"):
         qr(np.ones(3))

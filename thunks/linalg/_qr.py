@@ -118,7 +118,7 @@ def _complete(factors: QRFactors, q1: Array, r: Array) -> QRResult:
 
 
 def _raw(factors: QRFactors, q1: Array, r: Array) -> QRResult:
-    (m, k), n = q1.shape[-2:], r.shape[-1]
+    m, n = q1.shape[-2], r.shape[-1]
     y = _reflectors(_unit_lower(factors), q1)
     tau = diagonal(_upper_factor(y, q1))
     packed = jnp.triu(_pad_rows(r, m)) + _pad_rows(jnp.tril(y, -1).mT, n).mT

@@ -86,6 +86,8 @@ template <class T> void factorize_in_panels(Room& room, Matrix<T> a, Matrix<T> q
       for (int j = 0; j < n; ++j)
         for (int i = top; i < std::min(top + 16, rows.end()); ++i) qr(j, i) = a(i, j);
   });
+  // With few columns, products with vectors are as quick, and their long sums are more accurate.
+  if (int info; n <= 8) return fortran<T>("geqr2", m, n, qr.data, m, tau, room.take<T>(n), &info);
   auto t = room.matrix<T>(k, block), w = room.matrix<T>(n, block);
   auto panel = [=](int start) {
     int size = std::min(block, k - start), info;

@@ -74,7 +74,8 @@ bool is_in_range(Room& room, Matrix<T> r, Matrix<T> g, int rank, Real<T>* sizes,
     sizes[j] = sizes[j] > 0 ? sizes[j] : top > 0 ? top : 1;
     limit = std::max(limit, noise[j] * (top > 0 ? sizes[j] / top : 1));
   }
-  Real<T> delta = std::max(magnitude(r(rank, rank)) / sizes[rank], std::numeric_limits<Real<T>>::epsilon());
+  Real<T> eps = std::numeric_limits<Real<T>>::epsilon();
+  Real<T> delta = std::clamp(magnitude(r(rank, rank)) / sizes[rank], eps, std::sqrt(eps));
   auto stacked = room.matrix<T>(height, rows), t = room.matrix<T>(rows, height), y = room.matrix<T>(rows, cols);
   std::fill_n(stacked.data, stacked.size(), T(0));
   for (int i = 0; i < rows; ++i) {

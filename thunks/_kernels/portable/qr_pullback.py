@@ -71,7 +71,8 @@ def _is_in_range(r: Array, g: Array, rank: Array, noise: Array) -> Array:
     block = jnp.where(corner >= 0, r / sizes.astype(r.dtype), 0)
     is_pivot = (corner == 0) & (positions(r) == positions(r.mT).mT)
     delta = jnp.where(is_pivot, magnitude(block), 0).max((-2, -1), keepdims=True)
-    delta = jnp.maximum(delta, jnp.finfo(r.dtype).eps)
+    eps = jnp.finfo(r.dtype).eps
+    delta = jnp.clip(delta, eps, jnp.sqrt(eps))
     stacked = jnp.concatenate([adjoint(block), delta.astype(r.dtype) * identity_like(r.mT)], -2)
     weighted = jnp.where(corner >= 0, g * (delta * (sizes / top)).astype(g.dtype), 0)
     outside = solve_triangular(adjoint(jnp.linalg.qr(stacked, mode="r")), weighted, True)
