@@ -22,6 +22,7 @@ from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
 from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
+from thunks._rewrite._qr import qr
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
 
 # Without the native kernels for small matrices, a rule gains only from these sizes.
@@ -112,6 +113,7 @@ class Shipped:
             lax.linalg.cholesky_p: _cholesky,
             lax.linalg.triangular_solve_p: _triangular_solve,
             lax.linalg.lu_p: _lu,
+            lax.linalg.qr_p: lambda eqn, _: _direct(_RANK, eqn, qr, **eqn.params),
             lax.linalg.eigh_p: partial(_eigh, ties=ties),
             lax.linalg.svd_p: partial(_svd, ties=ties),
             lax.dot_general_p: _dot,
