@@ -12,6 +12,7 @@ from jax.scipy.stats import multivariate_normal
 
 import thunks
 from tests.helpers import adjoint, assert_close, mostly_slow, normal, positive_definite
+from tests.kernels.backends import needs_native
 from tests.rewrite.helpers import decisions, scalar
 from thunks import with_rules
 from thunks._rewrite import _shipped
@@ -52,8 +53,19 @@ CALLS = {
     "gram": (lambda a, b: (b @ b.T, adjoint(b) @ b, jnp.einsum("ij,kj->ik", b, b.conj())), "a@a.T"),
     "logpdf": (
         lambda a, b: multivariate_normal.logpdf(b[:, 0].real, b[:, 0].imag, a.real),
+        "normaldensity",
+    ),
+    "a batch of densities": (
+        lambda a, b: jax.vmap(multivariate_normal.logpdf, (0, None, 0))(
+            b.T[:2].real, b[:, 0].imag, jnp.stack([a, 2 * a]).real
+        ),
+        "normaldensity",
+    ),
+    "many points": (
+        lambda a, b: multivariate_normal.logpdf(b.T.real, b[:, 0].imag, a.real),
         "cholesky triangular_solve",
     ),
+    "square pinv": (lambda a, b: (la.pinv(a.real), la.pinv(b.real @ b.imag.T)), "pinv"),
     "vmap": (lambda a, b: jax.vmap(la.solve, (None, 0))(a, b.T), "solve"),
     "nested vmap": (lambda a, b: jax.vmap(jax.vmap(la.det))(jnp.stack([a, 2 * a])[None]), "det"),
 }
@@ -168,3 +180,61 @@ def test_a_differentiated_function_is_not_taken_for_the_function(rng):
     done, left = decisions(with_rules(f), a)
     assert "inv" not in done and "transformed" in left["inv"]
     jax.tree.map(assert_close, *jax.jit(lambda a: (with_rules(f)(a), f(a)))(a))
+
+
+def density(a, r, *, half=-0.5, lower=True, offset=0, other=1):
+    l = lax.linalg.cholesky(a)
+    y = lax.linalg.triangular_solve(l, r, lower=lower, transpose_a=True)
+    diagonal = (l if other == 1 else other * l).diagonal(offset, -1, -2)
+    return half * jnp.einsum("i,i", y, y) - 3.0 - jnp.log(diagonal).sum(-1)
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"half": -0.25}, {"lower": False}, {"offset": 1}, {"other": 2}]
+)
+def test_only_the_density_itself_is_taken_for_it(change):
+    f, args = partial(density, **change), (np.eye(3) + 1, np.arange(3.0))
+    assert (replaced(f, *args) == "normaldensity") == (not change)
+    if not change:
+        assert_close(jax.jit(with_rules(f))(*args), -2.75 / 2 - 3 - np.log(4) / 2)
+
+
+SAME_MATRIX = {
+    "potrf": lambda s, b: (
+        jsl.cho_solve((la.cholesky(s), True), b),
+        jsl.solve_triangular(lax.linalg.cholesky(s), b, lower=True),
+    ),
+    "getrf": lambda s, b: (la.solve(s, b), la.slogdet(s)[1], la.inv(s)),
+}
+
+
+@needs_native
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SAME_MATRIX)
+def test_a_matrix_is_factorized_once(name):
+    loss = with_rules(lambda s, b: scalar(SAME_MATRIX[name](s, b)))
+    compiled = jax.jit(jax.value_and_grad(loss)).lower(np.eye(9), np.ones((9, 2))).compile()
+    assert compiled.as_text().count(f'custom_call_target="thunks_{name}"') == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [1, 6, 40])
+def test_a_square_pseudo_inverse_drops_just_what_is_under_the_cut_off(n, dtype, rng):
+    eps, (u, v) = np.finfo(dtype).eps, np.linalg.qr(normal(rng, (2, n, n)))[0]
+    f = jax.jit(with_rules(lambda a, rtol: la.pinv(a, rtol=rtol)))
+    far = float(np.finfo(dtype).max) ** 0.8
+    for last, rtol, scale in [
+        (0.5, 100 * n * eps, 1),
+        (0, 100 * n * eps, far),
+        (0, 100 * n * eps, 1 / far),
+        (0.0099, 0.01, 1),
+        (0.0101, 0.01, 1),
+        (0.0001, 0.01, 1),
+    ]:
+        s = np.where(np.arange(n) > n // 2, last, 1)
+        exact = v @ np.diag(np.divide(1, s, np.zeros(n), where=s > rtol)) @ u.T
+        x = f((scale * u * s @ v.T).astype(dtype), dtype(rtol))
+        assert_close(x * dtype(scale), exact, 20 * n * eps * np.linalg.norm(exact, 2))
+    zero = np.zeros((n, n), dtype)
+    assert not f(zero, eps).any() and np.isnan(f(zero + np.inf, eps)).all()

@@ -1,12 +1,13 @@
 """Expressions that take several equations."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from thunks._compat import Literal, Primitive
-from thunks._jaxprs import Atom, Equation
+from thunks._jaxprs import Atom, Equation, is_call_of
 from thunks._rewrite._rule import Producers
 
 
@@ -49,7 +50,7 @@ def _doubled(atom: Atom, producers: Producers) -> Atom | None:
     return x if _is_number(two, 2) else None
 
 
-def _is_number(atom: Atom, value: int) -> bool:
+def _is_number(atom: Atom, value: float) -> bool:
     return isinstance(atom, Literal) and not jnp.ndim(atom.val) and atom.val == value
 
 
@@ -103,3 +104,58 @@ def gram_factor(eqn: Equation, producers: Producers) -> tuple[Atom, dict[str, An
         return None
     hermitian = x.conjugated != y.conjugated
     return x.of, {"transpose": transpose, "conjugate": x.conjugated, "hermitian": hermitian}
+
+
+def density_operands(eqn: Equation, producers: Producers) -> list[Atom] | None:
+    """For a `sub` that is -|L⁻¹ r|² / 2 - c - Σ log diag L, with L = cholesky(a): a, r and c.
+
+    That is how `jax.scipy.stats` spells the normal density, if each `r` has its own `a`.
+    """
+    if not (shifted := _producer(eqn.invars[0], producers, lax.sub_p)):
+        return None
+    half = _producer(shifted.invars[0], producers, lax.mul_p)
+    if not (half and _is_number(half.invars[0], -0.5)):
+        return None
+    solve, r = _whitening(half.invars[1], producers) or (None, None)
+    if solve is None or r is None or not jnp.issubdtype(r.aval.dtype, jnp.floating):
+        return None
+    l = solve.invars[0]
+    masked = _producer(l, producers, lax.select_n_p)
+    factor = masked and masked_factor(masked, producers)
+    if not factor or (a := unsymmetrized(factor.invars[0], producers)) is None:
+        return None
+    return [a, r, shifted.invars[1]] if _is_log_diagonal(eqn.invars[1], producers, l) else None
+
+
+def _whitening(atom: Atom, producers: Producers) -> tuple[Equation, Atom] | None:
+    """For |L⁻¹ r|², the triangular solve and `r`."""
+    batch = tuple(range(last := atom.aval.ndim))
+    dot = _producer(atom, producers, lax.dot_general_p)
+    if not dot or dot.invars[0] is not dot.invars[1] or dot.invars[0].aval.dtype != atom.aval.dtype:
+        return None
+    if dot.params["dimension_numbers"] != (((last,), (last,)), (batch, batch)):
+        return None
+    row = _producer(dot.invars[0], producers, lax.squeeze_p)
+    if not row or tuple(row.params["dimensions"]) != (last,):
+        return None
+    solve = _producer(row.invars[0], producers, lax.linalg.triangular_solve_p)
+    flags = "left_side", "lower", "transpose_a", "unit_diagonal"
+    if not solve or [solve.params[key] for key in flags] != [False, True, True, False]:
+        return None
+    spread = _producer(solve.invars[1], producers, lax.broadcast_in_dim_p)
+    if not spread or spread.invars[0].aval.shape != dot.invars[0].aval.shape:
+        return None
+    is_row = tuple(spread.params["broadcast_dimensions"]) == (*batch, last + 1)
+    return (solve, spread.invars[0]) if is_row else None
+
+
+def _is_log_diagonal(atom: Atom, producers: Producers, l: Atom) -> bool:
+    """Whether it is Σ log diag L."""
+    total = _producer(atom, producers, lax.reduce_sum_p)
+    if not total or tuple(total.params["axes"]) != (l.aval.ndim - 2,):
+        return False
+    log = _producer(total.invars[0], producers, lax.log_p)
+    call = log and not isinstance(log.invars[0], Literal) and producers.get(log.invars[0])
+    if not call or len(call.invars) != 1 or call.invars[0] is not l:
+        return False
+    return is_call_of(call, partial(jnp.diagonal, axis1=-1, axis2=-2), rank=2)

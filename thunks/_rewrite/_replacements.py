@@ -4,6 +4,7 @@ One that has control flow of its own is jitted, or each eager call would compile
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -32,6 +33,12 @@ _LARGEST_JACOBI = 3
 
 def cholesky(a: Array, *, symmetrize: bool) -> Array:
     return linalg.cholesky(a, symmetrize_input=symmetrize)
+
+
+def normal_density(cov: Array, r: Array, constant: Array) -> Array:
+    """-rᵀ cov⁻¹ r / 2 - log det cov / 2 - constant."""
+    y = linalg.gaussian_logpdf(r, 0, cov)
+    return y + (r.shape[-1] / 2 * math.log(2 * math.pi) - constant)
 
 
 def mirrored_cholesky(a: Array) -> Array:
@@ -121,12 +128,7 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, ties: str) -> tuple[
     return s, u, vh
 
 
-# A cut-off is part of what the caller's function computes, so the defaults stay JAX's.
-def pinv(a: Array, rtol: Array | None = None, *, hermitian: bool) -> Array:
-    eps = jnp.finfo(jax.eval_shape(jnp.sqrt, a).dtype).eps
-    return linalg.pinv(a, 10 * max(a.shape[-2:]) * eps if rtol is None else rtol, hermitian)
-
-
+# A cut-off is part of what the caller's function computes, so the default stays JAX's.
 def lstsq(a: Array, b: Array, rcond: Array | None = None, *, ties: str) -> tuple[Array, ...]:
     a, b = operands("lstsq", inexact=True, a=(a, "mn"), b=(b, "mk"[: b.ndim]))
     eps = jnp.finfo(a.dtype).eps

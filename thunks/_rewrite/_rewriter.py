@@ -117,7 +117,7 @@ class Rewriter:
             if jaxprs.has_own_rule(eqn) and eqns[i] in steps and inner[0].has_given:
                 left.append(_sealed(eqn, "your rules do not go in, since it has one of its own"))
         is_rewired = any(verdict and verdict.operands for verdict in steps.values())
-        rewired = jaxpr.replace(eqns=eqns) if is_rewired else None
+        rewired = jaxpr.replace(eqns=_without_bypassed(jaxpr, eqns)) if is_rewired else None
         self._plans[jaxpr] = plan = Plan(steps, left, has_given, rewired)
         return plan
 
@@ -211,6 +211,18 @@ class Rewriter:
         new, found = self._retraced[program]
         log += found
         return program if new is None else new
+
+
+def _without_bypassed(jaxpr: Jaxpr, eqns: Sequence[Equation]) -> list[Equation]:
+    """The rewired equations, without those that only the original ones read."""
+    was_read = {id(v) for eqn in jaxpr.eqns for v in eqn.invars}
+    read, kept = {*map(id, jaxpr.outvars)}, []
+    for eqn in reversed(eqns):
+        results = {*map(id, eqn.outvars)}
+        if eqn.effects or results & read or not results & was_read:
+            kept.append(eqn)
+            read.update(map(id, eqn.invars))
+    return kept[::-1]
 
 
 def _has_rules_to_enter(eqn: Equation, holds_steps: bool) -> bool:

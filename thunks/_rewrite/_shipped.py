@@ -21,7 +21,8 @@ from thunks._jaxprs import Atom, Equation, Function, is_wrapper, match
 from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
-from thunks._rewrite._patterns import gram_factor, masked_factor, unsymmetrized
+from thunks._rewrite._patterns import density_operands, gram_factor, masked_factor, unsymmetrized
+from thunks._rewrite._pinv import pinv
 from thunks._rewrite._qr import qr
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
 
@@ -80,7 +81,7 @@ def _functions(ties: str) -> dict[str, tuple[Gain, Pairs]]:
             [(partial(jnp.linalg.eigvalsh, UPLO=half), eigvalsh) for half in "LU"],
         ),
         "_lstsq": (_RANK._replace(traits=Trait.NOT_TRANSPOSABLE), [(jnp.linalg.lstsq, lstsq)]),
-        "_pinv": (_RANK, _each(_pinv_body, ours.pinv, hermitian=[False, True])),
+        "_pinv": (_RANK, _each(_pinv_body, pinv, hermitian=[False, True])),
         "expm": (_DIGITS, [(jsl.expm, ours.expm)]),
         "polar": (
             _MISSING,
@@ -118,6 +119,7 @@ class Shipped:
             lax.linalg.svd_p: partial(_svd, ties=ties),
             lax.dot_general_p: _dot,
             lax.select_n_p: _mask,
+            lax.sub_p: _density,
         }
 
     def __reduce__(self) -> tuple[type["Shipped"], tuple[str]]:
@@ -225,6 +227,15 @@ def _mask(eqn: Equation, producers: Producers) -> Verdict | None:
     if factor is None or not (verdict := _cholesky(factor, producers)).find:
         return None
     return verdict._replace(find=lambda: lambda l: l, operands=factor.outvars, otherwise=None)
+
+
+def _density(eqn: Equation, producers: Producers) -> Verdict | None:
+    if (operands := density_operands(eqn, producers)) is None:
+        return None
+    gain = _fusible(Gain("one inverse gives its gradient, with no derivative of the factor"))
+    whole = eqn.replace(invars=operands)
+    verdict = _judge("normal density", gain, whole, lambda: ours.normal_density, operands)
+    return verdict if verdict.find else None
 
 
 def _diagonal(eqn: Equation) -> Verdict | None:
