@@ -60,7 +60,7 @@ def run(quick: bool) -> Iterator[Case | str]:
     device, host = memoize(identity, store="device", maxsize=128), memoize(identity)
     name = f"{len(rows)} device hits inside scan"
     yield Case(name, in_scan(device), {"host hits": in_scan(host)}, [rows], 20)
-    entries = 1000 if quick else 100_000
+    entries = 1000 if quick else 10_000
     yield Case(
         f"Eager hit among {entries} entries",
         filled(entries),
