@@ -13,7 +13,8 @@ from thunks._rewrite._given import given_rule
 from thunks._rewrite._numpyro import refusing_models
 from thunks._rewrite._rewriter import Rewriter
 from thunks._rewrite._shipped import Shipped
-from thunks._rules.linear._record import note
+from thunks._rewrite._ties import decomposes, exact_at_ties
+from thunks._rules.linear._record import Decomposition, note
 from thunks.linalg._ties import policy
 
 P = ParamSpec("P")
@@ -31,14 +32,16 @@ def with_rules(
     """`f`, with this library's rules and kernels under the linear algebra that it calls.
 
     It applies `lazy` first. The values are those of `f`, to rounding. Wrap first, then
-    differentiate. `thunks.explain` lists what was replaced and what was left alone.
+    differentiate. The first derivatives of a smooth `f` are exact at tied eigenvalues and singular
+    values. `thunks.explain` lists what was replaced and what was left alone.
 
     Args:
         f: Any function that `jax.jit` could trace, with any arguments.
         rules: More replacements, which come before the shipped ones. A key is a primitive or a
             jitted function. Its replacement takes the same arguments, and returns arrays of the
             same shapes and dtypes. For a primitive, it also gets the parameters that it names.
-        ties: "nan", "drop" or "split", for every `eigh` and `svd` in `f`, as in `linalg.eigh`.
+        ties: With "nan", a derivative at a tie is exact, or NaN if there is none or it cannot be
+            known. "drop" and "split" apply to JAX's `eigh` and `svd` in `f`, as in `linalg.eigh`.
 
     >>> loss = thunks.with_rules(lambda a: jax.scipy.linalg.sqrtm(a)[0, 0].real)
     >>> print(jax.grad(loss)(4 * jnp.eye(2))[0, 0])  # JAX has no derivative for sqrtm
@@ -56,9 +59,18 @@ def with_rules(
         jaxpr, operands = call.jaxpr, call.operands
         if runner := lazily(call, rewriter.claims):
             jaxpr, operands = trace(lambda: runner(*call.operands), [], prune=False)
-        results, log = rewriter.run(jaxpr, operands)
-        for entry in log:
-            note(entry)
-        return results
+
+        def rewritten() -> list[Array]:
+            results, log = rewriter.run(jaxpr, operands)
+            for entry in log:
+                note(entry)
+                if entry.name in ("eigh", "eigvalsh", "svd") and (
+                    ties != "nan" or not entry.replaced
+                ):
+                    reason = f'it has ties="{ties}"' if entry.replaced else entry.reason
+                    note(Decomposition(entry.name, False, reason))
+            return results
+
+        return exact_at_ties(rewritten) if given or decomposes(jaxpr) else rewritten()
 
     return refusing_models(transformed("with_rules", f, run, must_trace=bool(given)))

@@ -17,6 +17,7 @@ from thunks._compat.jitted import afresh
 from thunks._rules.linear import Derivative, derivative_p
 from thunks._rules.linear._record import (
     OP_NAMES,
+    Decomposition,
     LargeArray,
     Record,
     Replacement,
@@ -97,11 +98,14 @@ class Report:
         arrays: Each large product that `lazy` considered, with its `shape`, `dtype` and `nbytes`,
             the operation that it is `made_by`, and the one that it is `forced_by`. That is None
             if it is never formed.
+        decompositions: Each `eigh` and `svd` under `with_rules`, with its `name`, whether it is
+            `covered`, which makes it exact at ties, and the `reason`.
     """
 
     rules: tuple[RuleReport, ...]
     replacements: tuple[Replacement, ...] = ()
     arrays: tuple[LargeArray, ...] = ()
+    decompositions: tuple[Decomposition, ...] = ()
 
     @property
     def saved_bytes(self) -> int:
@@ -135,6 +139,11 @@ class Report:
             for x in dict.fromkeys(self.replacements)
         ]:
             parts.append(_table([("operation", "outcome", "why"), *changes]))
+        if ties := [
+            (x.name, "covered" if x.covered else "not covered", x.reason)
+            for x in self.decompositions
+        ]:
+            parts.append(_table([("decomposition", "at ties", "why"), *ties]))
         return "\n\n".join(filter(None, [*parts, "\n".join(self.advice)]))
 
 
@@ -212,6 +221,7 @@ def explain(
     with collect_notes() as notes, afresh():  # `with_rules` reports only while it is traced
         jaxpr, _ = trace(linearized, [jax.api_util.shaped_abstractify(x) for x in arrays])
     replacements = tuple(x for x in notes if isinstance(x, Replacement))
+    ties = tuple(x for x in notes if isinstance(x, Decomposition))
     large = [x for x in notes if isinstance(x, LargeArray)]
     # `thunks.grad` sees the forward pass twice.
     large = [x for x in large if not x.forced_by] + [
@@ -220,8 +230,8 @@ def explain(
     if is_whole:
         records = (x for x in reversed(notes) if isinstance(x, Record))
         rules = (RuleReport(x.name, dict(x.cotangents), x.thunks, (), 1, False) for x in records)
-        return Report(tuple(rules), replacements, tuple(large))
-    return Report(tuple(_rules_in(jaxpr, 1, False, None)), replacements, tuple(large))
+        return Report(tuple(rules), replacements, tuple(large), ties)
+    return Report(tuple(_rules_in(jaxpr, 1, False, None)), replacements, tuple(large), ties)
 
 
 def _rehearse(derivative: Derivative, used: Mask) -> Record:

@@ -1,7 +1,7 @@
 """The Hermitian eigendecomposition A V = B V diag(w) with Vᴴ B V = I, where B is I by default."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from thunks._thunk import CachedThunk, Thunk
 from thunks.linalg import _guard, _ties
 from thunks.linalg._cholesky import cholesky
 from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices, unread
+from thunks.linalg._decomposed import RULES, decomposed
 from thunks.linalg._ties import weighted
 
 Basis = tuple[Array, Array]  # eigenvalues and eigenvectors, held constant
@@ -138,26 +139,44 @@ def _opened(basis: Basis, errors: Array, da: Array, db: Array | None = None) -> 
     return [_guard.opens(p, floor, _guard.blur(w, errors), tied)[0]]
 
 
+def dropping(a: Array, b: Array | None, basis: Basis, errors: Array) -> Basis:
+    """`basis` as a function of the matrices, without the terms of the pairs that `errors` tie."""
+    return _eigh(a, b, value=basis, basis=basis, errors=errors)  # type: ignore[no-any-return]
+
+
+def guarded(
+    matrices: Sequence[Array], factors: Sequence[Array], amend: _guard.Amend = _guard.unamended
+) -> Basis:
+    (a, b, *_), (w, v) = [*matrices, None], factors
+    assert a is not None
+    rounding = eigenvalue_rounding(a, b, (w, v))
+    suspected, errors, v = _guard.examine(rounding, v, lambda errors: _ties.has_tie(w, errors))
+    basis, tied = (w, v), _ties.has_tie(w, errors)
+    restore = Partial(_restore, basis, errors, lax.stop_gradient(b))
+    known = _guard.Ties(suspected, tied, [tied], restore, Partial(_opened, basis, errors))
+    w, v = dropping(a, b, basis, errors)
+    w, (v,) = _guard.guard((w, [v]), [*matrices], ties=amend(known, basis, errors))
+    return w, v
+
+
+RULES["eigh", "nan"] = guarded
+
+
 def eigenpairs(
     a: Array, b: Array | None, basis: Basis, ties: str, *, value: Basis | None = None
 ) -> tuple[Array, Array]:
     """`basis`, or a cheaper `value`, as a differentiable function of the matrices."""
     (w, v), value = basis, value or basis
+    if ties == "nan":
+        w, v = decomposed("eigh", [a] if b is None else [a, b], basis, value)
+        return w, v
     rounding = eigenvalue_rounding(a, b, basis)
-    if ties == "split":
-        shift = _ties.spread(w, rounding.errors(always_own=True))
-        bv = v if b is None else matmul(hermitian_part(lax.stop_gradient(b)), v)
-        a += symmetric_product(weighted(bv, shift), adjoint(bv))
-        return _eigh(a, b, value=value, basis=(w + shift, v), errors=jnp.zeros_like(w))
     if ties == "drop":
         return _eigh(a, b, value=value, basis=basis, errors=rounding.errors())
-    suspected, errors, v = _guard.examine(rounding, v, lambda errors: _ties.has_tie(w, errors))
-    basis, tied = (w, v), _ties.has_tie(w, errors)
-    restore = Partial(_restore, basis, errors, lax.stop_gradient(b))
-    known = _guard.Ties(suspected, tied, [tied], restore, Partial(_opened, basis, errors))
-    w, v = _eigh(a, b, value=value, basis=basis, errors=errors)
-    w, (v,) = _guard.guard((w, [v]), [a] if b is None else [a, b], ties=known)
-    return w, v
+    shift = _ties.spread(w, rounding.errors(always_own=True))
+    bv = v if b is None else matmul(hermitian_part(lax.stop_gradient(b)), v)
+    a += symmetric_product(weighted(bv, shift), adjoint(bv))
+    return _eigh(a, b, value=value, basis=(w + shift, v), errors=jnp.zeros_like(w))
 
 
 def decompose(a: Array, b: Array | None, ties: str, *, vectors: bool) -> Basis:

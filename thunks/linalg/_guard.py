@@ -50,6 +50,17 @@ class Ties(NamedTuple):
     vectors: Arrays  # for each set of vectors, which are not unique
     restore: Partial  # from the outputs' cotangents to what the matrices' lack, or to NaN
     opened: Partial  # from the matrices' tangents to the part of `vectors` that has no tangent
+    # From the outputs' cotangents, or from none in forward mode, to the values whose vectors have
+    # too few digits left for a second derivative.
+    blurred: Partial | None = None
+
+
+# From what is known, the factors and the values' errors, to what the guard is to use instead.
+Amend = Callable[[Ties, Sequence[Array], Array], Ties]
+
+
+def unamended(ties: Ties, factors: Sequence[Array], errors: Array) -> Ties:
+    return ties
 
 
 @custom_vjp(name='ties="nan"')
@@ -88,15 +99,18 @@ def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) 
     if all(dv is None for dv in dvectors):
         return _spoil(dy, ties, values, False, []), None
 
-    def restore() -> Arrays:
-        full = jax.tree.map(
+    def full() -> Outputs:
+        filled = jax.tree.map(
             lambda d, x: jnp.zeros_like(x) if d is None else d, dy, outputs, is_leaf=_is_none
         )
         # XLA would spend seconds on folding the reductions of a large batch of zeros.
-        return [*ties.restore(*lax.optimization_barrier(lax.stop_gradient(full)))]
+        return lax.optimization_barrier(lax.stop_gradient(filled))  # type: ignore[no-any-return]
 
-    missing = _if_any(ties.suspected, restore)
-    return _spoil((dvalues, dvectors), ties, values, False, _used(ties, dvectors), order=1), missing
+    missing = _if_any(ties.suspected, lambda: [*ties.restore(*full())])
+    masks = _used(ties, dvectors)
+    if ties.blurred is not None:
+        masks = [*map(jnp.logical_or, masks, ties.blurred(*full()))]
+    return _spoil((dvalues, dvectors), ties, values, False, masks, order=1), missing
 
 
 def _pull_again(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) -> Inputs:
@@ -110,7 +124,10 @@ def _push(ties: Ties, values: Array, dx: Inputs) -> Changes:
     if dmatrices is None:
         return _spoil(changes, ties, values, False, [])
     opened = _if_any(ties.suspected, lambda: ties.opened(*lax.stop_gradient(dmatrices)))
-    dvalues, dvectors = _spoil(changes, ties, values, False, ties.vectors, order=1)
+    masks = ties.vectors
+    if ties.blurred is not None:
+        masks = [*map(jnp.logical_or, masks, ties.blurred())]
+    dvalues, dvectors = _spoil(changes, ties, values, False, masks, order=1)
     return dvalues, _times(dvectors, [_nan_at(mask, values) for mask in opened])
 
 
@@ -134,14 +151,14 @@ def _spoil(
     """NaN for `values`, and in the derivative of `order` for `vectors`, which are masks."""
     dvalues, dvectors = changes
     if dvalues is not None:
-        dvalues *= _nan_at(values, x) + _flat(x, at=ties.values, order=2)
+        dvalues *= _nan_at(values, x) + flat(x, at=ties.values, order=2)
     if not vectors:
         return dvalues, dvectors
 
     def factor(mask: Array) -> Array:
         # The extra vectors of a full SVD belong with the last value.
         like = jnp.concatenate([x, jnp.repeat(x[..., -1:], mask.shape[-1] - x.shape[-1], -1)], -1)
-        return 1 + _flat(like, at=mask, order=order) if order else _nan_at(mask, x)
+        return 1 + flat(like, at=mask, order=order) if order else _nan_at(mask, x)
 
     return dvalues, _times(dvectors, [*map(factor, vectors)])
 
@@ -159,15 +176,15 @@ def _nan_at(mask: Array | bool, like: Array) -> Array:
 
 
 @custom_vjp
-def _flat(x: Array, *, at: Array, order: int) -> Array:
+def flat(x: Array, *, at: Array, order: int) -> Array:
     """Zero, and so are its derivatives below `order`. That one is NaN `at` the mask."""
     return jnp.zeros_like(x)
 
 
-@_flat.defrule
+@flat.defrule
 def _flat_rule(x: Array, *, at: Array, order: int) -> tuple[Array, Pullback]:
-    slope = _nan_at(at, x) - 1 if order == 1 else _flat(x, at=at, order=order - 1)
-    return _flat(x, at=at, order=order), lambda dy: (dy * slope,)
+    slope = _nan_at(at, x) - 1 if order == 1 else flat(x, at=at, order=order - 1)
+    return flat(x, at=at, order=order), lambda dy: (dy * slope,)
 
 
 def as_linear(f: Callable[[X], Y], transposed: Callable[[Y], X], x: X, like: Y) -> Y:

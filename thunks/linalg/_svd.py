@@ -1,6 +1,7 @@
 """The singular value decomposition A = U diag(s) Vᴴ."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg import _eigh, _guard, _ties
 from thunks.linalg._common import add_to_diagonal, diagonal, matrices, square, unread
+from thunks.linalg._decomposed import RULES, decomposed
 from thunks.linalg._ties import weighted
 
 Factors = tuple[Array, Array, Array]  # U, s and Vᴴ
@@ -68,7 +70,7 @@ _solve = implicit(
 )
 
 
-def _coordinates(all_u: Array, vh: Array, du: Array | None, dvh: Array | None) -> Triple:
+def coordinates(all_u: Array, vh: Array, du: Array | None, dvh: Array | None) -> Triple:
     """Uᴴ G_U, Vᴴ G_V, and the part of G_U outside the span of U."""
     m, n = all_u.shape[-2], vh.shape[-1]
     u, rest = all_u[..., :n], all_u[..., n:]
@@ -110,7 +112,7 @@ def _svd_rule(
         du, ds, dvh = cotangents
         if du is None and dvh is None:
             return (matmul(weighted(u, ds), vh).conj(),)
-        rhs = _coordinates(all_u, vh, du, dvh)
+        rhs = coordinates(all_u, vh, du, dvh)
         x, y, z = _solve(rhs, a, u, s, adjoint(vh), held=(basis[1], errors))
         core = x + adjoint(y)
         left = matmul(u, core if ds is None else add_to_diagonal(core, ds.astype(core.dtype)))
@@ -147,7 +149,7 @@ def _masks(u: Array, tied: Array, free: Array) -> list[Array]:
 @jax.jit
 def _restore(basis: Factors, errors: Array, ds: Array, dvectors: list[Array]) -> list[Array]:
     (u, s, vh), (du, dv) = basis, dvectors
-    j, k, outside = rhs = _coordinates(u, vh, du, dv.mT)
+    j, k, outside = rhs = coordinates(u, vh, du, dv.mT)
     left = jnp.maximum(_guard.peaks(j), _guard.peaks(outside))
     sizes, both = jnp.maximum(left, _guard.peaks(k)), abs(j) + abs(k)
     blur = _guard.blur(s, errors)
@@ -181,30 +183,48 @@ def _opened(basis: Factors, errors: Array, da: Array) -> list[Array]:
     return _masks(all_u, tied, _is_free(u, s, errors) & (rises | tied))
 
 
+def dropping(a: Array, basis: Factors, errors: Array) -> Factors:
+    """`basis` as a function of a tall `a`, without the terms that `errors` make ties or zeros."""
+    return _svd(a, value=basis, basis=basis, errors=errors)  # type: ignore[no-any-return]
+
+
+def guarded(
+    matrices: Sequence[Array], factors: Sequence[Array], amend: _guard.Amend = _guard.unamended
+) -> Triple:
+    """s, U and Vᴴ of a tall matrix."""
+    (a,), (s, u, vh) = matrices, factors
+
+    def masks(errors: Array) -> list[Array]:
+        return _masks(u, _ties.has_tie(s, errors), _is_free(u, s, errors))
+
+    rounding = singular_value_rounding(a, (u, s, vh))
+    suspected, errors, nudged = _guard.examine(rounding, u, lambda errors: masks(errors)[0])
+    basis, (left, right) = (nudged, s, vh), masks(errors)
+    checks = (Partial(f, basis, errors) for f in (_restore, _opened))
+    known = _guard.Ties(suspected, left[..., : s.shape[-1]], [left, right], *checks)
+    known = amend(known, (s, nudged, vh), errors)
+    u, s, vh = dropping(a, basis, errors)
+    s, (u, v) = _guard.guard((s, [u, vh.mT]), [a], ties=known)
+    return s, u, v.mT
+
+
+RULES["svd", "nan"] = guarded
+
+
 def triples(a: Array, basis: Factors, ties: str, *, value: Factors | None = None) -> Factors:
     """`basis`, or a cheaper `value`, as a differentiable function of `a`."""
     (m, n), value = a.shape[-2:], value or basis
     if m < n:
         return transposed(triples(a.mT, transposed(basis), ties, value=transposed(value)))
-    u, s, vh = basis
-    rounding = singular_value_rounding(a, basis)
-    if ties == "split":
-        shift = _ties.spread(s[..., ::-1], rounding.errors(always_own=True)[..., ::-1])[..., ::-1]
-        a += matmul(weighted(u[..., :n], shift), vh)
-        return _svd(a, value=value, basis=(u, s + shift, vh), errors=jnp.zeros_like(s))
+    if ties == "nan":
+        s, u, vh = decomposed("svd", [a], *((s, u, vh) for u, s, vh in (basis, value)))
+        return u, s, vh
+    (u, s, vh), rounding = basis, singular_value_rounding(a, basis)
     if ties == "drop":
         return _svd(a, value=value, basis=basis, errors=rounding.errors())
-
-    def masks(errors: Array) -> list[Array]:
-        return _masks(u, _ties.has_tie(s, errors), _is_free(u, s, errors))
-
-    suspected, errors, nudged = _guard.examine(rounding, u, lambda errors: masks(errors)[0])
-    basis, (left, right) = (nudged, s, vh), masks(errors)
-    checks = (Partial(f, basis, errors) for f in (_restore, _opened))
-    known = _guard.Ties(suspected, left[..., :n], [left, right], *checks)
-    u, s, vh = _svd(a, value=value, basis=basis, errors=errors)
-    s, (u, v) = _guard.guard((s, [u, vh.mT]), [a], ties=known)
-    return u, s, v.mT
+    shift = _ties.spread(s[..., ::-1], rounding.errors(always_own=True)[..., ::-1])[..., ::-1]
+    a += matmul(weighted(u[..., :n], shift), vh)
+    return _svd(a, value=value, basis=(u, s + shift, vh), errors=jnp.zeros_like(s))
 
 
 def _decompose(a: Array, ties: str, *, vectors: bool, full: bool = False) -> Factors:

@@ -45,7 +45,16 @@ class LargeArray:
     forced_by: str | None
 
 
-Note = Record | Replacement | LargeArray
+@dataclass(frozen=True)
+class Decomposition:
+    """Whether `with_rules` makes one decomposition exact at ties, and why."""
+
+    name: str
+    covered: bool
+    reason: str
+
+
+Note = Record | Replacement | LargeArray | Decomposition
 
 # The names of the public ops, by the source of their jitted functions, for `explain`.
 OP_NAMES: dict[str, str] = {}

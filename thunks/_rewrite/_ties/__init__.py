@@ -1,0 +1,241 @@
+"""Exact derivatives at tied eigenvalues and singular values, from the rest of the loss.
+
+This pass runs on the rewritten program, in which each decomposition is one equation. It changes
+their rules, and puts gates around the part of the program that follows them.
+
+| File | Job |
+|---|---|
+| `_kinds` | `eigh` and `svd` as tables of numerators over gaps |
+| `_limits` | Choosing, for each pair of values, between the quotient and its limit |
+| `_sites` | Finding the decompositions, and running a program with others in their place |
+| `_sweep` | The backward pass that gives the cotangents and their rates of change |
+| `_alarm`, `_gates`, `_gradient` | First derivatives: when to look closer, where, and how |
+| `_hessian` | Second derivatives of a loss of the values alone |
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array, lax
+
+from thunks import _jaxprs as jaxprs
+from thunks._base.flat import scatter, select
+from thunks._compat import Jaxpr, Literal, eval_jaxpr, has_tangent, trace, zeros
+from thunks._jaxprs import Atom, Equation, Program
+from thunks._rewrite._ties import _alarm as _alarm  # for its rules
+from thunks._rewrite._ties import _gates, _sites
+from thunks._rewrite._ties._gates import Rest
+from thunks._rewrite._ties._hessian import with_curvature
+from thunks._rewrite._ties._sites import VALUES, VECTORS, holds_decomposition
+from thunks._rules.linear._record import Decomposition, is_collecting, note
+from thunks.linalg._decomposed import decomposed_p, parts
+
+Labels = dict[Equation, str]  # what each decomposition's rule is to do at ties
+
+_PRIMITIVES = lax.linalg.eigh_p, lax.linalg.svd_p, decomposed_p
+_may_decompose = _sites.holding(lambda eqn: eqn.primitive in _PRIMITIVES)
+_has_effects = _sites.holding(lambda e: bool(e.effects and e.outvars) and not jaxprs.programs(e))
+
+
+def decomposes(jaxpr: Jaxpr) -> bool:
+    return any(map(_may_decompose, jaxpr.eqns))
+
+
+def exact_at_ties(f: Callable[[], list[Array]]) -> list[Array]:
+    """`f()`, with derivatives that have the terms within ties."""
+    jaxpr, operands = trace(f, [], prune=False)
+    if not any(map(holds_decomposition, jaxpr.eqns)):
+        return eval_jaxpr(jaxpr, (), *operands)  # type: ignore[no-any-return]
+    return _cover(jaxpr, *operands)
+
+
+_covered: weakref.WeakKeyDictionary[Program, Program] = weakref.WeakKeyDictionary()
+
+
+def _cover(program: Program, *args: Array) -> list[Array]:
+    jaxpr = jaxprs.opened(program)[0]
+    if (call := _whole_call(jaxpr)) is not None:  # it stays one call, which is compiled once
+
+        def step(eqn: Equation, xs: list[Array]) -> list[Array]:
+            if eqn is not call:
+                return jaxprs.apply(eqn, xs)
+            (body,) = jaxprs.programs(eqn)
+            if body not in _covered or is_collecting():
+                with jaxprs.context(eqn):
+                    _covered[body] = jaxprs.retrace(body, functools.partial(_cover, body))
+            return jaxprs.apply(eqn, xs, [_covered[body]])
+
+        return jaxprs.interpret(program, args, step)
+
+    flat, operands = trace(lambda: jaxprs.interpret(program, args, _opening), [], prune=False)
+    labels, reasons = _judge(flat)
+    if is_collecting():
+        _report(flat.eqns, reasons, "")
+    if not labels:
+        return eval_jaxpr(flat, (), *operands)  # type: ignore[no-any-return]
+    return _run(flat, operands, labels)
+
+
+def _whole_call(jaxpr: Jaxpr) -> Equation | None:
+    """A last `jit` that holds every decomposition and gives every result."""
+    *others, last = jaxpr.eqns
+    is_whole = last.primitive.name == "jit" and list(last.outvars) == list(jaxpr.outvars)
+    if not is_whole or any(map(holds_decomposition, others)):
+        return None
+    reach = _sites.reach(jaxprs.programs(last)[0], lambda _: True)
+    return None if others and any(map(reach.is_later, reach.matrices)) else last
+
+
+def _is_gate(eqn: Equation) -> bool:
+    body = jaxprs.callee(eqn)
+    return eqn.primitive is _gates.before_p or (
+        body is not None and jaxprs.source(body) == _gates.NAME
+    )
+
+
+_holds_gate = _sites.holding(_is_gate)
+
+
+def _opening(eqn: Equation, xs: list[Array]) -> list[Array]:
+    """Opens the calls around decompositions, so that what comes before those stays outside."""
+    if (holds_decomposition(eqn) or _holds_gate(eqn)) and (inlined := jaxprs.inlined(eqn)):
+        with jaxprs.context(eqn):
+            return jaxprs.interpret(inlined[0], xs[inlined[1] :], _opening)
+    return _relabel({}, eqn, xs)
+
+
+_relabelled: weakref.WeakKeyDictionary[Program, dict[tuple[str, ...], Program]]
+_relabelled = weakref.WeakKeyDictionary()
+
+
+def _relabel(labels: Labels, eqn: Equation, xs: list[Array]) -> list[Array]:
+    """Gives the decompositions their rules, and removes the gates of an inner `with_rules`."""
+    if eqn.primitive is decomposed_p:
+        return jaxprs.apply(eqn.replace(params=eqn.params | {"ties": labels.get(eqn, "nan")}), xs)
+    if eqn.primitive is _gates.before_p:
+        return _gates.before_p.impl(*xs, **eqn.params)  # type: ignore[no-any-return]
+    if _is_gate(eqn):
+        return jaxprs.interpret(jaxprs.programs(eqn)[0], xs, functools.partial(_relabel, labels))
+
+    def body(program: Program) -> Program:
+        eqns = jaxprs.opened(program)[0].eqns
+        key = tuple(labels.get(e, "nan") for e in _sites.decompositions(eqns))
+        if {*key} <= {"nan"} and not any(map(_holds_gate, eqns)) and not _sites.sites(program):
+            return program
+        if key not in (known := _relabelled.setdefault(program, {})):
+            step = functools.partial(_relabel, labels)
+            known[key] = jaxprs.retrace(program, lambda *xs: jaxprs.interpret(program, xs, step))
+        return known[key]
+
+    with jaxprs.context(eqn):
+        bodies = [*map(body, _sites.entered(eqn))]
+    return jaxprs.apply(eqn, xs, bodies or None)
+
+
+def _following(jaxpr: Jaxpr, labels: Labels, is_chain: bool) -> list[Equation]:
+    """The equations between the gates. In a chain, only the inputs show which ties are closed."""
+    if is_chain:
+        return [*jaxpr.eqns]
+    eqns: list[Equation] = []
+    made: set[Atom] = set()
+    for eqn in jaxpr.eqns:
+        reads = any(v in made for v in eqn.invars if not isinstance(v, Literal))
+        if (
+            reads
+            or (eqns and eqn.effects)
+            or any(e in labels for e in _sites.decompositions([eqn]))
+        ):
+            eqns.append(eqn)
+            made.update(eqn.outvars)
+    return eqns
+
+
+def _judge(jaxpr: Jaxpr) -> tuple[Labels, dict[Equation, tuple[bool, str]]]:
+    """The decompositions to cover, and for each whether it is and why."""
+    found = dict.fromkeys(_sites.decompositions(jaxpr.eqns))
+    reach = _sites.reach(jaxpr, found.__contains__)
+    read = {source for group in (*reach.results, *reach.matrices.values()) for source in group}
+    labels: Labels = {}
+    reasons: dict[Equation, tuple[bool, str]] = {}
+    for eqn in found:
+        uses = {(source.part, source.is_bare) for source in read if source.origin is eqn}
+        if not all(isinstance(n, int) and n for v in eqn.outvars for n in v.aval.shape):
+            reasons[eqn] = False, "its matrices have no known, positive size"
+        elif (VECTORS, False) in uses:
+            labels[eqn], reasons[eqn] = VECTORS, (True, "first derivatives are exact")
+        elif (VECTORS, True) in uses:
+            reasons[eqn] = False, "its vectors leave the wrapped function"
+        elif (VALUES, False) in uses:
+            labels[eqn], reasons[eqn] = VALUES, (True, "first and second derivatives are exact")
+        elif uses:
+            reasons[eqn] = False, "its values leave the wrapped function"
+    if any(map(_has_effects, _following(jaxpr, labels, any(map(reach.is_later, labels))))):
+        return {}, reasons | dict.fromkeys(labels, (False, "the rest of the function has effects"))
+    return labels, reasons
+
+
+def _report(
+    eqns: Sequence[Equation], reasons: dict[Equation, tuple[bool, str]], inside: str
+) -> None:
+    for eqn in filter(holds_decomposition, eqns):
+        if eqn.primitive is decomposed_p and (inside or eqn in reasons):
+            verdict = (False, f"it is inside {inside}") if inside else reasons[eqn]
+            note(Decomposition(eqn.params["kind"], *verdict))
+        name = "a function with its own rule" if jaxprs.has_own_rule(eqn) else eqn.primitive.name
+        for program in jaxprs.programs(eqn):
+            _report(
+                jaxprs.opened(program)[0].eqns,
+                reasons,
+                inside or ("" if _sites.entered(eqn) else name),
+            )
+
+
+def _run(jaxpr: Jaxpr, operands: Sequence[Array], labels: Labels) -> list[Array]:
+    reach = _sites.reach(jaxpr, labels.__contains__)
+    inside = _following(jaxpr, labels, any(map(reach.is_later, reach.matrices)))
+    skipped = set(inside)
+    values: dict[Atom, Array] = dict(zip(jaxpr.invars, operands))
+
+    def run(
+        eqns: Sequence[Equation], values: dict[Atom, Array], wanted: Sequence[Atom]
+    ) -> list[Array]:
+        def read(v: Atom) -> Array:
+            return v.val if isinstance(v, Literal) else values[v]  # type: ignore[no-any-return]
+
+        for eqn in eqns:
+            values.update(zip(eqn.outvars, _relabel(labels, eqn, [*map(read, eqn.invars)])))
+        return [*map(read, wanted)]
+
+    run([eqn for eqn in jaxpr.eqns if eqn not in skipped], values, [])
+    made = {v for eqn in inside for v in eqn.outvars}
+    atoms = (v for eqn in inside for v in eqn.invars if not isinstance(v, Literal))
+    inputs = [v for v in dict.fromkeys(atoms) if v not in made]
+    atoms = (v for v in jaxpr.outvars if not isinstance(v, Literal))
+    outputs = [v for v in dict.fromkeys(atoms) if v in made]
+    gated = [has_tangent(v.aval) for v in outputs]
+
+    def following(*xs: Array) -> list[Array]:
+        return run(inside, dict(zip(inputs, xs)), outputs)
+
+    whole, consts = trace(following, [v.aval for v in inputs], prune=False)
+    xs = [*consts, *(values[v] for v in inputs)]
+    part = whole.replace(
+        outvars=select(whole.outvars, gated), debug_info=whole.debug_info.with_unknown_names()
+    )
+    origins = {s.origin for group in _sites.reach(part).matrices.values() for s in group}
+    rest = Rest(part, [i in origins and has_tangent(jax.typeof(x)) for i, x in enumerate(xs)])
+
+    uses = {*labels.values()}
+    passed, blanks = _gates.before(rest, xs) if VECTORS in uses else (xs, [])
+    if VALUES in uses:
+        results, curved = with_curvature(rest, whole, passed)
+    else:
+        results, curved = eval_jaxpr(whole, (), *passed), lambda ys: ys
+    ys = curved(select(results, gated))
+    if VECTORS in uses:
+        ys = _gates.after(rest, xs, [*map(_gates.plus, ys, blanks)])
+    values.update(zip(outputs, results))
+    values.update(zip(select(outputs, gated), ys))
+    return run([], values, jaxpr.outvars)

@@ -1,0 +1,92 @@
+"""The rule of a covered decomposition: the usual derivative, or NaN wherever that may lose digits.
+
+It is cheap, and safe by itself. `_gates` finds the NaN and computes the derivative again.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from thunks._base.flat import PyTree
+from thunks._rewrite._ties import _limits
+from thunks._rewrite._ties._kinds import SVD, Arrays, Factors, Tables, factors, sizes
+from thunks._rewrite._ties._limits import over
+from thunks._rewrite._ties._sites import VECTORS
+from thunks.linalg import _eigh, _guard, _svd, _ties
+from thunks.linalg._decomposed import RULES
+
+_WIDTH = 2  # in units of √eps. At a wider gap, the quotient has half the digits
+
+
+def _watch(kind: str, matrices: Arrays, basis: Arrays) -> Arrays:
+    def amend(known: _guard.Ties, basis: Arrays, errors: Array) -> _guard.Ties:
+        f = factors(kind, basis)
+        widths = jnp.maximum(_limits.widths(f.values, _WIDTH), errors)
+        suspected = known.suspected | _limits.is_crowded(f, widths)
+        return known._replace(
+            suspected=suspected,
+            restore=Partial(_alarm, f, errors, lax.stop_gradient([*matrices])),
+            opened=Partial(_near, f, widths),
+            blurred=Partial(_blurred, f, errors),
+        )
+
+    return (_eigh.guarded if kind == "eigh" else _svd.guarded)(matrices, basis, amend)
+
+
+def _noises(
+    f: Factors, errors: Array, dvalues: Array, dvectors: Arrays
+) -> tuple[Tables, Tables, Array]:
+    """For each pair, the size of the cotangents and the quotient; and the gradient's norm."""
+    coordinates = f.coordinates([dvectors[0], *(dv.mT for dv in dvectors[1:])])
+    floor = jnp.finfo(errors.dtype).tiny ** 0.5  # a zero's cotangent counts too
+    weights = sizes(coordinates) + abs(dvalues) * jnp.maximum(abs(f.values), floor)
+    tables = zip(f.numerators(coordinates), f.gaps(f.values), f.ties(errors))
+    terms = [jnp.where(tied, 0, over(abs(n), abs(gap))) for n, gap, tied in tables]
+    return f.sums(weights), terms, _limits.norm([*terms, dvalues[..., None]])
+
+
+@jax.jit
+def _alarm(f: Factors, errors: Array, matrices: Arrays, dvalues: Array, dvectors: Arrays) -> Arrays:
+    """NaN for the matrices with a tie that is used, or with a quotient whose noise would show."""
+    weights, _, norm = _noises(f, errors, dvalues, dvectors)
+    most = norm / (2 * _limits.eps_of(errors) ** 0.5)
+    rings = [
+        (weight > jnp.where(tied, 0, abs(gap) * most)) & (tied | (gap != 0))
+        for weight, gap, tied in zip(weights, f.gaps(f.values), f.ties(errors))
+    ]
+    is_lost = _limits.members(rings).any(-1)[..., None, None]
+    return [jnp.where(is_lost, jnp.nan, jnp.zeros_like(a)) for a in matrices]
+
+
+@jax.jit
+def _blurred(f: Factors, errors: Array, *cotangents: PyTree) -> Arrays:
+    """A second derivative divides the noise by the gap again. It must keep a third of the digits."""
+    eps, w = _limits.eps_of(errors), f.values
+    if not cotangents:
+        return _near(f, eps ** (1 / 3) / (2 * _ties.TIE * w.shape[-1] ** 0.5) * abs(w))
+    weights, terms, norm = _noises(f, errors, *cotangents)
+    most, rings = eps ** (-2 / 3) * w.shape[-1] * norm, []
+    for weight, term, slope, gap in zip(weights, terms, f.sums(abs(cotangents[0])), f.gaps(w)):
+        length = jnp.minimum(over(weight, term + slope), _limits.reach(w)[..., None, :])
+        rings += [over(weight, abs(gap)) * over(length, abs(gap)) > most]
+    return _of_vectors(f, _limits.members(rings), jnp.zeros_like(w, bool))
+
+
+def _near(f: Factors, widths: Array, *_: Array) -> Arrays:
+    """Forward mode cannot see the loss, so the vectors of all near values lose their tangents."""
+    return _of_vectors(f, _limits.members(f.ties(widths)), _ties.is_zero(f.values, widths))
+
+
+def _of_vectors(f: Factors, mask: Array, is_zero: Array) -> Arrays:
+    """The extra columns of a full U share their span with those of the zeros."""
+    if not isinstance(f, SVD):
+        return [mask]
+    extra = jnp.repeat(is_zero[..., -1:], f.u.shape[-1] - mask.shape[-1], -1)
+    return [jnp.concatenate([mask, extra], -1), mask]
+
+
+for _kind in "eigh", "svd":
+    RULES[_kind, VECTORS] = functools.partial(_watch, _kind)
