@@ -74,7 +74,7 @@ def test_ties_can_be_chosen():
         return ((v * jnp.sqrt(w[None])) @ v.T)[0, 1]
 
     f, a = jax.jit(root), 9 * np.eye(4)  # one trace of it serves every choice
-    assert np.isnan(gradient(f, a)[0, 1])
+    assert_close(gradient(f, a)[0, 1], 1 / 12)
     assert gradient(f, a, ties="drop")[0, 1] == 0
     assert_close(gradient(f, a, ties="Split")[0, 1], 1 / 12, 1e-4)
 

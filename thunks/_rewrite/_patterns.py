@@ -90,6 +90,20 @@ def unsymmetrized(atom: Atom, producers: Producers) -> Atom | None:
     return total.invars[0] if x.of is y.of and differences == (True, is_complex) else None
 
 
+def symmetrized_elsewhere(atom: Atom, producers: Producers) -> Atom | None:
+    """`atom`, if it is `(a + aᴴ) / 2` as `vmap` over a later axis writes that."""
+    if not (total := _producer(_doubled(atom, producers), producers, lax.add_p)):
+        return None
+    x, y = total.invars
+    if jnp.issubdtype(atom.aval.dtype, jnp.complexfloating):
+        y = conjugate.invars[0] if (conjugate := _producer(y, producers, lax.conj_p)) else x
+    first, second = (_producer(v, producers, lax.transpose_p) for v in (x, y))
+    if not (first and second and first.invars[0] is second.invars[0]):
+        return None
+    *batch, i, j = first.params["permutation"]
+    return atom if tuple(second.params["permutation"]) == (*batch, j, i) else None
+
+
 def gram_factor(eqn: Equation, producers: Producers) -> tuple[Atom, dict[str, Any]] | None:
     """For a `dot_general` that is `x xᵀ` or `x xᴴ`, the variable behind `x`, and how."""
     x, y = (_image(v, producers) for v in eqn.invars)

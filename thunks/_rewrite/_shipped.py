@@ -21,7 +21,13 @@ from thunks._jaxprs import Atom, Equation, Function, is_wrapper, match
 from thunks._kernels import is_native
 from thunks._kernels.products import is_large
 from thunks._rewrite import _replacements as ours
-from thunks._rewrite._patterns import density_operands, gram_factor, masked_factor, unsymmetrized
+from thunks._rewrite._patterns import (
+    density_operands,
+    gram_factor,
+    masked_factor,
+    symmetrized_elsewhere,
+    unsymmetrized,
+)
 from thunks._rewrite._pinv import pinv
 from thunks._rewrite._qr import qr
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
@@ -267,7 +273,8 @@ def _is_plain(eqn: Equation) -> bool:
 def _eigh(eqn: Equation, producers: Producers, *, ties: str) -> Verdict:
     if not _is_plain(eqn) or not eqn.params["sort_eigenvalues"]:
         return Verdict("eigh", "it names a subset, an algorithm or an order")
-    if (whole := unsymmetrized(eqn.invars[0], producers)) is None:
+    (a,) = eqn.invars
+    if (whole := unsymmetrized(a, producers) or symmetrized_elsewhere(a, producers)) is None:
         return Verdict("eigh", "JAX's derivative reads both triangles where its value reads one")
     return _direct(_TIES, eqn, ours.eigh, [whole], lower=eqn.params["lower"], ties=ties)
 
