@@ -78,7 +78,7 @@ SETTINGS = {
 
 def ladder(name, dtype, rng):
     """Each gap, with the arguments of the loss and two directions."""
-    loss, shape, spectra = SETTINGS[name]
+    _, shape, spectra = SETTINGS[name]
     is_hermitian = "svd" not in name and "singular" not in name
     for gap in GAPS[np.finfo(dtype).dtype.itemsize] * SWEEP:
         for i, values in enumerate(spectra):

@@ -51,6 +51,10 @@ def through_a_carry(a):
     return (lax.scan(root, exp(4 * a), length=2)[0] * C).sum()
 
 
+def in_a_scan(a):
+    return lax.scan(lambda t, x: (t + loss(x) / 2, t), 0.0, jnp.stack([a, a]))[0]
+
+
 def shared(a):
     return jax.vmap(with_rules(lambda a, t: t * loss(a)), (None, 0))(a, np.array([0.2, 0.8])).sum()
 
@@ -61,7 +65,7 @@ GRADIENTS = {
     "vmap": thunks.grad(lambda a: jax.vmap(loss, 2)(jnp.stack([a, a], 2)).mean()),
     "vmap around": lambda a: jax.vmap(thunks.grad(loss))(jnp.stack([E, a]))[1],
     "vmap between": jax.grad(shared),
-    "scan": thunks.grad(lambda a: lax.scan(lambda t, x: (t + loss(x) / 2, t), 0.0, jnp.stack([a, a]))[0]),
+    "scan": thunks.grad(in_a_scan),
     "scan around": jax.grad(lambda a: lax.map(with_rules(loss), jnp.stack([a, a])).mean()),
     "carry": thunks.grad(through_a_carry),
     "cond": thunks.grad(lambda a: lax.cond(a[0, 0] < 9, loss, lambda a: la.svd(a)[0][0, 0], a)),

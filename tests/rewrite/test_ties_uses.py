@@ -77,7 +77,9 @@ def test_the_rotation_that_aligns_a_symmetric_molecule(rng):
     for y in MOLECULES.values():
         for x in y, y @ Rotation.from_rotvec([0.3, -0.5, 0.8]).as_matrix():
             e = normal(rng, x.shape)
-            assert_close((gradient(x, y) * e).sum(), slope(lambda x: kabsch(np, x, y), x, e), 1e-10)
+            assert_close(
+                (gradient(x, y) * e).sum(), slope(lambda x, y=y: kabsch(np, x, y), x, e), 1e-10
+            )
 
 
 @pytest.mark.parametrize("applied_to", ["the same data", "other data"])

@@ -21,8 +21,8 @@ import jax
 from jax import Array, lax
 
 from thunks import _jaxprs as jaxprs
-from thunks._base.flat import scatter, select
-from thunks._compat import Jaxpr, Literal, eval_jaxpr, has_tangent, trace, zeros
+from thunks._base.flat import select
+from thunks._compat import Jaxpr, Literal, eval_jaxpr, has_tangent, trace
 from thunks._jaxprs import Atom, Equation, Program
 from thunks._rewrite._ties import _alarm as _alarm  # for its rules
 from thunks._rewrite._ties import _gates, _sites
@@ -30,7 +30,7 @@ from thunks._rewrite._ties._gates import Rest
 from thunks._rewrite._ties._hessian import with_curvature
 from thunks._rewrite._ties._sites import VALUES, VECTORS, holds_decomposition
 from thunks._rules.linear._record import Decomposition, is_collecting, note
-from thunks.linalg._decomposed import decomposed_p, parts
+from thunks.linalg._decomposed import decomposed_p
 
 Labels = dict[Equation, str]  # what each decomposition's rule is to do at ties
 

@@ -63,7 +63,7 @@ def _alarm(f: Factors, errors: Array, matrices: Arrays, dvalues: Array, dvectors
 
 @jax.jit
 def _blurred(f: Factors, errors: Array, *cotangents: PyTree) -> Arrays:
-    """A second derivative divides the noise by the gap again. It must keep a third of the digits."""
+    """Where the gap's square would leave a second derivative under a third of the digits."""
     eps, w = _limits.eps_of(errors), f.values
     if not cotangents:
         return _near(f, eps ** (1 / 3) / (2 * _ties.TIE * w.shape[-1] ** 0.5) * abs(w))

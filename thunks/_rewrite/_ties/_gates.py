@@ -1,8 +1,8 @@
 """Computing a first derivative again where it came out NaN.
 
 The usual passes run as they would anyway, between two gates that do nothing to values. In reverse
-mode the gate before the decompositions sees the gradient, and has the results' cotangents from zeros
-that it added to them. In forward mode the gate after the results sees their tangents.
+mode the gate before the decompositions sees the gradient, and has the results' cotangents from
+zeros that it added to them. In forward mode the gate after the results sees their tangents.
 
 The first derivative that is taken removes both gates, so that none mistakes a second for a first.
 """

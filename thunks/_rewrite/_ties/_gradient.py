@@ -181,7 +181,7 @@ def pull(program: Program, moving: Mask, used: Mask, xs: Arrays, dys: Arrays) ->
 
 
 def push(program: Program, moving: Mask, used: Mask, xs: Arrays, dxs: Arrays) -> list[Array]:
-    """The pairs are weighed for generic cotangents. That makes the pullback linear, to transpose."""
+    """The pairs are weighed for generic cotangents. Then the pullback is linear, to transpose."""
     point = Point(program, xs, moving, used, WIDTH)
     dys = [*map(jnp.ones_like, point.results)] if point.is_scalar else point.generic_cotangents()
     slopes, weights = _solve(point, dys)

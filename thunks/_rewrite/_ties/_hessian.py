@@ -1,8 +1,8 @@
 """Second derivatives of a loss that reads only the values.
 
 With g its gradient in the values, and P = Vᴴ Ȧ V, a pair adds (gⱼ - gᵢ) / (wⱼ - wᵢ) |Pᵢⱼ|² to the
-second derivative (Lewis and Sendov, 2001). That is a numerator over a gap again. The decomposition's
-own rule leaves out the near pairs, and `curved` adds them.
+second derivative (Lewis and Sendov, 2001). That is a numerator over a gap again. The
+decomposition's own rule leaves out the near pairs, and `with_curvature` adds them.
 """
 
 import functools
@@ -177,8 +177,8 @@ def _weights(
 
 
 def _missing(f: Factors, tables: Tables, means: Array, dmatrices: Arrays) -> Arrays:
-    """What the near pairs add to the change of the matrices' gradients. That of a pencil's B has the
-    divided differences of g w, which are those of g times the mean of w, plus the `means` of g."""
+    """What the near pairs add to the change of the matrices' gradients. That of a pencil's B has
+    the divided differences of g w: those of g times the mean of w, plus the `means` of g."""
     changes = f.changes(dmatrices)
     terms = [x * table.astype(x.dtype) for x, table in zip(changes, tables)]
     k = 2 * means.astype(changes[0].dtype) * changes[0]
@@ -218,7 +218,7 @@ def _times(point: Point, dys: Arrays, dxs: Arrays) -> list[Array]:
         return point.run(xs, visit, point.sites)[1]  # type: ignore[no-any-return]
 
     changes, products = jax.jvp(matrices, (point.inputs,), ([*dxs],))[1], []
-    for i, (eqn, site) in enumerate(zip(point.eqns, point.sites)):
+    for i, site in enumerate(point.sites):
         f, (g, rates) = site.factors, real[i]
         if not reads[i]:
             products += [[*map(jnp.zeros_like, changes[i])]]

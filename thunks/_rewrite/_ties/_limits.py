@@ -34,7 +34,9 @@ def generic(aval: Aval) -> Array:
     k = lax.iota(jnp.float32, aval.size).reshape(aval.shape) + 1
     angles = k * (1.1 + 0.37 * (k % 1021))
     x = jnp.cos(angles).astype(real)
-    return zeros(aval) + (x if real == aval.dtype else lax.complex(x, jnp.sin(3 * angles).astype(real)))  # fmt: skip
+    if real != aval.dtype:
+        x = lax.complex(x, jnp.sin(3 * angles).astype(real))
+    return zeros(aval) + x
 
 
 def reach(values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The decompositions in a program: finding them, what they reach, and running others in their place."""
+"""The decompositions in a program: finding them, what they reach, and replacing them."""
 
 import functools
 import itertools

@@ -1,9 +1,9 @@
 """One backward pass that gives every decomposition its cotangents, and their rates of change.
 
-The program runs forward with tangents that start at the tied values. In the pullback of its result's
-tangent, each variable's tangent gets the usual cotangent, and the variable itself gets the rate at
-which that cotangent changes. So a decomposition has all that it needs as the pass reaches it, and
-the work is linear in their number.
+The program runs forward with tangents that start at the tied values. In the pullback of its
+result's tangent, each variable's tangent gets the usual cotangent, and the variable itself gets the
+rate at which that cotangent changes. So a decomposition has all that it needs as the pass reaches
+it, and the work is linear in their number.
 
 A later decomposition with ties of its own cannot pass those rates on. It is held still, which is
 right if turning the earlier tied vectors leaves its matrix alone. `escapes` tests that.
@@ -57,8 +57,8 @@ Pull = Callable[[Equation, Site, PyTree, Arrays, Arrays], tuple[Arrays, PyTree]]
 class Point:
     """The part of a program that follows its decompositions, as a function of the `moving` inputs.
 
-    Only the results that are `used` count. Values within `width` √eps are near. Without `bases`, each
-    decomposition is in general position.
+    Only the results that are `used` count. Values within `width` √eps are near. Without `bases`,
+    each decomposition is in general position.
     """
 
     def __init__(
@@ -108,7 +108,7 @@ class Point:
         return jax.vjp(tangents, [zeros(jax.typeof(x)) for x in self.inputs], [*slots])[1]  # type: ignore[no-any-return]
 
     def escapes(self) -> tuple[list[Arrays], list[Arrays]]:
-        """Each site's cotangents, from generic ones of the results, and of the matrices held still."""
+        """Each site's cotangents, from generic ones of the results and of the held matrices."""
 
         def visit(eqn: Equation, xs: Arrays, item: PyTree) -> PyTree:
             (site, changes), matrices = item, matrices_of(eqn, xs)
