@@ -144,7 +144,7 @@ def test_ties_give_the_right_gradient_or_nan():
         w, v = la.eigh(a)
         return ((v * jnp.sqrt(w[None])) @ v.T)[0, 1]
 
-    assert np.isnan(gradient(root)[0, 1])
+    assert_close(gradient(root)[0, 1], 0.25)
     assert_close(gradient(lambda a: la.eigh(a)[1][4:, -1].prod())[4, 5], 0.25)
     for values in la.eigvalsh, la.svdvals, lambda a: la.eigh(a)[0]:
         logdet = gradient(lambda a, values=values: jnp.log(values(a)).sum())
