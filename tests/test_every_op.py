@@ -128,7 +128,12 @@ def bare(name):
         return lambda a, t: op(lambda w, t: jnp.sin(t * w), a, t)
     if name in ("projector", "low_rank"):
         return lambda a: op(a, 1)
+    if name == "solve_banded":
+        return lambda ab, b: op((1, 1), ab, b)
     methods = {
+        "BandedCholesky": lambda k, b, x: (
+            (k.solve(b), k.logdet(), k.inverse_band(), k.quad(x), k.factor)
+        ),
         "Cholesky": lambda k, b, x: (k.solve(b), k.logdet(), k.inverse(), k.quad(x), k.factor),
         "LU": lambda lu, b: (lu.solve(b, "C"), lu.slogdet(), lu.inverse()),
         "Spectral": lambda h: (h.apply(jnp.exp), h.trace(jnp.log), h.projector(1)),

@@ -112,6 +112,24 @@ def positive(la, q, r):
     return q * signs[None], r * signs[:, None]
 
 
+def updated(la, l, x):
+    """By QR factors, which square nothing."""
+    n, k = x.shape
+    both = tril(l) @ np.eye(n, n + k, dtype=bool) + x @ np.eye(k, n + k, n, dtype=bool)
+    return H(positive(la, *la.qr(H(both)))[1])
+
+
+def band(a, upper=0):
+    """All the diagonals from `upper` down, so that a hard matrix stays hard."""
+    row, j = np.indices((upper + len(a), len(a)))
+    i = row + j - upper
+    return a[i % len(a), j] * ((i >= 0) & (i < len(a)))
+
+
+def banded_methods(k, b):
+    return k.solve(b), k.logdet(), k.inverse_band()
+
+
 def eigenpairs(w, v):
     return w, v * v[:1].conj()  # which does not depend on the vectors' phases
 
@@ -223,6 +241,17 @@ LINALG = {
     "pinv": Row("mn", same("pinv"), sizes=(17,)),
     "qr": Row(
         "mn", lambda la, a: positive(la, *la.qr(a)), lambda a: positive(JAX, *linalg.qr(a)), (17,)
+    ),
+    "cholesky_update": Row("A nk", updated, sizes=(17,), without=("tiny",)),
+    "solve_banded": Row(
+        "nn nk",
+        same("solve"),
+        lambda a, b: linalg.solve_banded((len(a) - 1,) * 2, band(a, len(a) - 1), b),
+    ),
+    "BandedCholesky": Row(
+        "P nk",
+        lambda la, a, b: (la.cho_solve(la.cholesky(a), b), logdet(la, a), band(inv_pd(la, a))),
+        lambda a, b: banded_methods(linalg.BandedCholesky(band(a), lower=True), b),
     ),
     "eigh": spectral(
         "P", lambda la, a: eigenpairs(*la.eigh(a)), lambda a: eigenpairs(*linalg.eigh(a))

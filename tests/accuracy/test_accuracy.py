@@ -26,7 +26,7 @@ QUICK = "nrm2", "det", "solve_pd", "eigvalsh"
 # Each further order triples the compile. These share their rules with ops that go to the third.
 SECOND_ORDER = {
     *("expmh", "logmh", "invsqrtmh", "powmh", "funmh", "trace_funmh", "Spectral", "low_rank"),
-    *("Cholesky", "LU", "eigvals", "solve_continuous_lyapunov", *COMPOSED),
+    *("BandedCholesky", "Cholesky", "LU", "eigvals", "solve_continuous_lyapunov", *COMPOSED),
     *("solve_continuous_are", "solve_discrete_are"),
 }
 

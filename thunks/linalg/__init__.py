@@ -4,7 +4,10 @@ Leading axes are batch axes. A Hermitian input is read as `(a + a^H) / 2`, so it
 Hermitian. (`thunks.blas` reads one triangle.) Input outside an op's domain gives NaN.
 """
 
+from thunks.linalg._banded import solve_banded
+from thunks.linalg._banded_cholesky import BandedCholesky
 from thunks.linalg._cholesky import Cholesky, cholesky
+from thunks.linalg._cholesky_update import cholesky_update
 from thunks.linalg._det import det
 from thunks.linalg._eig import eig, eigvals
 from thunks.linalg._eigh import eigh, eigvalsh
@@ -39,9 +42,11 @@ from thunks.linalg._svd import svd, svdvals
 
 __all__ = [
     "LU",
+    "BandedCholesky",
     "Cholesky",
     "Spectral",
     "cholesky",
+    "cholesky_update",
     "det",
     "eig",
     "eigh",
@@ -66,6 +71,7 @@ __all__ = [
     "qr",
     "slogdet",
     "solve",
+    "solve_banded",
     "solve_continuous_are",
     "solve_continuous_lyapunov",
     "solve_discrete_are",
