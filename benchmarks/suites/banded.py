@@ -23,7 +23,7 @@ def ours(ab: Any, b: Any) -> Any:
 
 
 def by_windows(ab: Any, b: Any) -> Any:
-    """The carry is what earlier columns subtract from later ones. `ab` is zero outside the matrix."""
+    """The carry is what the earlier columns subtract from the later ones."""
     width, n = ab.shape
     inside = jnp.arange(n)[:, None] + jnp.arange(width)[None] < n
 

@@ -85,9 +85,9 @@ def run(quick: bool) -> Iterator[Case | str]:
     error = require_agreement("The two splines", expected, g, 1e-10)
     freedom = 2 + (m.inverse_band() * (bands.r * np.array([[1], [2], [2]]))).sum()
     yield (
-        f"{len(t)} points. The marginal likelihood is largest at λ = {smoothness:.3f} weeks³, with a "
-        f"standard error of {np.sqrt(2 / curvature(best, bands)):.0%}. That spline has {freedom:.1f} "
-        f"degrees of freedom, and matches SciPy's to {error:.0e}."
+        f"{len(t)} points. The marginal likelihood is largest at λ = {smoothness:.3f} weeks³, "
+        f"with a standard error of {np.sqrt(2 / curvature(best, bands)):.0%}. That spline has "
+        f"{freedom:.1f} degrees of freedom, and matches SciPy's to {error:.0e}."
     )
     plain = {"scan": jax.value_and_grad(_by_scan)}
     yield Case("Spline likelihood", jax.value_and_grad(deviance), plain, [best + 1, bands], 0.95)

@@ -46,8 +46,8 @@ def _compiled(lower: int, upper: int, ab: ArrayLike, b: ArrayLike) -> Array:
     width, n = band.shape[-2:]
     if width != lower + upper + 1:
         raise ValueError(
-            f"solve_banded: ab has {width} rows, but l_and_u is {(lower, upper)}. Pass one row for each "
-            f"diagonal: l + u + 1 = {lower + upper + 1}."
+            f"solve_banded: ab has {width} rows, but l_and_u is {(lower, upper)}. Pass one row for "
+            f"each diagonal: l + u + 1 = {lower + upper + 1}."
         )
     if n:
         lower = min(lower, n - 1)  # diagonals beyond that lie outside the matrix

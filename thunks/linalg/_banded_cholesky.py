@@ -65,8 +65,8 @@ class BandedCholesky:
     """A positive definite banded matrix `a`, factorized once.
 
     Time and memory are linear in n, for gradients too, and all the methods share one sweep back to
-    `ab`. It is a pytree whose one leaf is the factor, so it passes through `jit`, `scan` and `vmap`.
-    If `a` is not positive definite, every method gives NaN.
+    `ab`. It is a pytree whose one leaf is the factor, so it passes through `jit`, `scan` and
+    `vmap`. If `a` is not positive definite, every method gives NaN.
 
     Args:
         ab: One half of the band, of shape (..., u + 1, n), with `a[i, j]` at `ab[u + i - j, j]` for

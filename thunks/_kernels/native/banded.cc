@@ -5,19 +5,28 @@
 namespace thunks {
 namespace {
 
+#define INLINED __attribute__((always_inline))
+
+// Calls f(width), with a constant for the commonest widths, so that its short loops are unrolled.
+template <class F> inline INLINED auto with_width(int width, F f) {
+  return width == 2 ? f(2) : width == 3 ? f(3) : width == 4 ? f(4) : f(width);
+}
+
 template <class T> void band_of_product(Call& call) {
   auto y = call.operand<T>(0), x = call.operand<T>(1), a = call.result<T>(0);
   int n = a.rows, k = x.cols, upper = call.flag("upper");
   for_spans(n, 16.0 * a.size() * k, [=](Span columns) {
-    for (int j = columns.first; j < columns.end(); ++j)
-      for (int c = 0; c < a.cols; ++c) {
-        T sum = 0;
-        if (int i = j + c - upper; 0 <= i && i < n) {
-          if (k == 1) sum = y[i] * x[j];
-          else for (int t = 0; t < k; ++t) sum += y(i, t) * x(j, t);
+    auto fill = [=](int width, int k) INLINED {
+      for (Index j = columns.first; j < columns.end(); ++j)
+        for (Index c = 0, i = j - upper; c < width; ++c, ++i) {
+          T sum = 0;
+          if (0 <= i && i < n)
+            for (int t = 0; t < k; ++t) sum += y[i * k + t] * x[j * k + t];
+          a[j * width + c] = sum;
         }
-        a(j, c) = sum;
-      }
+    };
+    if (k > 1) fill(a.cols, k);
+    else with_width(a.cols, [=](int width) INLINED { fill(width, 1); });
   });
 }
 THUNKS_KERNEL(band_of_product);
@@ -33,17 +42,17 @@ template <class T> FOR_EACH_VECTOR_WIDTH void substitute(Matrix<T> f, int start,
   int n = f.rows, band = f.cols - start - 1;
   if (x.cols == 1 && band > 32)
     return fortran<T>("tbsv", 'L', transpose ? 'T' : 'N', 'N', n, band, &f(0, start), f.cols, x.data, 1);
-  if (x.cols == 1) {  // the nearest unknown comes last, and from a register: all else can overlap
-    Index down = transpose ? -1 : 1, along = transpose ? 1 : 1 - f.cols;
-    T last = 0;
-    for (Index step = 0, j = transpose ? n - 1 : 0; step < n; ++step, j += down) {
-      T *pivot = &f(j, start), sum = x[j];
-      Index count = std::min<Index>(band, step);
-      for (Index d = count; d > 1; --d) sum -= pivot[d * along] * x[j - d * down];
-      x[j] = last = (count ? sum - pivot[along] * last : sum) / *pivot;
-    }
-    return;
-  }
+  if (x.cols == 1)  // the nearest unknown comes last, and from a register: all else can overlap
+    return with_width(band + 1, [=](int width) INLINED {
+      Index down = transpose ? -1 : 1, along = transpose ? 1 : 1 - f.cols;
+      T last = 0;
+      for (Index step = 0, j = transpose ? n - 1 : 0; step < n; ++step, j += down) {
+        T *pivot = &f(j, start), sum = x[j];
+        for (Index d = width - 1; d > 0; --d)
+          if (d <= step) sum -= pivot[d * along] * (d == 1 ? last : x[j - d * down]);
+        x[j] = last = sum / *pivot;
+      }
+    });
   for (int step = 0; step < n; ++step) {
     int j = transpose ? n - 1 - step : step;
     for (int d = std::min(band, step); d > 0; --d)
@@ -64,21 +73,22 @@ template <class T> T& stored(Matrix<T> ab, bool lower, int j, int d) {
   return lower ? ab(d, j) : ab(ab.rows - 1 - d, j + d);
 }
 
-// Returns whether it succeeded.
+// Returns whether it succeeded. A column is scaled last, so that the next does not wait for a root.
 template <class T> FOR_EACH_VECTOR_WIDTH bool factorize_narrow(Matrix<T> l) {
-  for (int j = 0, n = l.rows; j < n; ++j) {
-    T* column = &l(j, 0);
-    if (!(std::real(column[0]) > 0)) return false;
-    Real<T> pivot = std::sqrt(std::real(column[0]));
-    int count = std::min(l.cols, n - j);
-    column[0] = pivot;
-    for (int d = 1; d < count; ++d) column[d] /= pivot;
-    for (int e = 1; e < count; ++e) {
-      T *__restrict later = &l(j + e, 0), factor = conjugate(column[e]);
-      for (int d = 0; d < count - e; ++d) later[d] -= column[e + d] * factor;
+  return with_width(l.cols, [=](int width) INLINED {
+    for (int j = 0, n = l.rows; j < n; ++j) {
+      T* column = &l(j, 0);
+      Real<T> square = std::real(column[0]), pivot = std::sqrt(square);
+      if (!(square > 0)) return false;
+      for (int e = 1; e < width && j + e < n; ++e) {
+        T *__restrict later = column + e * width, factor = conjugate(column[e]) / square;
+        for (int d = 0; d < width - e; ++d) later[d] -= column[e + d] * factor;
+      }
+      column[0] = pivot;
+      for (int d = 1; d < width; ++d) column[d] /= pivot;
     }
-  }
-  return true;
+    return true;
+  });
 }
 
 template <class T> void pbtrf(Call& call) {
@@ -86,11 +96,13 @@ template <class T> void pbtrf(Call& call) {
   bool lower = call.flag("lower");
   int n = l.rows, info = 0;
   for_spans(n, 32.0 * l.size(), [=](Span columns) {
-    for (int j = columns.first; j < columns.end(); ++j)
-      for (int d = 0; d < l.cols; ++d) {
-        T entry = j + d < n ? stored(ab, lower, j, d) : T(0);
-        l(j, d) = lower ? entry : conjugate(entry);
-      }
+    with_width(l.cols, [=](int width) INLINED {
+      for (int j = columns.first; j < columns.end(); ++j)
+        for (int d = 0; d < width; ++d) {
+          T entry = j + d < n ? stored(ab, lower, j, d) : T(0);
+          l(j, d) = lower ? entry : conjugate(entry);
+        }
+    });
   });
   if (l.cols <= 64) info = !factorize_narrow(l);
   else fortran<T>("pbtrf", 'L', n, l.cols - 1, l.data, l.cols, &info);
@@ -101,25 +113,27 @@ THUNKS_KERNEL(pbtrf);
 // `z` is a ring of the latest columns of Z, each from `band` above its diagonal to as far below.
 template <class T>
 FOR_EACH_VECTOR_WIDTH void pull_back(Matrix<T> l, Matrix<T> h, Matrix<T> z, Matrix<T> ab, bool lower) {
-  int n = l.rows, band = l.cols - 1, ring = z.rows - 1;
-  for (int j = n - 1; j >= 0; --j) {
-    int count = std::min(band, n - 1 - j);
-    Real<T> pivot = std::real(l(j, 0)), diagonal = std::real(h(j, 0));
+  auto step = [=](int j, int band, int count) INLINED {
+    int ring = z.rows - 1;
+    Real<T> pivot = std::real(l(j, 0)), diagonal = std::real(h(j, 0)) / (2 * pivot);
     T* __restrict b = &z(j & ring, band);
-    for (int d = 1; d <= count; ++d) b[d] = h(j, d) * Real<T>(0.5);
+    for (int d = 1; d <= count; ++d) b[d] = h(j, d) / (2 * pivot);
     for (int e = count; e > 0; --e) {
-      T *later = &z((j + e) & ring, band - e), factor = l(j, e);
+      T *later = &z((j + e) & ring, band - e), factor = l(j, e) / pivot;
       for (int d = 1; d <= count; ++d) b[d] -= later[d] * factor;
     }
-    for (int d = 1; d <= count; ++d) {
-      b[d] /= pivot;
-      T entry = b[d] * Real<T>(2);
-      diagonal -= std::real(conjugate(l(j, d)) * entry);
+    for (int d = count; d > 0; --d) {
+      diagonal -= std::real(conjugate(l(j, d) / pivot) * b[d]);
       z((j + d) & ring, band - d) = conjugate(b[d]);
-      stored(ab, lower, j, d) = lower ? entry : conjugate(entry);
+      stored(ab, lower, j, d) = Real<T>(2) * (lower ? b[d] : conjugate(b[d]));
     }
-    stored(ab, lower, j, 0) = b[0] = diagonal / (2 * pivot);
-  }
+    stored(ab, lower, j, 0) = b[0] = diagonal;
+  };
+  int n = l.rows, whole = std::max(n - l.cols + 1, 0);  // columns that end inside the matrix
+  for (int j = n - 1; j >= whole; --j) step(j, l.cols - 1, n - 1 - j);
+  with_width(l.cols, [=](int width) INLINED {
+    for (int j = whole - 1; j >= 0; --j) step(j, width - 1, width - 1);
+  });
 }
 
 template <class T> void pbtrf_pullback(Call& call) {
