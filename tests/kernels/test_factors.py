@@ -76,6 +76,7 @@ def test_lu(dtype, rng):
     for transpose in False, True:
         z = np.linalg.inv(a.mT if transpose else a)
         agree(lu.getri, columns, pivots, permutation, transpose=transpose, expected=z)
+    agree(lu.getri_pullback, a, columns, expected=-a.mT @ columns @ a.mT)
 
 
 @needs_native

@@ -58,6 +58,7 @@ every_shape = pytest.mark.parametrize(
             pytest.param(*shape, dtype, marks=slow)
             for shape in [
                 (1, 5),
+                (1029, 3),
                 (67, 4),
                 (17, 6),
                 (29, 8),
@@ -115,6 +116,18 @@ def test_lu(count, n, dtype, rng):
     (columns, pivots), z = lu_factors(a), np.linalg.inv(a.astype(float))
     factors = columns, columns.diagonal(0, 1, 2), pivots, abs(a).argmax(-2)
     check(run, a, b, expected=(factors, [(x, x @ b, x @ b[..., :1]) for x in (z, z.mT)]))
+
+
+@every_shape
+def test_the_pullback_of_the_inverse(count, n, dtype, rng):
+    n = max(n, 5)  # it has no native code for tiny matrices
+    z, dz = normal(rng, (2, count, n, n), dtype)
+
+    def run(z, dz):
+        da, transposed = jax.vjp(lambda dz: lu.getri_pullback(z, dz), dz)
+        return da, transposed(dz)
+
+    check(run, z, dz, expected=(-z.mT @ dz @ z.mT, -z @ dz @ z))
 
 
 @every_shape
@@ -261,7 +274,7 @@ def spectra(rng, n, dtype):
         (6, np.float64),
         *(
             pytest.param(n, t, marks=slow)
-            for n in (3, 4, 9, 16, 25)
+            for n in (3, 4, 9, 16, 25, 41)
             for t in (np.float32, np.float64)
         ),
     ],

@@ -61,7 +61,7 @@ def inverse_pullback(z: Array, dz: Array) -> Array:
     return symmetric_product(matmul(z.conj(), plus_adjoint(dz) / -2), z.conj())
 
 
-@kernel("nn", like=lambda a: (a, a.sum(-1)), tiny=3)
+@kernel("nn", like=lambda a: (a, a.sum(-1)), tiny=2)
 def potrf(a: Array) -> tuple[Array, Array]:
     return portable.factor(a)
 
@@ -74,7 +74,7 @@ def _(a: Array) -> native.Result:
     return native.call("potrf", [a], results, overwrite={0: 0})
 
 
-@kernel("nn,k", like=lambda l, after: l, tiny=3)
+@kernel("nn,k", like=lambda l, after: l, tiny=2)
 def potri(l: Array, after: Array) -> Array:
     return portable.inverse(l)
 
@@ -86,7 +86,7 @@ def _(l: Array, after: Array) -> native.Result:
     return native.call("potri", [l, after], [(l.shape[-2:], l.dtype)], overwrite={0: 0})
 
 
-@kernel("nn,nk", linear_in=((1,),), like=lambda l, b: b, tiny=3)
+@kernel("nn,nk", linear_in=((1,),), like=lambda l, b: b, tiny=2)
 def potrs(l: Array, b: Array) -> Array:
     return portable.solve(l, b)
 
@@ -107,7 +107,7 @@ def _(l: Array, b: Array) -> native.Result:
 potrs.deftranspose(1)(lambda dx, l, _: potrs(l, dx.conj()).conj())
 
 
-@kernel("nn,nn", linear_in=((1,),), like=lambda l, gradient: l, tiny=3)
+@kernel("nn,nn", linear_in=((1,),), like=lambda l, gradient: l, tiny=2)
 def potrf_pullback(l: Array, gradient: Array) -> Array:
     return portable.pullback(l, gradient)
 

@@ -7,8 +7,11 @@ from jax import Array, lax
 
 from thunks._kernels import native
 from thunks._kernels.matrices import identity_like, shared_axes, with_shared_as_rows
+from thunks._kernels.native.products import is_small
 from thunks._kernels.portable import lu as portable
+from thunks._kernels.portable import products as by_xla
 from thunks._kernels.primitive import kernel
+from thunks._kernels.products import matmul
 from thunks._kernels.substitution import solve_triangular
 from thunks._kernels.target import target
 
@@ -84,11 +87,16 @@ class RankRevealingFactors(NamedTuple):
         return solve_triangular(self.packed, b, lower, transpose=transpose, unit_diagonal=True)
 
 
+def inverse_pullback(z: Array, dz: Array) -> Array:
+    """-Zᵀ dZ Zᵀ. For small matrices, the passes over memory cost more than the products."""
+    return getri_pullback(z, dz) if is_small(z, dz) else -matmul(matmul(z.mT, dz), z.mT)
+
+
 def _indices(a: Array) -> Array:
     return jnp.zeros(a.shape[:-1], "int32")
 
 
-@kernel("nn", like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)), tiny=3)
+@kernel("nn", like=lambda a: (a, a.sum(-1), _indices(a), _indices(a)), tiny=2)
 def getrf(a: Array) -> tuple[Array, Array, Array, Array]:
     return portable.factor(a)
 
@@ -103,7 +111,7 @@ def _(a: Array) -> native.Result:
     return native.call("getrf", [a], results, overwrite={0: 0})
 
 
-@kernel("nn,n,n,nk", linear_in=((3,),), like=lambda *operands, transpose: operands[3], tiny=3)
+@kernel("nn,n,n,nk", linear_in=((3,),), like=lambda *operands, transpose: operands[3], tiny=2)
 def getrs(columns: Array, pivots: Array, permutation: Array, b: Array, *, transpose: bool) -> Array:
     return portable.solve(columns, permutation, b, transpose=transpose)
 
@@ -130,7 +138,7 @@ def _(dx: Array, *operands: Array, transpose: bool) -> Array:
     return getrs(*operands[:3], dx, transpose=not transpose)
 
 
-@kernel("nn,n,n", like=lambda columns, *_, transpose: columns, tiny=3)
+@kernel("nn,n,n", like=lambda columns, *_, transpose: columns, tiny=2)
 def getri(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> Array:
     eye = identity_like(columns) + jnp.zeros_like(columns)
     z = portable.solve(columns, permutation, eye, transpose=False)
@@ -143,6 +151,19 @@ def _(columns: Array, pivots: Array, permutation: Array, *, transpose: bool) -> 
         return NotImplemented
     results = [(columns.shape[-2:], columns.dtype)]
     return native.call("getri", [columns, pivots], results, overwrite={0: 0}, transpose=transpose)
+
+
+@kernel("nn,nn", linear_in=((1,),), like=lambda z, dz: dz)
+def getri_pullback(z: Array, dz: Array) -> Array:
+    return -by_xla.matmul(by_xla.matmul(z.mT, dz), z.mT)
+
+
+@getri_pullback.defnative
+def _(z: Array, dz: Array) -> native.Result:
+    return native.call("getri_pullback", [z, dz], [(z.shape[-2:], z.dtype)], overwrite={1: 0})
+
+
+getri_pullback.deftranspose(1)(lambda dw, z, _: getri_pullback(z.mT, dw))
 
 
 @kernel("nn", like=lambda a: (a, _indices(a), _indices(a), a.sum((-2, -1))))

@@ -23,7 +23,7 @@ def solve_triangular(
     return trsm(a, b, lower=lower, transpose=transpose, unit_diagonal=unit_diagonal)
 
 
-@kernel("nn,nk", linear_in=((1,),), like=lambda a, b, **_: b, tiny=3)
+@kernel("nn,nk", linear_in=((1,),), like=lambda a, b, **_: b, tiny=2)
 def trsm(a: Array, b: Array, **flags: bool) -> Array:
     return portable.solve_triangular(a, b, **flags)
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.cholesky import CholeskyFactors
-from thunks._kernels.lu import LUFactors
+from thunks._kernels.lu import LUFactors, inverse_pullback
 from thunks._kernels.products import matmul
 from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
@@ -57,7 +57,7 @@ solution = implicit(_solve, residual, linear_solve=substitute, check=False)
 # Z = A⁻¹ has Ż = -Z Ȧ Z, so dA = -Zᵀ dZ Zᵀ.
 @computed
 def inverse(z: Array, a: Array) -> Pullback:
-    return lambda dz: (-matmul(matmul(z.mT, dz), z.mT),)
+    return lambda dz: (inverse_pullback(z, dz),)
 
 
 # The complex logarithm of det A moves by tr(A⁻¹ Ȧ). Its real part is log |det A|, and its

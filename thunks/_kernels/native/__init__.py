@@ -53,10 +53,10 @@ def call(
 
 
 def is_better_unrolled(a: Array) -> bool:
-    """For a factor: whether its portable code, which XLA fuses, beats a call. Only a batch of real
-    4 x 4 matrices gains, where XLA computes many entries several times over."""
-    is_many = math.prod(a.shape[:-2]) >= 64 and not jnp.iscomplexobj(a)
-    return a.shape[-1] <= (3 if is_many else 4)
+    """For a factor: whether its portable code, which XLA fuses, beats a call. In a large batch it
+    does not, because XLA computes many entries several times over."""
+    fewest = math.inf if jnp.iscomplexobj(a) else {3: 1024, 4: 64}.get(a.shape[-1], math.inf)
+    return a.shape[-1] <= 4 and math.prod(a.shape[:-2]) < fewest
 
 
 def as_stored(x: Array, position: int) -> tuple[Array, bool]:

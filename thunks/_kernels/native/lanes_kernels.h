@@ -25,7 +25,8 @@ bool is_small_solve(const Arguments& arguments) {
 
 // Where rounding decides a vector's sign, only LAPACK itself gives LAPACK's. So a few stay with it.
 bool are_many_spectra(const Arguments& arguments) {
-  return arguments.size >= 64 && arguments.operands[0].rows <= largest_by_ql;
+  return arguments.size >= 64 &&
+         arguments.operands[0].rows <= (arguments.flags[0] ? largest_by_ql : largest_side);
 }
 
 // Lanes are used while a group's first result takes at most `most_bytes`. Beyond, a matrix fills
@@ -60,6 +61,7 @@ constexpr SmallKernel table[] = {
     SMALL_KERNEL(getrf, are_small, 128, nullptr),
     SMALL_KERNEL(getrs, is_small_solve, 8, "rows", "transpose"),
     SMALL_KERNEL(getri, are_small, 16, "transpose"),
+    SMALL_KERNEL(getri_pullback, are_small, 4, nullptr),
     SMALL_KERNEL(trsm, is_small_solve, 8, "rows", "transpose", "lower", "unit_diagonal"),
     SMALL_KERNEL(gemm, are_small, 2, "transpose_x", "transpose_y"),
     SMALL_KERNEL(gemmt, are_small, 2, "transpose_x", "transpose_y", "lower", "strict"),

@@ -85,5 +85,14 @@ template <class E> void getri(Group<E>& g) {
   g.write(0, z);
 }
 
+// -Zᵀ G Zᵀ.
+template <class E> void getri_pullback(Group<E>& g) {
+  auto turned = g.copy(0, true), result = g.copy(1), half = g.space(turned.rows, turned.rows);
+  multiply(half, turned, result);
+  fill(result, 0);
+  subtract_product(result, half, turned);
+  g.write(0, result);
+}
+
 }  // namespace
 }  // namespace thunks

@@ -109,5 +109,15 @@ template <class T> void getri(Call& call) {
 }
 THUNKS_KERNEL(getri);
 
+// -Zᵀ G Zᵀ, which may overwrite G.
+template <class T> void getri_pullback(Call& call) {
+  auto z = call.operand<T>(0), g = call.operand<T>(1);
+  int n = z.rows;
+  T* half = call.scratch<T>(z.size());
+  Blas<T>::gemm('N', 'T', n, n, n, 1, g.data, n, z.data, n, 0, half, n);
+  Blas<T>::gemm('T', 'N', n, n, n, -1, z.data, n, half, n, 0, call.result<T>(0).data, n);
+}
+THUNKS_KERNEL(getri_pullback);
+
 }  // namespace
 }  // namespace thunks
