@@ -191,7 +191,7 @@ def test_mixed_derivatives_at_whole_powers(outer):
 
 
 @slow
-def test_third_derivative_away_from_ties():
+def test_third_derivative_on_a_symmetric_spectrum():
     """On a symmetric spectrum, the series of an even or odd function is right only by chance."""
     a, e = np.diag([-1.0, 0, 1]), np.array([[1.0, 2, 3], [2, -1, 1], [3, 1, 2]])
 
@@ -208,7 +208,40 @@ def test_third_derivative_away_from_ties():
     third = jax.jit(jax.grad(jax.grad(jax.grad(corner))))
     for i, f in enumerate([mpmath.exp, mpmath.cos, mpmath.tanh]):
         assert_close(third(0.0, a, i), float(mpmath.diff(functools.partial(exact, f), 0, 3)), 1e-9)
-    assert np.isnan(third(0.0, a @ a, 0))
+
+
+@slow
+@pytest.mark.parametrize("name", ["log", "steep"])
+def test_third_derivative_at_every_gap(name, rng):
+    ours, f, x = FUNCTIONS[name]
+    e, weights = normal(rng, (2, 4, 4))
+    e += e.T
+
+    def exact(a, t):
+        w, v = mpmath.eigsy(mpmath.matrix(a.tolist()) + t * mpmath.matrix(e.tolist()))
+        y = v * mpmath.diag([f(x) for x in w]) * v.T
+        return sum(y[i, j] * weights[i, j] for i in range(4) for j in range(4))
+
+    third = jax.jit(jax.grad(jax.grad(jax.grad(lambda t, a: (ours(a + t * e) * weights).sum()))))
+    for gap in [0, *np.logspace(-16, 0, 33)]:
+        a = with_spectrum(rng, [x, x + gap, x + 2.5 * gap, x + 1.5])
+        a = (a + a.T) / 2
+        assert_close(third(0.0, a), float(mpmath.diff(functools.partial(exact, a), 0, 3)), 1e-7)
+
+
+@slow
+def test_higher_derivatives_at_a_tie():
+    """The eigenvalues of [[4, t], [t, 4]] are 4 ± t."""
+
+    def trace(t, p, op):
+        return op(lambda w: w**p, 4 * np.eye(2) + t * np.eye(2)[::-1]).sum()
+
+    def mixed(f):
+        return jax.jit(jax.jacfwd(jax.grad(jax.jacfwd(f), 1)))(0.0, 2.5)
+
+    assert_close(mixed(lambda t, p: trace(t, p, linalg.funmh)), mixed(lambda t, p: 2 * (4 + t) ** p))
+    expected = mixed(lambda t, p: (4 + t) ** p + (4 - t) ** p)
+    assert_close(mixed(lambda t, p: trace(t, p, linalg.trace_funmh)), expected)
 
 
 @slow

@@ -4,23 +4,28 @@ For a change D = Vᴴ Ȧ V, the Daleckii-Krein expansion in divided differences 
 
     Vᴴ f(A + Ȧ) V = diag(f(w)) + f[wᵢ, wⱼ] Dᵢⱼ + Σₖ f[wᵢ, wₖ, wⱼ] Dᵢₖ Dₖⱼ + ...
 
-No term divides by a gap, and V need not be differentiable. The function `f(params, w)` is
-elementwise in w, and a pytree itself, whose leaves are constants.
+No term divides by a gap, and V need not be differentiable (Higham, "Functions of matrices", 2008,
+section 3.2). The function `f(params, w)` is elementwise in w, and a pytree itself, whose leaves are
+constants.
 """
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
-from thunks._kernels.matrices import adjoint
+from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
 from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks._thunk import Thunk
 from thunks.linalg._common import diagonal, hermitian_part
-from thunks.linalg._divided_differences import Params, differences, second_order, through
-from thunks.linalg._eigh import Basis, eigenpairs
+from thunks.linalg._divided_differences import Params, derivative, through
+from thunks.linalg._eigh import Basis
 from thunks.linalg._ties import weighted
 
 
@@ -46,11 +51,6 @@ def in_basis(v: Array, da: Array) -> Array:
     return matmul(matmul(adjoint(v), hermitian_part(da)), v)
 
 
-def _moving(a: Array, basis: Basis) -> Basis:
-    """For the derivatives that the expansion does not reach. They are NaN at ties."""
-    return eigenpairs(a, None, basis, "nan")
-
-
 def compose(v: Array, values: Array) -> Array:
     """V diag(values) Vᴴ."""
     if not jnp.iscomplexobj(values):
@@ -68,81 +68,76 @@ def matrix_function(a: Array, params: Params, *, f: Partial, basis: Basis) -> Ar
 def _matrix_function_rule(
     a: Array, params: Params, *, f: Partial, basis: Basis
 ) -> tuple[Array, Pullback]:
-    def pullback(dy: Array) -> tuple[Thunk[Array], Thunk[Params]]:
-        return (
-            Thunk(lambda: _pull_matrix(a, params, dy, f=f, basis=basis)),
-            Thunk(lambda: _pull_params(a, params, dy, f=f, basis=basis)),
-        )
-
-    return matrix_function(a, params, f=f, basis=basis), pullback
-
-
-# The term of first order: G_A = V (f[wᵢ, wⱼ] ∘ Vᴴ G V) Vᴴ.
-def _to_matrix(f: Partial, basis: Basis, params: Params, dy: Array) -> Array:
-    w, v = basis
-    return from_basis(
-        v, jnp.multiply(*_common(differences(params, w, f=f), pull_into_basis(v, dy)))
+    to_matrix, to_params = Partial(_to_matrix, f, basis), Partial(_to_params, f, basis)
+    return matrix_function(a, params, f=f, basis=basis), lambda dy: (
+        Thunk(lambda: _expanded(a, params, dy, series=to_matrix, is_gradient=True)),
+        Thunk(lambda: _expanded(a, params, dy, series=to_params, is_gradient=False)),
     )
 
 
-@custom_vjp(name="funmh")
-def _pull_matrix(a: Array, params: Params, dy: Array, *, f: Partial, basis: Basis) -> Array:
-    return _to_matrix(f, basis, params, dy)
-
-
-# A Hessian is symmetric, so the pullback of a gradient is its change along the cotangent.
-@_pull_matrix.defrule
-def _pull_matrix_rule(
-    a: Array, params: Params, dy: Array, *, f: Partial, basis: Basis
-) -> tuple[Array, Pullback]:
-    w, v = moving = _moving(a, basis)
-
-    def pullback(e: Array) -> tuple[Thunk[Array], Thunk[Params], Thunk[Array]]:
-        def along_e() -> Array:
-            return from_basis(
-                v, second_order(params, w, f, *_common(pull_into_basis(v, dy), in_basis(v, e).mT))
-            )
-
-        return (
-            Thunk(along_e),
-            through(lambda params: _to_matrix(f, moving, params, dy), params, e),
-            through(lambda dy: _to_matrix(f, moving, params, dy), dy, e),
-        )
-
-    return _pull_matrix(a, params, dy, f=f, basis=basis), pullback
-
-
-def _to_params(
-    f: Partial, basis: Basis, params: Params, dy: Array, da: Array | None = None
-) -> Params:
-    """At A, or the part that is linear in a change `da`."""
+# With no changes, G_A = V (f[wᵢ, wⱼ] ∘ Vᴴ G V) Vᴴ. Each change adds an order.
+def _to_matrix(f: Partial, basis: Basis, das: Sequence[Array], params: Params, dy: Array) -> Array:
     w, v = basis
-    b = pull_into_basis(v, dy)
+    xs = _common(pull_into_basis(v, dy), *(in_basis(v, da).mT for da in das))
+    return from_basis(v, derivative(params, w, f, xs))
+
+
+def _to_params(f: Partial, basis: Basis, das: Sequence[Array], params: Params, dy: Array) -> Params:
+    w, v = basis
+    b, *xs = _common(pull_into_basis(v, dy), *(in_basis(v, da) for da in das))
 
     def paired(params: Params) -> Array:
-        if da is None:
-            return jnp.multiply(*_common(f(params, w), diagonal(b))).real.sum()
-        first, d, weights = _common(differences(params, w, f=f), in_basis(v, da), b)
-        return (first * d * weights).real.sum()
+        if das:
+            return (derivative(params, w, f, xs) * b).real.sum()
+        return jnp.multiply(*_common(f(params, w), diagonal(b))).real.sum()
 
     return jax.grad(paired)(params)
 
 
 @custom_vjp(name="funmh")
-def _pull_params(a: Array, params: Params, dy: Array, *, f: Partial, basis: Basis) -> Params:
-    return _to_params(f, basis, params, dy)
+def _expanded(a: Array, *args: Any, series: Partial, is_gradient: bool) -> Any:
+    """A function g(A, *args) whose derivative along the changes `das` of A is `series(das, *args)`.
+
+    JAX can differentiate `series` in all but A. Each cotangent of g is such a function again, so
+    every order comes from the expansion. `is_gradient` says that g is a gradient in A.
+    """
+    return series((), *args)
 
 
-@_pull_params.defrule
-def _pull_params_rule(
-    a: Array, params: Params, dy: Array, *, f: Partial, basis: Basis
-) -> tuple[Params, Pullback]:
-    moving = _moving(a, basis)
-    return _pull_params(a, params, dy, f=f, basis=basis), lambda q: (
-        through(lambda da: _to_params(f, moving, params, dy, da), jnp.zeros_like(a), q),
-        through(lambda params: _to_params(f, moving, params, dy), params, q),
-        through(lambda dy: _to_params(f, moving, params, dy), dy, q),
-    )
+@_expanded.defrule
+def _expanded_rule(a: Array, *args: Any, series: Partial, is_gradient: bool) -> tuple[Any, Pullback]:
+    def pullback(dy: Any) -> tuple[Thunk[Any], ...]:
+        def cotangent(pulled: Partial, in_a: bool) -> Thunk[Any]:
+            return Thunk(lambda: _expanded(a, *args, dy, series=pulled, is_gradient=in_a))
+
+        zero = jnp.zeros_like(lax.stop_gradient(a))
+        to_a = Partial(_along_last, series) if is_gradient else Partial(_pull_change, series, zero)
+        others = (Partial(partial(_pull_argument, i), series) for i in range(len(args)))
+        return cotangent(to_a, True), *(cotangent(pulled, False) for pulled in others)
+
+    return _expanded(a, *args, series=series, is_gradient=is_gradient), pullback
+
+
+# A Hessian is symmetric, so the pullback of a gradient is its change along the cotangent.
+def _along_last(series: Partial, das: Sequence[Array], *args: Any) -> Any:
+    return series((*das, args[-1]), *args[:-1])
+
+
+def _pull_change(series: Partial, zero: Array, das: Sequence[Array], *args: Any) -> Array:
+    return through(lambda da: series((*das, da), *args[:-1]), zero, args[-1])()
+
+
+def _pull_argument(i: int, series: Partial, das: Sequence[Array], *args: Any) -> Any:
+    return through(lambda x: series(das, *args[:i], x, *args[i + 1 : -1]), args[i], args[-1])()
+
+
+def _trace_to_params(
+    f: Partial, basis: Basis, das: Sequence[Array], params: Params, dy: Array
+) -> Params:
+    if not das:
+        return through(lambda params: f(params, basis[0]).sum(-1), params, dy)()
+    eye = identity_like(basis[1].real).astype(dy.dtype)
+    return _to_params(f, basis, das, params, dy[..., None, None] * eye)
 
 
 def _slope(f: Partial, params: Params, w: Array) -> Array:
@@ -163,8 +158,7 @@ def _trace_rule(a: Array, params: Params, *, f: Partial, basis: Basis) -> tuple[
             g = dy[..., None, None].astype(slope.dtype) * slope
             return (hermitian_part(g) if jnp.iscomplexobj(dy) else g).mT
 
-        return Thunk(da), through(
-            lambda params: f(params, _moving(a, basis)[0]).sum(-1), params, dy
-        )
+        series = Partial(_trace_to_params, f, basis)
+        return Thunk(da), Thunk(lambda: _expanded(a, params, dy, series=series, is_gradient=False))
 
     return trace_function(a, params, f=f, basis=basis), pullback
