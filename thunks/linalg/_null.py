@@ -1,4 +1,4 @@
-"""Which eigenvalues of a Hermitian matrix count as zero, and functions that leave them out."""
+"""Which eigenvalues or singular values count as zero, and functions that leave them out."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from thunks._kernels.branches import repair
 from thunks._kernels.products import matmul
-from thunks.linalg._common import hermitian_part
+from thunks.linalg._common import diagonal, hermitian_part
 from thunks.linalg._divided_differences import Params
 from thunks.linalg._eigh import Basis
 from thunks.linalg._ties import largest
@@ -25,14 +25,31 @@ def within_rtol(name: str, w: Array, rtol: ArrayLike) -> Array:
     return abs(w) <= jnp.broadcast_to(tolerance, w.shape) * largest(w)
 
 
+def is_remainder(a: Array, values: Array, terms: Array) -> Array:
+    """Which of the sorted values uᴴ A v are what a subtraction left of zero, given |u|ᵀ |A| |v|.
+
+    A matrix such as I - Q Qᴴ has more noise than it shows: its small entries have the errors of
+    large ones. The sign of that is a value near eps ‖A‖ that is all that is left of far larger
+    terms. In a projector any cancellation is a sign, unless a 1 on the diagonal shows that nothing
+    was taken from it.
+    """
+    eps, sizes = jnp.finfo(values.dtype).eps, abs(values)
+    unit = eps * largest(values)
+    is_small = sizes <= 8 * unit
+    is_projector = (is_small | (abs(values - 1) <= 16 * eps)) & (diagonal(a) != 1)
+    return is_small & jnp.where(
+        is_projector.all(-1, keepdims=True),
+        terms > (1 + 2**-10) * sizes,
+        (1024 * sizes > unit) & (eps ** (1 / 3) * terms >= sizes),
+    )
+
+
 def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Array:
     """The eigenvalues that their own errors could explain.
 
     Rounding the entries of A moves one by eps |v|ᵀ |A| |v|, and hardly ever by more than eps ‖A‖.
     Forming A has rounded them several times. The decomposition's error shows in the distance from
-    vᴴ A v. Two signs show that A came with more noise than that, as I - Q Qᴴ does, whose small
-    entries have the errors of large ones. One is an eigenvalue near eps ‖A‖ that is all that is
-    left of far larger terms. The other is a slightly negative one, if A should be `semidefinite`.
+    vᴴ A v. If A should be `semidefinite`, a slightly negative eigenvalue shows more noise.
     """
     (w, v), a = basis, lax.stop_gradient(a)
     eps = jnp.finfo(w.dtype).eps
@@ -43,8 +60,8 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
         h = hermitian_part(a)
         moved = (abs(v) * matmul(eps * abs(h), abs(v))).sum(-2)
         drift = abs((v.conj() * matmul(h, v)).sum(-2).real - w)
-        roundings = jnp.where(1024 * abs(w) > unit, eps ** (-2 / 3), 32).astype(w.dtype)
-        errors = jnp.minimum(roundings * moved, 8 * unit) + 2 * drift
+        errors = jnp.minimum(32 * moved, 8 * unit)
+        errors = jnp.where(is_remainder(h, w, moved / eps), 8 * unit, errors) + 2 * drift
         is_evidence = semidefinite & (w < -errors) & (w >= -16 * unit)
         noise = jnp.where(is_evidence, -w, 0).max(-1, keepdims=True, initial=0)
         return abs(w) <= errors + 2 * noise

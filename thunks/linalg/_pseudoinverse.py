@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from thunks._kernels.branches import repair
-from thunks._kernels.matrices import adjoint, identity_like, largest
+from thunks._kernels.matrices import adjoint, identity_like, largest, power_of_two
 from thunks._kernels.portable.lu import take_rows
 from thunks._kernels.products import matmul
 from thunks._kernels.qr import QRFactors
 from thunks._kernels.spectral import svd
 from thunks._kernels.substitution import solve_triangular
+from thunks.linalg._common import diagonal
+from thunks.linalg._null import is_remainder
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first
 FEWEST_ROWS_PADDED = 256
@@ -185,17 +187,33 @@ def _without_noise_by_svd(a: Array) -> Pseudoinverse:
     return Pseudoinverse(factors[0], _Columns(factors[1]), None, factors[2])
 
 
+def _may_be_a_difference(a: Array) -> Array:
+    """Whether a square A could be like I - Q Qᴴ or I - P, rather than graded by rows or columns.
+
+    It is Hermitian, or its small diagonal entries end at the same bit as large ones would.
+    """
+    eps, size = jnp.finfo(a.dtype).eps, largest(a)
+    is_hermitian = abs(a - adjoint(a)) <= jnp.sqrt(eps) * abs(a)
+    bits = a.real / (eps / 4 * power_of_two(jnp.floor(jnp.log2(size))))
+    is_whole, is_small = bits == bits.round(), (a != 0) & (16 * abs(a) < size)
+    is_short = diagonal(is_whole).all(-1) & diagonal(is_small).any(-1) & ~is_whole.all((-2, -1))
+    return (is_hermitian.all((-2, -1)) | is_short)[..., None, None]
+
+
 # Take a column x of the inverse, and the unit vector u that A should map it to. If the factors'
 # own errors made that direction, u is outside the range of A, so that |A x - u| ≥ 1. If the
 # errors in the entries of A made it, rounding them again can change uᴴ A x by all of its 1.
 def _without_noise(a: Array) -> Pseudoinverse:
     """R⁻¹ serves if the worst error or the measured one leaves A its full rank; else R's SVD.
 
-    Neither depends on the units of the columns, and nor does the accuracy of R⁻¹.
+    Neither depends on the units of the columns, and nor does the accuracy of R⁻¹. But in a square
+    matrix, a value near eps ‖A‖ may be a remainder.
     """
     q, r, r_inverse = _by_qr(a)
     scales = abs(r).max(-2, keepdims=True)
     full, eps = (r_inverse, _full_rank(r)), ROUNDINGS * jnp.finfo(a.dtype).eps
+    is_square = a.shape[-2] == a.shape[-1]
+    is_near_noise = is_square and _condition(r, r_inverse, largest(r)) * eps >= 1
 
     def is_mapped(a: Array, x: Array, u: Array) -> Array:
         return _lengths(matmul(a, x) - u) < 0.5
@@ -212,6 +230,9 @@ def _without_noise(a: Array) -> Pseudoinverse:
         # A value that is small because some rows are shows its accuracy from the other side.
         is_real = is_mapped(a, x, u) | is_mapped(adjoint(a), u / s.astype(a.dtype), v)
         is_real &= eps * jnp.minimum(sensitivity(x, u), s[..., :1] / s) < 1
+        if is_square:
+            terms = (abs(u) * matmul(abs(a), abs(v))).sum(-2)
+            is_real &= ~(_may_be_a_difference(a) & is_remainder(a, s[..., 0, :], terms)[..., None, :])
         is_kept = is_real | jnp.isnan(s)
         left = matmul(jnp.where(is_kept, x, 0), adjoint(w))
         return left, is_kept.sum(-1, "int32", keepdims=True)
@@ -219,7 +240,11 @@ def _without_noise(a: Array) -> Pseudoinverse:
     def measured() -> tuple[Array, Array]:
         basis = q.embed(identity_like(r))
         is_real = is_mapped(a, r_inverse, basis) & (eps * sensitivity(r_inverse, basis) < 1)
-        return repair(full, ~is_real.all(-1, keepdims=True), lambda: by_svd(basis))
+        is_regular = is_real.all(-1, keepdims=True)
+        is_suspect = is_square and is_near_noise & _may_be_a_difference(a)
+        left, rank = repair(full, ~is_regular | is_suspect, lambda: by_svd(basis))
+        return jnp.where(is_regular & (rank == full[1]), r_inverse, left), rank
 
-    left, rank = repair(full, ~(_condition(r, r_inverse, scales) * _worst_error(a) < 1), measured)
+    is_safe = _condition(r, r_inverse, scales) * _worst_error(a) < 1
+    left, rank = repair(full, ~is_safe | is_near_noise, measured)
     return Pseudoinverse(left, q, None, rank)
