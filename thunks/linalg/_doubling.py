@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
-from thunks._kernels.matrices import orient
-from thunks._kernels.products import matmul
+from thunks._kernels.lu import LUFactors
+from thunks._kernels.matrices import adjoint, identity_like, orient
+from thunks._kernels.products import matmul, plus_adjoint
 
 State = TypeVar("State")
 
@@ -47,22 +48,21 @@ def converge(
 
 
 class Series(NamedTuple):
-    """Σ Pᵏ C Qᵏ by Smith's doubling, which takes twice the terms at each step."""
+    """Σ Pᵏ C Qᵏ, with twice the terms at each step (Smith, "Matrix equation XA + BX = C", 1968)."""
 
     ratios: tuple[Array, ...]  # P and Q, or P alone if Q is its twin
     steps: Array
 
     @staticmethod
-    def of(ratios: tuple[Array, ...], skip: Array | bool = False) -> tuple["Series", Array]:
-        """The series, and whether it converges too slowly to be of use."""
-        limit = lax.platform_dependent(cpu=lambda: jnp.int32(10), default=lambda: jnp.int32(20))
+    def of(ratios: tuple[Array, ...], limit: Array | int) -> tuple["Series", Array]:
+        """The series, and whether it needs more steps than the limit."""
         sides = (ratios[0].shape[-1] * ratios[-1].shape[-1]) ** 0.5
 
         def error(powers: tuple[Array, ...]) -> Array:
             return jnp.sqrt(squared_norm(powers[0]) * squared_norm(powers[-1]) / sides)
 
-        _, steps, failed = converge(_squares, error, ratios, jnp.where(skip, 0, limit))
-        return Series(ratios, steps), failed | skip
+        _, steps, failed = converge(_squares, error, ratios, limit)
+        return Series(ratios, steps), failed
 
     def sum(self, c: Array, twin: str) -> Array:
         """With one ratio, Q is P if `twin` is "N", and Pᴴ if it is "C"."""
@@ -78,6 +78,28 @@ class Series(NamedTuple):
 
 def _squares(powers: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(matmul(p, p) for p in powers)
+
+
+def riccati_limit(a: Array, g: Array, h: Array, limit: int) -> tuple[Array, Array]:
+    """The limit of X ↦ H + Aᴴ X (I + G X)⁻¹ A, and whether it failed. With G = 0 it is a `Series`.
+
+    That map applied twice has the same form, with the A, G and H below (Anderson, "Second-order
+    convergent algorithms for the steady-state Riccati equation", 1978).
+    """
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        a, g, h = state
+        w = LUFactors.of(identity_like(a) + matmul(g, h)).inverse()
+        wa = matmul(w, a)
+        return (
+            matmul(a, wa),
+            g + matmul(matmul(a, matmul(w, g)), adjoint(a)),
+            h + matmul(adjoint(a), matmul(h, wa)),
+        )
+
+    start = tuple(jnp.broadcast_arrays(a, g, h))
+    (*_, x), _, failed = converge(step, lambda s: squared_norm(s[0]) / a.shape[-1], start, limit)
+    return plus_adjoint(x) / 2, failed
 
 
 def row_sums(*factors: Array) -> Array:

@@ -1,10 +1,7 @@
 """The principal logarithm of a general matrix."""
 
-import math
-from collections.abc import Callable
-
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -20,8 +17,9 @@ from thunks.linalg._expm import expm
 
 # The logarithm follows Al-Mohy and Higham, "Improved inverse scaling and squaring algorithms for
 # the matrix logarithm" (2012), and its derivative Al-Mohy, Higham and Relton (2013). With s roots,
-#   log T = 2ˢ log(I + Z) = 2ˢ ∫₀¹ (I + x Z)⁻¹ Z dx,   where I + Z is the last root.
-# For ‖Z‖ ≤ 1/4, each node of Gauss's rule gives more than seven bits of the integral.
+#   log T = 2ˢ log(I + Z) = 2ˢ⁺¹ (Y + Y³ / 3 + Y⁵ / 5 + ...),   where Y = (2 I + Z)⁻¹ Z
+# and I + Z is the last root. That is Gregory's series (Higham, "Functions of matrices", 11.3). For
+# ‖Z‖ ≤ 1/4, ‖Y‖ is at most 1/7, so each term gives more than five and a half bits.
 
 
 def _logs(t: Array) -> Array:
@@ -53,22 +51,29 @@ def _take_roots(t: Array, e: Array | None) -> tuple[Array, Array, Array | None]:
     return minus_identity(r, count), count, e
 
 
-def _integrate(z: Array, f: Callable[[Array], Array], like: Array) -> Array:
-    """∫₀¹ f((I + x Z)⁻¹) dx."""
-    nodes, weights = np.polynomial.legendre.leggauss(math.ceil(jnp.finfo(z.dtype).nmant / 7))
+def _series(y: Array) -> Array:
+    """2 (Y + Y³ / 3 + ...), three terms at a time."""
+    y2 = matmul(y, y)
+    y4 = matmul(y2, y2)
+    y6, count = matmul(y4, y2), 3 if jnp.finfo(y.dtype).bits == 64 else 2
+    total = y6 / (6 * count + 1)
+    for k in range(6 * count - 5, 0, -6):
+        total += identity_like(y) / k + y2 / (k + 2) + y4 / (k + 4)
+        total = matmul(y6 if k > 1 else 2 * y, total)
+    return total
 
-    def add(total: Array, point: Array) -> tuple[Array, None]:
-        return total + point[1] * f(LUFactors.of(identity_like(z) + point[0] * z).inverse()), None
 
-    points = np.stack([nodes + 1, weights], 1).astype(z.dtype) / 2
-    return lax.scan(add, jnp.zeros_like(like), points)[0]
+def _cayley(z: Array) -> tuple[Array, Array]:
+    """Y, and (2 I + Z)⁻¹."""
+    inverse = LUFactors.of(2 * identity_like(z) + z).inverse()
+    return matmul(inverse, z), inverse
 
 
 @kernel("nn", like=lambda t: t)
 def trlog(t: Array) -> Array:
     """The principal logarithm of a Schur form, or NaN if it has none in its own dtype."""
     z, count, _ = _take_roots(t, None)
-    log = _integrate(z, lambda inverse: matmul(inverse, z), z) * power_of_two(count).astype(t.dtype)
+    log = _series(_cayley(z)[0]) * power_of_two(count).astype(t.dtype)
     return jnp.where(jnp.isfinite(largest(log)), with_diagonal(log, _logs(t)), jnp.nan)
 
 
@@ -77,7 +82,9 @@ def trlog_derivative(t: Array, e: Array) -> Array:
     """The change in `trlog(t)` along any E."""
     z, _, change = _take_roots(t, e)
     assert change is not None
-    return _integrate(z, lambda inverse: matmul(matmul(inverse, change), inverse), change)
+    y, inverse = _cayley(z)
+    dy = 2 * matmul(matmul(inverse, change), inverse)
+    return jax.jvp(_series, (jnp.broadcast_to(y, dy.shape),), (dy,))[1]  # type: ignore[no-any-return]
 
 
 # exp X = A, and the inverse of exp's derivative is log's, L(A, .). Its transpose is G ↦ L(A, Gᵀ)ᵀ.

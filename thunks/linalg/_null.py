@@ -30,15 +30,17 @@ def is_remainder(a: Array, values: Array, terms: Array) -> Array:
 
     A matrix such as I - Q Qᴴ has more noise than it shows: its small entries have the errors of
     large ones. The sign of that is a value near eps ‖A‖ that is all that is left of far larger
-    terms. In a projector any cancellation is a sign, unless a 1 on the diagonal shows that nothing
-    was taken from it.
+    terms. In a projector any cancellation is a sign. But a 1 on its diagonal suggests a graded
+    matrix instead, unless a 0 there stands in a row that is not zero.
     """
     eps, sizes = jnp.finfo(values.dtype).eps, abs(values)
     unit = eps * largest(values)
     is_small = sizes <= 8 * unit
-    is_projector = (is_small | (abs(values - 1) <= 16 * eps)) & (diagonal(a) != 1)
+    is_projector = (is_small | (abs(values - 1) <= 16 * eps)).all(-1)
+    is_used_up = (diagonal(a) == 0) & (a != 0).any(-1)
+    is_projector &= (diagonal(a) != 1).all(-1) | is_used_up.any(-1)
     return is_small & jnp.where(
-        is_projector.all(-1, keepdims=True),
+        is_projector[..., None],
         terms > (1 + 2**-10) * sizes,
         (1024 * sizes > unit) & (eps ** (1 / 3) * terms >= sizes),
     )

@@ -61,11 +61,11 @@ _NAMES = {False: "solve_continuous_are", True: "solve_discrete_are"}
 
 def _solution(system: System, discrete: bool, balanced: bool, eps: float | None = None) -> Array:
     constant = lax.stop_gradient(system)
-    x, closed_loop, form = stabilizing_solution(constant, discrete, balanced, eps)
-    if x.size == 0:
-        return x
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in system if x is not None))
+    if 0 in (shape := batch + system.a.shape[-2:]):
+        return jnp.zeros_like(system.a, shape=shape)
     inverse = None if constant.e is None else LUFactors.of(constant.e).inverse()
-    solver = SeriesOrSchur.lyapunov(closed_loop, form, discrete)
+    x, solver = stabilizing_solution(constant, inverse, discrete, balanced, eps)
     return _stabilizing(x, *system, discrete=discrete, solver=solver, inverse=inverse)
 
 

@@ -1,10 +1,12 @@
 """The stabilizing solution of a Riccati equation, as a constant.
 
-A stable subspace gives a first solution (Van Dooren, "A generalized eigenvalue approach for solving
-Riccati equations", 1981), and Newton's method removes the errors of its basis.
+Doubling gives a first solution, which stands if a step of Newton's method confirms it. Otherwise a
+stable subspace gives one (Van Dooren, "A generalized eigenvalue approach for solving Riccati
+equations", 1981), and Newton's method removes the errors of its basis.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -12,13 +14,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels.branches import repair
+from thunks._kernels.branches import any_in_batch, repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, largest, power_of_two
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul, plus_adjoint
 from thunks._kernels.schur import Schur, eigenvalues, gebal, gges
-from thunks.linalg._sylvester import by_schur
+from thunks.linalg._common import diagonal
+from thunks.linalg._doubling import riccati_limit
+from thunks.linalg._sylvester import SeriesOrSchur, by_schur
+
+MOST_DOUBLINGS = 18  # a mode on the boundary would need 26, and one within 1e-4 of it more than 18
 
 
 def product(*factors: Array | None) -> Array:
@@ -33,6 +39,10 @@ def _plus(x: Array, y: Array | None) -> Array:
 def congruent(x: Array, e: Array | None) -> Array:
     """Eᴴ X E."""
     return x if e is None else product(adjoint(e), x, e)
+
+
+def _solve(a: Array, b: Array) -> Array:
+    return LUFactors.of(a).solve(b)
 
 
 class System(NamedTuple):
@@ -65,10 +75,66 @@ class System(NamedTuple):
             cost -= plus_adjoint(matmul(s, gain))
         return congruent(x, a - matmul(b, gain)) - congruent(x, e) + cost, gain
 
+    def closed(self, x: Array, inverse: Array | None, discrete: bool) -> tuple[Array, Array]:
+        """The left side, and the closed loop F = (A - B K) E⁻¹, given E⁻¹."""
+        residual, gain = self.at(x, discrete, _solve)
+        return residual, product(self.a - matmul(self.b, gain), inverse)
+
     def filled(self) -> tuple[Array, ...]:
         a, b, q, r, e, s = self
         e, s = identity_like(a) if e is None else e, jnp.zeros_like(b) if s is None else s
         return a, b, q, r, e, s
+
+
+def _doubled(system: System, inverse: Array | None, discrete: bool) -> tuple[Array, Array]:
+    """X by doubling, and whether that failed.
+
+    With G = B R⁻¹ Bᴴ, and S and E folded into A and Q, the discrete equation is a fixed point. A
+    Cayley transform gives the continuous one that form (Chu, Fan and Lin, "A structure-preserving
+    doubling algorithm for continuous-time algebraic Riccati equations", 2005).
+    """
+    a, b, q, r, _, s = system
+    g = matmul(b, _solve(r, adjoint(b)))
+    if s is not None:
+        gain = _solve(r, adjoint(s))
+        a, q = a - matmul(b, gain), q - matmul(s, gain)
+    a, q = product(a, inverse), congruent(q, inverse)
+    if discrete:
+        return riccati_limit(a, g, q, MOST_DOUBLINGS)
+
+    # About the size of the closed loop's eigenvalues, in any units.
+    squares = abs(a * a.mT) + abs(g * q.mT)
+    shift = jnp.sqrt(2 * squares.sum((-2, -1), keepdims=True) / a.shape[-1]).astype(a.dtype)
+    moved = a - shift * identity_like(a)
+    z = LUFactors.of(moved).inverse()
+    zg, qz = matmul(z, g), matmul(q, z)
+    w = 2 * shift * LUFactors.of(adjoint(moved) + matmul(qz, g)).inverse()
+    return riccati_limit(identity_like(a) + adjoint(w), matmul(zg, w), matmul(w, qz), MOST_DOUBLINGS)
+
+
+def _by_doubling(
+    system: System, inverse: Array | None, discrete: bool, eps: float | None
+) -> tuple[Array, SeriesOrSchur]:
+    """X and the solver for its closed loop, which `has_forms` if X is not to be trusted.
+
+    A series that converges proves that the closed loop is stable. Newton's step must be so small,
+    in the units of each entry, that a second one would change nothing.
+    """
+    x, failed = _doubled(system, inverse, discrete)
+    residual, f = system.closed(x, inverse, discrete)
+    solver = SeriesOrSchur.by_series(adjoint(f), f, discrete, "C", MOST_DOUBLINGS * ~failed)
+    change = plus_adjoint(solver.summed(congruent(residual, inverse))) / 2
+    units = jnp.sqrt(abs(diagonal(x)))[..., None]
+    is_wrong = ~(abs(change) <= jnp.finfo(x.dtype).eps ** 0.75 * units * units.mT)
+    if not discrete:  # the series also converges if every mode is unstable
+        is_wrong |= diagonal(f).real.sum(-1)[..., None, None] >= 0
+    x -= change
+    f = system.closed(x, inverse, discrete)[1]
+    if eps is not None:
+        p = solver.swapped().summed(_normalized(x))
+        is_wrong |= _is_accident(x, f, p, system, inverse, discrete, eps)
+    failed |= solver.has_forms | any_in_batch(is_wrong)
+    return x, replace(solver, a=adjoint(f), b=f, has_forms=failed)
 
 
 def _nearest_power(log: Array) -> Array:
@@ -158,10 +224,6 @@ def _margins(closed_loop: Array, form: Schur, discrete: bool) -> tuple[Array, Ar
     return margin, margin < eps**0.25 * (1 if discrete else largest(values))
 
 
-def _solve(a: Array, b: Array) -> Array:
-    return LUFactors.of(a).solve(b)
-
-
 def _refine(x: Array, system: System, inverse: Array | None, discrete: bool) -> Iterate:
     """Takes Newton's steps for as long as they shrink. X is NaN unless it is stabilizing.
 
@@ -179,8 +241,7 @@ def _refine(x: Array, system: System, inverse: Array | None, discrete: bool) -> 
         state: tuple[Iterate, Array, Array, Array, Array],
     ) -> tuple[Iterate, Array, Array, Array, Array]:
         best, x, was_moving, goes_on, count = state
-        residual, gain = system.at(x, discrete, _solve)
-        closed_loop = product(system.a - matmul(system.b, gain), inverse)
+        residual, closed_loop = system.closed(x, inverse, discrete)
         form = Schur.of(closed_loop)
         change = plus_adjoint(response(form, residual)) / 2
         margin, is_small = _margins(closed_loop, form, discrete)
@@ -205,15 +266,14 @@ def _refine(x: Array, system: System, inverse: Array | None, discrete: bool) -> 
     return best._replace(x=jnp.where(is_solved, best.x, jnp.nan))
 
 
-def _gradient_factors(best: Iterate, discrete: bool) -> tuple[Array, Array | None, Array]:
-    """X scaled to size 1, F if `discrete`, and P, which solves the adjoint equation for X.
+def _normalized(x: Array) -> Array:
+    size = largest(x)
+    return x / jnp.where(size > 0, size, 1).astype(x.dtype)
 
-    ‖X‖² / 2 has the gradient -2 X P in F, or -2 X F P.
-    """
-    size = largest(best.x)
-    x = best.x / jnp.where(size > 0, size, 1).astype(best.x.dtype)
-    p = by_schur(best.form, best.form.adjoint(), x, discrete)
-    return x, best.closed_loop if discrete else None, p
+
+def _adjoint_solution(best: Iterate, discrete: bool) -> Array:
+    """The P for which ‖X‖² / 2 has the gradient -2 X P in F, or -2 X F P, with X of size 1."""
+    return by_schur(best.form, best.form.adjoint(), _normalized(best.x), discrete)
 
 
 def _loses_derivatives(best: Iterate, discrete: bool) -> Array:
@@ -224,7 +284,8 @@ def _loses_derivatives(best: Iterate, discrete: bool) -> Array:
     eps = jnp.finfo(best.x.dtype).eps
 
     def cancels() -> Array:
-        factors = _gradient_factors(best, discrete)
+        f = best.closed_loop if discrete else None
+        factors = _normalized(best.x), f, _adjoint_solution(best, discrete)
         terms = product(*jax.tree.map(abs, factors))
         return 16 * eps * largest(terms) > largest(product(*factors))
 
@@ -233,36 +294,43 @@ def _loses_derivatives(best: Iterate, discrete: bool) -> Array:
 
 
 def _is_accident(
-    best: Iterate, system: System, inverse: Array | None, discrete: bool, eps: float
+    x: Array, f: Array, p: Array, system: System, inverse: Array | None, discrete: bool, eps: float
 ) -> Array:
     """Whether rounding the entries of A and B to `eps` could change ‖X‖ by a quarter.
 
     That is so if only their rounding errors reach an unstable mode, or move one off the boundary.
     """
-    x, f, p = _gradient_factors(best, discrete)
-    left = product(x, f, p)
+    gain, x = system.at(x, discrete, _solve)[1], _normalized(x)
+    left = product(x, f if discrete else None, p)
     da = left if inverse is None else matmul(left, adjoint(inverse))
-    db = matmul(da, adjoint(system.at(best.x, discrete, _solve)[1]))
+    db = matmul(da, adjoint(gain))
     total = partial(jnp.sum, axis=(-2, -1), keepdims=True)
     return 4 * eps * (total(abs(system.a * da)) + total(abs(system.b * db))) > total(abs(x) ** 2)
 
 
 def stabilizing_solution(
-    system: System, discrete: bool, balanced: bool, eps: float | None
-) -> tuple[Array, Array, Schur]:
-    """X, the closed loop and its Schur form, which is NaN if derivatives from it would be noise.
+    system: System, inverse: Array | None, discrete: bool, balanced: bool, eps: float | None
+) -> tuple[Array, SeriesOrSchur]:
+    """X, and a solver for its closed loop, which gives NaN if derivatives would be noise.
 
-    `eps` is the input's, if that was less precise.
+    `inverse` is that of E, and `eps` is the input's, if that was less precise.
     """
     given = {"eps": eps, "has_e": system.e is not None, "has_s": system.s is not None}
-    return riccati(*system.filled(), discrete=discrete, balanced=balanced, **given)  # type: ignore[no-any-return]
+    x, solver = _by_doubling(system, inverse, discrete, eps)
+    x, f, form = lax.cond(
+        solver.has_forms,
+        lambda: riccati(*system.filled(), discrete=discrete, balanced=balanced, **given),
+        lambda: (x, solver.b, solver.forms[1]),
+    )
+    return x, replace(solver, a=adjoint(f), b=f, forms=(form.adjoint(), form))
 
 
 @kernel("nn,nm,nn,mm,nn,nm", like=lambda a, *_, **__: (a, a, Schur(a, a, a)))
 def riccati(
     *operands: Array, discrete: bool, balanced: bool, eps: float | None, has_e: bool, has_s: bool
 ) -> tuple[Array, Array, Schur]:
-    """Where the first choice of units fails, it tries a second."""
+    """X, the closed loop and its Schur form, by subspace. If one choice of units fails, it tries
+    a second."""
     a, b, q, r, e, s = operands
     system = System(a, b, q, r, e if has_e else None, s if has_s else None)
     inverse = LUFactors.of(e).inverse() if has_e else None
@@ -275,13 +343,13 @@ def riccati(
 
     batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in operands))
     best = Iterate.blank(jnp.full(batch + a.shape[-2:], jnp.nan, a.dtype))
-    if best.x.size != 0 and (discrete or not balanced):
+    if discrete or not balanced:
         best, _ = attempt((best, jnp.int32(0)))
-    elif best.x.size != 0:
+    else:
         start = best, jnp.int32(0)
         best, _ = lax.while_loop(lambda s: jnp.isnan(s[0].x).any() & (s[1] < 2), attempt, start)
-    is_accident = eps is not None and _is_accident(best, system, inverse, discrete, eps)
-    form = best.form
-    if best.x.size != 0:
-        form = form._replace(w=jnp.where(_loses_derivatives(best, discrete), jnp.nan, form.w))
-    return jnp.where(is_accident, jnp.nan, best.x), best.closed_loop, form
+    x, f, form = best.x, best.closed_loop, best.form
+    if eps is not None:
+        p = _adjoint_solution(best, discrete)
+        x = jnp.where(_is_accident(x, f, p, system, inverse, discrete, eps), jnp.nan, x)
+    return x, f, form._replace(w=jnp.where(_loses_derivatives(best, discrete), jnp.nan, form.w))

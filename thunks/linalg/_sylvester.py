@@ -1,9 +1,10 @@
 """Solvers for A X + X B = C, or for A X B - X = C if `discrete`. They hold only constants.
 
-Each also solves the transposed equation, which has Aᵀ and Bᵀ, from the same factors.
+Each also solves the transposed equation, which has Aᵀ and Bᵀ, from the same factors. The use of
+Schur forms is that of Bartels and Stewart, "Solution of the matrix equation AX + XB = C" (1972).
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class SeriesOrSchur:
 
     a: Array
     b: Array
-    series: Series | None
+    series: Series
     shifted: tuple[tuple[Array, ...], Array] | None  # F and G, or F alone; and p + q
     forms: tuple[Schur, Schur]  # zeros unless `has_forms`
     has_forms: Array
@@ -68,11 +69,10 @@ class SeriesOrSchur:
     twin: str = field(metadata={"static": True})  # "N" if B is A, "C" if it is Aᴴ, or ""
 
     @staticmethod
-    def of(
-        a: Array, b: Array, discrete: bool, twin: str, known: tuple[Array, Schur] | None = None
+    def by_series(
+        a: Array, b: Array, discrete: bool, twin: str, limit: Array | int
     ) -> "SeriesOrSchur":
-        """`known` says whether the Schur form of A is at hand, and gives it or a blank."""
-        is_known, form = known or (False, Schur.blank(a))
+        """With blank forms, which the caller must fill in if `has_forms`."""
         sides: tuple[Array, ...] = (a,) if twin else (a, b)
         shifted = None
         if not discrete:
@@ -80,21 +80,27 @@ class SeriesOrSchur:
             moved = ((x + s * identity_like(x)) / (p + q) for x, s in zip(sides, (q, p)))
             shifted = tuple(LUFactors.of(x).inverse() for x in moved), p + q
             sides = tuple(identity_like(f) - f for f in shifted[0])
-        series, failed = Series.of(sides, skip=is_known)
+        series, failed = Series.of(sides, limit)
+        forms = Schur.blank(a), Schur.blank(b)
+        return SeriesOrSchur(a, b, series, shifted, forms, failed, discrete, twin)
+
+    @staticmethod
+    def of(
+        a: Array, b: Array, discrete: bool, twin: str, known: tuple[Array, Schur] | None = None
+    ) -> "SeriesOrSchur":
+        """`known` says whether the Schur form of A is at hand, and gives it or a blank."""
+        is_known, form = known or (False, Schur.blank(a))
+        limit = lax.platform_dependent(cpu=lambda: jnp.int32(10), default=lambda: jnp.int32(20))
+        solver = SeriesOrSchur.by_series(a, b, discrete, twin, jnp.where(is_known, 0, limit))
+        has_forms = solver.has_forms | is_known
 
         def decompose() -> tuple[Schur, Schur]:
             left = Schur.of(a)
             return left, left if twin == "N" else left.adjoint() if twin else Schur.of(b)
 
         at_hand = form, form if twin else Schur.blank(b)
-        forms = lax.cond(failed ^ is_known, decompose, lambda: at_hand)
-        return SeriesOrSchur(a, b, series, shifted, forms, failed, discrete, twin)
-
-    @staticmethod
-    def lyapunov(a: Array, form: Schur, discrete: bool) -> "SeriesOrSchur":
-        """For Aᴴ X + X A, or Aᴴ X A - X, given the Schur form of A."""
-        forms = form.adjoint(), form
-        return SeriesOrSchur(adjoint(a), a, None, None, forms, jnp.array(True), discrete, "C")
+        forms = lax.cond(has_forms ^ is_known, decompose, lambda: at_hand)
+        return replace(solver, forms=forms, has_forms=has_forms)
 
     def solve(self, c: Array, transpose: bool = False) -> Array:
         # The transposed equation is the same one for Xᵀ, with A and B swapped.
@@ -104,25 +110,23 @@ class SeriesOrSchur:
         def swap(sides: tuple[Array, ...]) -> tuple[Array, ...]:
             return (orient(sides[0], self.twin),) if self.twin else sides[::-1]
 
-        series = self.series and self.series._replace(ratios=swap(self.series.ratios))
+        series = self.series._replace(ratios=swap(self.series.ratios))
         shifted = self.shifted and (swap(self.shifted[0]), self.shifted[1])
         forms = self.forms[1], self.forms[0]
         return SeriesOrSchur(
             self.b, self.a, series, shifted, forms, self.has_forms, self.discrete, self.twin
         )
 
+    def summed(self, c: Array) -> Array:
+        if self.shifted is None:
+            return self.series.sum(-c, self.twin)
+        inverses, total = self.shifted
+        first = matmul(matmul(inverses[0], c), orient(inverses[-1], self.twin or "N"))
+        return self.series.sum(first / total, self.twin)
+
     def approximate(self, c: Array) -> Array:
-        if (series := self.series) is None:
-            return by_schur(*self.forms, c, self.discrete)
-
-        def by_series() -> Array:
-            if self.shifted is None:
-                return series.sum(-c, self.twin)
-            inverses, total = self.shifted
-            first = matmul(matmul(inverses[0], c), orient(inverses[-1], self.twin or "N"))
-            return series.sum(first / total, self.twin)
-
-        return lax.cond(self.has_forms, lambda: by_schur(*self.forms, c, self.discrete), by_series)
+        by_forms = partial(by_schur, *self.forms, discrete=self.discrete)
+        return lax.cond(self.has_forms, by_forms, self.summed, c)
 
 
 @jax.jit  # so that the value and the derivatives share one trace
@@ -135,7 +139,7 @@ def _refined(solver: SeriesOrSchur, c: Array) -> Array:
     """
     a, b, discrete = solver.a, solver.b, solver.discrete
     is_doubtful = solver.has_forms
-    if solver.series is not None and not discrete:
+    if not discrete:
         is_doubtful |= solver.series.steps > 6
 
     def correct(state: tuple[Array, ...]) -> tuple[Array, ...]:
