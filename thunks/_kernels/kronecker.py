@@ -68,7 +68,7 @@ def is_singular(
     return ~(8 * (residual + jnp.finfo(x.dtype).eps * rounding) <= total(abs(x) ** 2))
 
 
-@kernel("mm,nn,mn,kk,k,k,k", like=lambda a, b, c, *_, discrete: c, tiny=1)
+@kernel("mm,nn,mn,kk,k,k,k", like=lambda a, b, c, *_, discrete: c)
 def kronecker_solve(a: Array, b: Array, c: Array, *factors: Array, discrete: bool) -> Array:
     """X from the factors of the Kronecker form, or NaN if the equation is singular."""
     columns, _, *order = factors

@@ -10,9 +10,12 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels import native
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, orient
+from thunks._kernels.native.dense import suits_dense
+from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul, plus_adjoint
 
 State = TypeVar("State")
@@ -54,26 +57,43 @@ class Series(NamedTuple):
     steps: Array
 
     @staticmethod
-    def of(ratios: tuple[Array, ...], limit: Array | int) -> tuple["Series", Array]:
-        """The series, and whether it needs more steps than the limit."""
-        sides = (ratios[0].shape[-1] * ratios[-1].shape[-1]) ** 0.5
+    def of(ratios: tuple[Array, ...], twin: str, limit: Array | int) -> tuple["Series", Array]:
+        """The series, and whether it needs more steps than the limit.
 
-        def error(powers: tuple[Array, ...]) -> Array:
-            return jnp.sqrt(squared_norm(powers[0]) * squared_norm(powers[-1]) / sides)
-
-        _, steps, failed = converge(_squares, error, ratios, limit)
-        return Series(ratios, steps), failed
+        Q is P if `twin` is "N", and Pᴴ if it is "C".
+        """
+        steps = series_steps(ratios[0], ratios[-1], jnp.int32(limit), twin=twin)
+        return Series(ratios, steps), any_in_batch(steps < 0)
 
     def sum(self, c: Array, twin: str) -> Array:
-        """With one ratio, Q is P if `twin` is "N", and Pᴴ if it is "C"."""
-
         def double(powers: tuple[Array, ...], x: Array) -> Array:
             return x + matmul(matmul(powers[0], x), orient(powers[-1], twin or "N"))
 
         def step(_: int, state: tuple[tuple[Array, ...], Array]) -> tuple[tuple[Array, ...], Array]:
             return _squares(state[0]), double(*state)
 
-        return double(*lax.fori_loop(jnp.int32(1), self.steps, step, (self.ratios, c)))
+        steps = self.steps.max(initial=0)
+        return double(*lax.fori_loop(jnp.int32(1), steps, step, (self.ratios, c)))
+
+
+@kernel("mm,nn,", like=lambda p, q, limit, twin: limit)
+def series_steps(p: Array, q: Array, limit: Array, *, twin: str) -> Array:
+    """Or -1 for a failure."""
+    sides = (p.shape[-1] * q.shape[-1]) ** 0.5
+
+    def error(powers: tuple[Array, ...]) -> Array:
+        return jnp.sqrt(squared_norm(powers[0]) * squared_norm(powers[-1]) / sides)
+
+    _, steps, failed = converge(_squares, error, (p,) if twin else (p, q), limit.max(initial=0))
+    batch = jnp.broadcast_shapes(p.shape[:-2], q.shape[:-2], limit.shape)
+    return jnp.full(batch, jnp.where(failed, -1, steps))
+
+
+@series_steps.defnative
+def _(p: Array, q: Array, limit: Array, *, twin: str) -> native.Result:
+    if not suits_dense(p, q):
+        return NotImplemented
+    return native.call("series_steps", [p, q, limit], [((), limit.dtype)], twin=twin or 0)
 
 
 def _squares(powers: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -7,16 +7,14 @@ from jax.typing import ArrayLike
 from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
 from thunks.linalg._common import matrices
-from thunks.linalg._pade import Pade, approximate, exponential, frechet, is_unstable
+from thunks.linalg._pade import expm_frechet, exponential
 
 
 # With L(A, E) the derivative along E, tr(F L(A, E)) is symmetric in E and F. So dA = L(A, dYᵀ)ᵀ.
 # L is that of Al-Mohy and Higham, "Computing the Fréchet derivative of the matrix exponential".
 @computed
-def _expm(y: Array, A: Array, *, pade: Pade, is_lost: Array) -> Pullback:
-    return lambda dy: (
-        frechet(A, jnp.where(is_lost, jnp.nan, 1).astype(dy.dtype) * dy.mT, pade).mT,
-    )
+def _expm(y: Array, A: Array, *, factor: Array, pade: list[Array]) -> Pullback:
+    return lambda dy: (expm_frechet(A, factor.astype(dy.dtype) * dy.mT, *pade).mT,)
 
 
 @op
@@ -35,7 +33,5 @@ def expm(A: ArrayLike) -> Array:
     (a,) = matrices("expm", A=(A, "nn"))
     if a.shape[-1] in (0, 1):
         return jnp.exp(a * jnp.where(jnp.isfinite(a), 1, jnp.nan).astype(a.dtype))
-    constant = lax.stop_gradient(a)
-    y = exponential(pade := approximate(constant))
-    is_lost = is_unstable(constant, y)
-    return _expm(jnp.where(is_lost, jnp.nan, y), a, pade=pade, is_lost=is_lost)
+    y, factor, *pade = exponential(lax.stop_gradient(a), checked=True)
+    return _expm(y, a, factor=factor, pade=pade)

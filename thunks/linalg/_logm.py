@@ -5,8 +5,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._kernels import native
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest, one_norm, power_of_two, with_diagonal
+from thunks._kernels.native.dense import suits_dense
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, eigenvalues, trsqrt, trsyl
@@ -15,11 +17,13 @@ from thunks._ops.op import op
 from thunks.linalg._common import matrices
 from thunks.linalg._expm import expm
 
+State = tuple[Array, Array, Array | None, Array]
+
 # The logarithm follows Al-Mohy and Higham, "Improved inverse scaling and squaring algorithms for
 # the matrix logarithm" (2012), and its derivative Al-Mohy, Higham and Relton (2013). With s roots,
 #   log T = 2ˢ log(I + Z) = 2ˢ⁺¹ (Y + Y³ / 3 + Y⁵ / 5 + ...),   where Y = (2 I + Z)⁻¹ Z
-# and I + Z is the last root. That is Gregory's series (Higham, "Functions of matrices", 11.3). For
-# ‖Z‖ ≤ 1/4, ‖Y‖ is at most 1/7, so each term gives more than five and a half bits.
+# and I + Z is the last root. That is Gregory's series (Higham, "Functions of matrices", 11.3). With
+# ‖Z‖ ≤ 1 and ‖Z⁴‖ ≤ 1 / 4⁴, the powers of Y fall as those of 1/7: each term gives over five bits.
 
 
 def _logs(t: Array) -> Array:
@@ -36,18 +40,22 @@ def _take_roots(t: Array, e: Array | None) -> tuple[Array, Array, Array | None]:
         return with_diagonal(r, jnp.expm1(logs * power_of_two(-count)[..., 0].astype(logs.dtype)))
 
     def is_far(r: Array, count: Array) -> Array:
-        return one_norm(minus_identity(r, count)) > 0.25
+        z = minus_identity(r, count)
+        z2 = matmul(z, z)
+        return (one_norm(z) > 1) | (one_norm(matmul(z2, z2)) > 4**-4)
 
-    def step(state: tuple[Array, Array, Array | None]) -> tuple[Array, Array, Array | None]:
-        r, count, e = state
-        root, goes_on = trsqrt(r), is_far(r, count)
+    def step(state: State) -> State:
+        r, count, e, goes_on = state
+        root = trsqrt(r)
         if e is not None:
             e = jnp.where(goes_on, trsyl(root, root, 2 * e, discrete=False), e)
-        return jnp.where(goes_on, root, r), jnp.where(goes_on, count + 1, count), e
+        r, count = jnp.where(goes_on, root, r), jnp.where(goes_on, count + 1, count)
+        return r, count, e, is_far(r, count)
 
     t = jnp.where(jnp.isfinite(logs).all(-1)[..., None, None], t, jnp.nan)
-    start = t, jnp.zeros_like(one_norm(t)), None if e is None else e + jnp.zeros_like(t)
-    r, count, e = lax.while_loop(lambda state: is_far(*state[:2]).any(), step, start)
+    count = jnp.zeros_like(one_norm(t))
+    start = t, count, None if e is None else e + jnp.zeros_like(t), is_far(t, count)
+    r, count, e, _ = lax.while_loop(lambda state: state[3].any(), step, start)
     return minus_identity(r, count), count, e
 
 
@@ -55,7 +63,7 @@ def _series(y: Array) -> Array:
     """2 (Y + Y³ / 3 + ...), three terms at a time."""
     y2 = matmul(y, y)
     y4 = matmul(y2, y2)
-    y6, count = matmul(y4, y2), 3 if jnp.finfo(y.dtype).bits == 64 else 2
+    y6, count = matmul(y4, y2), 4 if jnp.finfo(y.dtype).bits == 64 else 2
     total = y6 / (6 * count + 1)
     for k in range(6 * count - 5, 0, -6):
         total += identity_like(y) / k + y2 / (k + 2) + y4 / (k + 4)
@@ -69,7 +77,7 @@ def _cayley(z: Array) -> tuple[Array, Array]:
     return matmul(inverse, z), inverse
 
 
-@kernel("nn", like=lambda t: t)
+@kernel("nn", like=lambda t: t, tiny=0)
 def trlog(t: Array) -> Array:
     """The principal logarithm of a Schur form, or NaN if it has none in its own dtype."""
     z, count, _ = _take_roots(t, None)
@@ -77,7 +85,12 @@ def trlog(t: Array) -> Array:
     return jnp.where(jnp.isfinite(largest(log)), with_diagonal(log, _logs(t)), jnp.nan)
 
 
-@kernel("nn,nn", like=lambda t, e: e)
+@trlog.defnative
+def _(t: Array) -> native.Result:
+    return native.call("trlog", [t], [(t.shape[-2:], t.dtype)]) if suits_dense(t) else NotImplemented
+
+
+@kernel("nn,nn", like=lambda t, e: e, tiny=0)
 def trlog_derivative(t: Array, e: Array) -> Array:
     """The change in `trlog(t)` along any E."""
     z, _, change = _take_roots(t, e)
@@ -85,6 +98,13 @@ def trlog_derivative(t: Array, e: Array) -> Array:
     y, inverse = _cayley(z)
     dy = 2 * matmul(matmul(inverse, change), inverse)
     return jax.jvp(_series, (jnp.broadcast_to(y, dy.shape),), (dy,))[1]  # type: ignore[no-any-return]
+
+
+@trlog_derivative.defnative
+def _(t: Array, e: Array) -> native.Result:
+    if not suits_dense(t, e):
+        return NotImplemented
+    return native.call("trlog_derivative", [t, e], [(e.shape[-2:], e.dtype)])
 
 
 # exp X = A, and the inverse of exp's derivative is log's, L(A, .). Its transpose is G ↦ L(A, Gᵀ)ᵀ.

@@ -6,18 +6,21 @@ the matrix exponential" and "Computing the Fréchet derivative of the matrix exp
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels import native
 from thunks._kernels.branches import Tree, any_in_batch, repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest, one_norm, power_of_two
+from thunks._kernels.native.dense import suits_dense
 from thunks._kernels.primitive import Kernel, Operands, Tangents, kernel
 from thunks._kernels.products import matmul
+from thunks.linalg._common import diagonal
 
 _THETA = 4.25  # up to this norm, degree 13 is exact in double precision
 SMALLEST_ADAPTIVE = 32  # in a smaller matrix, a branch costs more than the products that it skips
@@ -33,6 +36,17 @@ class Pade(NamedTuple):
     w: Array
     lu: LUFactors
     r: Array
+
+    def flat(self) -> list[Array]:
+        degree = jnp.zeros_like(self.squarings) + (13 if self.degree is None else self.degree)
+        columns, _, *order = self.lu
+        return [degree, self.squarings, self.x, *self.powers, self.w, self.r, columns, *order]
+
+    @staticmethod
+    def from_flat(flat: Sequence[Array]) -> "Pade":
+        degree, squarings, x, x2, x4, x6, w, r, columns, *order = flat
+        lu = LUFactors(columns, diagonal(columns), *order)
+        return Pade(degree if _is_adaptive(x) else None, squarings, x, [x2, x4, x6], w, lu, r)
 
 
 def _is_adaptive(a: Array) -> bool:
@@ -138,8 +152,10 @@ def _is_triangular(a: Array) -> Array:
     return ~(below.any((-2, -1), keepdims=True) & above.any((-2, -1), keepdims=True))
 
 
-def _square(pade: Pade, carry: Tree, step: Callable[[Array, Tree], Tree]) -> tuple[Array, Tree]:
-    """Squares R as often as each matrix needs, and steps `carry` with each R on the way."""
+def _square(
+    pade: Pade, carry: Tree, step: Callable[[Array, Array, Tree], Tree]
+) -> tuple[Array, Tree]:
+    """Squares R as often as each matrix needs, and steps `carry` with each R and its square."""
     x = pade.x
     is_triangular = _is_triangular(x)
     is_known = is_triangular & (identity_like(x) != 0)
@@ -163,7 +179,8 @@ def _square(pade: Pade, carry: Tree, step: Callable[[Array, Tree], Tree]) -> tup
     def body(state: tuple[Array, Array, Tree]) -> tuple[Array, Array, Tree]:
         done, r, carry = state
         r = unless_lost(r, done)
-        stepped = done + 1, refresh(matmul(r, r), done + 1), step(r, carry)
+        square = refresh(matmul(r, r), done + 1)
+        stepped = done + 1, square, step(r, square, carry)
         if done.size == 1:
             return stepped
         return jax.tree.map(
@@ -177,50 +194,82 @@ def _square(pade: Pade, carry: Tree, step: Callable[[Array, Tree], Tree]) -> tup
     return state[1:]
 
 
-def exponential(pade: Pade) -> Array:
-    return _square(pade, None, lambda r, _: None)[0]
+def _with_derivative(pade: Pade, e: Array) -> tuple[Array, Array]:
+    # Halving at each squaring scales E by 2⁻ˢ, without the underflow of doing so at once.
+    return _square(pade, _derivative(pade, e), lambda r, _, l: (matmul(r, l) + matmul(l, r)) / 2)
 
 
-def is_unstable(a: Array, y: Array) -> Array:
-    """Whether `y` = exp(A) changes by a 32nd when it is computed again with other rounding errors.
+def _times_cancellation(r: Array, square: Array, total: Array) -> Array:
+    """By how much the terms of R² exceed it, beyond the √n that any unitary R may have."""
+    terms = (abs(r).sum(-2)[..., None] * abs(r)).sum(-2, keepdims=True)
+    sums = abs(square).sum(-2, keepdims=True).clip(jnp.finfo(r.dtype).tiny)
+    return total * (largest(terms / sums) / jnp.sqrt(jnp.asarray(r.shape[-1], sums.dtype))).clip(1)
 
-    If A is large and far from normal, squaring can amplify those errors without limit. The entries
-    of Y are then far larger than its eigenvalues, and only such a Y is computed again.
+
+def _differences(a: Array, y: Array) -> tuple[Array, Array]:
+    """Whether exp(A), and whether its derivative, changes with other rounding errors.
+
+    Those errors tend to lie along one matrix, so two results agree by chance once in a hundred
+    times. Five hardly ever do.
     """
+    info, n = jnp.finfo(a.dtype), a.shape[-1]
+    i = jnp.arange(n * n, dtype=info.dtype).reshape(identity_like(a).shape)
+    scattered = jnp.stack([jnp.sin((i + seed) * (i + 1)) for seed in range(1, 6)]).astype(a.dtype)
+    copies = (a + 2 * float(info.eps) * scattered * a).at[0].set(a)
+    ys, ls = _with_derivative(approximate(copies), scattered[:1])
 
-    def differs() -> Array:
-        again = exponential(approximate(a * (1 + 3 * float(jnp.finfo(a.dtype).eps))))
-        return ~(32 * largest(again - y) <= largest(y))
+    def differ(again: Array, z: Array) -> Array:
+        tolerance = min(float(info.eps) ** 0.2, 1 / 64) * largest(z) + info.tiny / info.eps
+        return ~(largest(again - z[None]) <= tolerance[None]).all(0)
 
-    def examined() -> Array:
-        z, total = (
-            y / largest(y).astype(y.dtype),
-            functools.partial(jnp.sum, axis=(-2, -1), keepdims=True),
-        )
-        is_doubtful = total(abs(z) ** 2) > 64 * abs(total(z * z.mT))
-        is_doubtful &= is_large & ~_is_triangular(a)
-        return repair(is_doubtful, is_doubtful, differs)
-
-    is_large = one_norm(a) > 32
-    return repair(is_large, is_large, examined)
+    return differ(ys, y), differ(ls, ls[0])
 
 
-def frechet(a: Array, e: Array, pade: Pade) -> Array:
-    """L(A, E), the change in the exponential along E. It has derivatives in both."""
-    degree = jnp.zeros_like(pade.squarings) + (13 if pade.degree is None else pade.degree)
-    return expm_frechet(
-        a, e, degree, pade.squarings, pade.x, *pade.powers, pade.w, pade.r, *pade.lu
-    )
+def _like_exponential(a: Array, **_: bool) -> list[Array]:
+    number, indices = a.real[..., :1, :1], jnp.zeros(a.shape[:-1], "int32")
+    return [a, *[number] * 3, *[a] * 7, indices, indices]
+
+
+@kernel("nn", like=_like_exponential, tiny=0)
+def exponential(a: Array, *, checked: bool) -> list[Array]:
+    """exp(A), a factor of 1 or NaN for its derivatives, and the flat `Pade`.
+
+    If A is far from normal, the terms of each square cancel, which can amplify rounding errors
+    without limit. Where that could take half of the digits, they are measured.
+    """
+    pade = approximate(a)
+    one = jnp.ones_like(pade.squarings)
+    y, cancellation = _square(pade, one, _times_cancellation)
+    if not checked:
+        return [y, one, *pade.flat()]
+    growth = cancellation * power_of_two(pade.squarings) * jnp.finfo(a.dtype).eps ** 0.5
+    is_doubtful = (cancellation > 4) & (growth > 1) & ~_is_triangular(a)
+    is_lost, is_slope_lost = repair((is_doubtful,) * 2, is_doubtful, lambda: _differences(a, y))
+    factor = jnp.where(is_lost | is_slope_lost, jnp.nan, one)
+    return [jnp.where(is_lost, jnp.nan, y), factor, *pade.flat()]
+
+
+@exponential.defnative
+def _(a: Array, *, checked: bool) -> native.Result:
+    if not suits_dense(a):
+        return NotImplemented
+    like = jax.eval_shape(_like_exponential, a)
+    results = [(y.shape[a.ndim - 2 :], y.dtype) for y in like]
+    return native.call("exponential", [a], results, adaptive=_is_adaptive(a), checked=checked)
 
 
 # A kernel, because JAX cannot transpose the loop that squares.
-@kernel("nn,nn,ij,ij,nn,nn,nn,nn,nn,nn,nn,n,n,n", linear_in=((1,),), like=lambda a, e, *_: e)
-def expm_frechet(a: Array, e: Array, *constants: Array) -> Array:
-    degree, squarings, x, x2, x4, x6, w, r, *lu = constants
-    adaptive = degree if _is_adaptive(a) else None
-    pade = Pade(adaptive, squarings, x, [x2, x4, x6], w, LUFactors(*lu), r)
-    # Halving at each squaring scales E by 2⁻ˢ, without the underflow of doing so at once.
-    return _square(pade, _derivative(pade, e), lambda r, l: (matmul(r, l) + matmul(l, r)) / 2)[1]
+@kernel("nn,nn,ij,ij,nn,nn,nn,nn,nn,nn,nn,n,n", linear_in=((1,),), like=lambda a, e, *_: e, tiny=0)
+def expm_frechet(a: Array, e: Array, *pade: Array) -> Array:
+    """L(A, E), the change in the exponential along E. It has derivatives in both."""
+    return _with_derivative(Pade.from_flat(pade), e)[1]
+
+
+@expm_frechet.defnative
+def _(a: Array, e: Array, *pade: Array) -> native.Result:
+    if not suits_dense(e):
+        return NotImplemented
+    return native.call("expm_frechet", [e, *pade[:-1]], [(e.shape[-2:], e.dtype)])
 
 
 # tr(F L(A, E)) is symmetric in E and F.
@@ -240,15 +289,15 @@ def _(_: Array, operands: Operands, tangents: Tangents) -> Array | None:
 def _along(a: Array, e: Array, *rest: Array) -> Array:
     """The derivative along E and the rest, from exp([[A, E], [0, A]]) = [[., L(A, E)], [0, .]]."""
     if not rest:
-        return frechet(a, e, approximate(a))
+        return expm_frechet(a, e, *exponential(a, checked=False)[2:])
 
-    def diagonal(x: Array, corner: Array | None = None) -> Array:
+    def doubled(x: Array, corner: Array | None = None) -> Array:
         return jnp.block([[x, zero if corner is None else corner], [zero, x]])
 
     a, e, *others = jnp.broadcast_arrays(a, e, *rest)
     n, size, zero = a.shape[-1], one_norm(e), jnp.zeros_like(a)
     scale = jnp.where(size > 0, size, 1).astype(e.dtype)
-    return scale * _along(diagonal(a, e / scale), *map(diagonal, others))[..., :n, n:]
+    return scale * _along(doubled(a, e / scale), *map(doubled, others))[..., :n, n:]
 
 
 @functools.cache

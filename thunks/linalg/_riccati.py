@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from thunks._base.flags import boolean
 from thunks._kernels.lu import LUFactors
+from thunks._kernels.matrices import adjoint
 from thunks._kernels.widened import Widened
 from thunks._ops.computed import computed_root
 from thunks._ops.op import Pullback, op
@@ -65,7 +66,8 @@ def _solution(system: System, discrete: bool, balanced: bool, eps: float | None 
     if 0 in (shape := batch + system.a.shape[-2:]):
         return jnp.zeros_like(system.a, shape=shape)
     inverse = None if constant.e is None else LUFactors.of(constant.e).inverse()
-    x, solver = stabilizing_solution(constant, inverse, discrete, balanced, eps)
+    x, closed_loop = stabilizing_solution(constant, discrete, balanced, eps)
+    solver = SeriesOrSchur.of(adjoint(closed_loop), closed_loop, discrete, "C")
     return _stabilizing(x, *system, discrete=discrete, solver=solver, inverse=inverse)
 
 

@@ -5,8 +5,8 @@ stable subspace gives one (Van Dooren, "A generalized eigenvalue approach for so
 equations", 1981), and Newton's method removes the errors of its basis.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from thunks._kernels.branches import any_in_batch, repair
+from thunks._kernels import native
+from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, largest, power_of_two
+from thunks._kernels.native.dense import suits_dense
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul, plus_adjoint
 from thunks._kernels.schur import Schur, eigenvalues, gebal, gges
@@ -24,6 +26,7 @@ from thunks.linalg._common import diagonal
 from thunks.linalg._doubling import riccati_limit
 from thunks.linalg._sylvester import SeriesOrSchur, by_schur
 
+SIGNATURE = "nn,nm,nn,mm,nn,nm"
 MOST_DOUBLINGS = 18  # a mode on the boundary would need 26, and one within 1e-4 of it more than 18
 
 
@@ -86,6 +89,13 @@ class System(NamedTuple):
         return a, b, q, r, e, s
 
 
+def _system(operands: Sequence[Array], has_e: bool, has_s: bool) -> tuple[System, Array | None]:
+    """The system that was `filled`, and E⁻¹."""
+    a, b, q, r, e, s = operands
+    inverse = LUFactors.of(e).inverse() if has_e else None
+    return System(a, b, q, r, e if has_e else None, s if has_s else None), inverse
+
+
 def _doubled(system: System, inverse: Array | None, discrete: bool) -> tuple[Array, Array]:
     """X by doubling, and whether that failed.
 
@@ -112,20 +122,23 @@ def _doubled(system: System, inverse: Array | None, discrete: bool) -> tuple[Arr
     return riccati_limit(identity_like(a) + adjoint(w), matmul(zg, w), matmul(w, qz), MOST_DOUBLINGS)
 
 
-def _by_doubling(
-    system: System, inverse: Array | None, discrete: bool, eps: float | None
-) -> tuple[Array, SeriesOrSchur]:
-    """X and the solver for its closed loop, which `has_forms` if X is not to be trusted.
+@kernel(SIGNATURE, like=lambda a, *_, **__: (a, a), tiny=0)
+def riccati_by_doubling(
+    *operands: Array, discrete: bool, eps: float | None, has_e: bool, has_s: bool
+) -> tuple[Array, Array]:
+    """X, or NaN if it is not to be trusted, and the closed loop.
 
     A series that converges proves that the closed loop is stable. Newton's step must be so small,
     in the units of each entry, that a second one would change nothing.
     """
+    system, inverse = _system(operands, has_e, has_s)
     x, failed = _doubled(system, inverse, discrete)
     residual, f = system.closed(x, inverse, discrete)
     solver = SeriesOrSchur.by_series(adjoint(f), f, discrete, "C", MOST_DOUBLINGS * ~failed)
     change = plus_adjoint(solver.summed(congruent(residual, inverse))) / 2
     units = jnp.sqrt(abs(diagonal(x)))[..., None]
-    is_wrong = ~(abs(change) <= jnp.finfo(x.dtype).eps ** 0.75 * units * units.mT)
+    is_small = abs(change) <= jnp.finfo(x.dtype).eps ** 0.75 * units * units.mT
+    is_wrong = ~is_small.all((-2, -1), keepdims=True)
     if not discrete:  # the series also converges if every mode is unstable
         is_wrong |= diagonal(f).real.sum(-1)[..., None, None] >= 0
     x -= change
@@ -133,8 +146,16 @@ def _by_doubling(
     if eps is not None:
         p = solver.swapped().summed(_normalized(x))
         is_wrong |= _is_accident(x, f, p, system, inverse, discrete, eps)
-    failed |= solver.has_forms | any_in_batch(is_wrong)
-    return x, replace(solver, a=adjoint(f), b=f, has_forms=failed)
+    return jnp.where(failed | solver.has_forms | is_wrong, jnp.nan, x), f
+
+
+@riccati_by_doubling.defnative
+def _(*operands: Array, eps: float | None, **flags: bool) -> native.Result:
+    if not suits_dense(*operands):
+        return NotImplemented
+    results = [(operands[0].shape[-2:], operands[0].dtype)] * 2
+    digits = 0 if eps is None else -round(math.log2(eps))
+    return native.call("riccati_by_doubling", operands, results, limit=MOST_DOUBLINGS, digits=digits, **flags)
 
 
 def _nearest_power(log: Array) -> Array:
@@ -308,32 +329,12 @@ def _is_accident(
     return 4 * eps * (total(abs(system.a * da)) + total(abs(system.b * db))) > total(abs(x) ** 2)
 
 
-def stabilizing_solution(
-    system: System, inverse: Array | None, discrete: bool, balanced: bool, eps: float | None
-) -> tuple[Array, SeriesOrSchur]:
-    """X, and a solver for its closed loop, which gives NaN if derivatives would be noise.
-
-    `inverse` is that of E, and `eps` is the input's, if that was less precise.
-    """
-    given = {"eps": eps, "has_e": system.e is not None, "has_s": system.s is not None}
-    x, solver = _by_doubling(system, inverse, discrete, eps)
-    x, f, form = lax.cond(
-        solver.has_forms,
-        lambda: riccati(*system.filled(), discrete=discrete, balanced=balanced, **given),
-        lambda: (x, solver.b, solver.forms[1]),
-    )
-    return x, replace(solver, a=adjoint(f), b=f, forms=(form.adjoint(), form))
-
-
-@kernel("nn,nm,nn,mm,nn,nm", like=lambda a, *_, **__: (a, a, Schur(a, a, a)))
-def riccati(
+@kernel(SIGNATURE, like=lambda a, *_, **__: (a, a))
+def riccati_by_subspace(
     *operands: Array, discrete: bool, balanced: bool, eps: float | None, has_e: bool, has_s: bool
-) -> tuple[Array, Array, Schur]:
-    """X, the closed loop and its Schur form, by subspace. If one choice of units fails, it tries
-    a second."""
-    a, b, q, r, e, s = operands
-    system = System(a, b, q, r, e if has_e else None, s if has_s else None)
-    inverse = LUFactors.of(e).inverse() if has_e else None
+) -> tuple[Array, Array]:
+    """X and the closed loop. Where the first choice of units fails, it tries a second."""
+    (system, inverse), a = _system(operands, has_e, has_s), operands[0]
 
     def attempt(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         old, count = state
@@ -348,8 +349,21 @@ def riccati(
     else:
         start = best, jnp.int32(0)
         best, _ = lax.while_loop(lambda s: jnp.isnan(s[0].x).any() & (s[1] < 2), attempt, start)
-    x, f, form = best.x, best.closed_loop, best.form
+    x, f = best.x, best.closed_loop
     if eps is not None:
         p = _adjoint_solution(best, discrete)
         x = jnp.where(_is_accident(x, f, p, system, inverse, discrete, eps), jnp.nan, x)
-    return x, f, form._replace(w=jnp.where(_loses_derivatives(best, discrete), jnp.nan, form.w))
+    return x, jnp.where(_loses_derivatives(best, discrete), jnp.nan, f)
+
+
+def stabilizing_solution(
+    system: System, discrete: bool, balanced: bool, eps: float | None
+) -> tuple[Array, Array]:
+    """X and the closed loop, which is NaN if derivatives from it would be noise.
+
+    `eps` is the input's, if that was less precise.
+    """
+    flags = {"eps": eps, "has_e": system.e is not None, "has_s": system.s is not None}
+    x, f = riccati_by_doubling(*system.filled(), discrete=discrete, **flags)
+    slow = partial(riccati_by_subspace, discrete=discrete, balanced=balanced, **flags)
+    return repair((x, f), jnp.isnan(x[..., :1, :1]), lambda: slow(*system.filled()))

@@ -12,9 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels import native
 from thunks._kernels.kronecker import as_one_column, is_singular, kronecker_solve, left_side
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import adjoint, identity_like, largest, orient
+from thunks._kernels.native.dense import suits_dense
+from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.schur import Schur, trsyl
 from thunks.linalg._doubling import Series, exceeds_rounding, row_sums
@@ -80,7 +83,7 @@ class SeriesOrSchur:
             moved = ((x + s * identity_like(x)) / (p + q) for x, s in zip(sides, (q, p)))
             shifted = tuple(LUFactors.of(x).inverse() for x in moved), p + q
             sides = tuple(identity_like(f) - f for f in shifted[0])
-        series, failed = Series.of(sides, limit)
+        series, failed = Series.of(sides, twin, limit)
         forms = Schur.blank(a), Schur.blank(b)
         return SeriesOrSchur(a, b, series, shifted, forms, failed, discrete, twin)
 
@@ -124,27 +127,34 @@ class SeriesOrSchur:
         first = matmul(matmul(inverses[0], c), orient(inverses[-1], self.twin or "N"))
         return self.series.sum(first / total, self.twin)
 
-    def approximate(self, c: Array) -> Array:
-        by_forms = partial(by_schur, *self.forms, discrete=self.discrete)
-        return lax.cond(self.has_forms, by_forms, self.summed, c)
 
-
-@jax.jit  # so that the value and the derivatives share one trace
 def _refined(solver: SeriesOrSchur, c: Array) -> Array:
+    (ratios, steps), (left, right) = solver.series, solver.forms
+    inverses, total = solver.shifted or (ratios, c[..., :1, :1])  # or anything, since it is unread
+    operands = solver.a, solver.b, c, ratios[0], ratios[-1], steps, inverses[0], inverses[-1], total
+    flags = {"discrete": solver.discrete, "twin": solver.twin}
+    return refined_solve(*operands, solver.has_forms, *left, *right, **flags)  # type: ignore[no-any-return]
+
+
+@kernel("mm,nn,mn,mm,nn,,mm,nn,ij,,mm,mm,mm,nn,nn,nn", like=lambda a, b, c, *_, **__: c)
+def refined_solve(a: Array, b: Array, c: Array, *rest: Array, discrete: bool, twin: str) -> Array:
     """Solves, and corrects for the residual until that is rounding error.
 
     A small residual can hide an error in a slow mode: k steps of a shifted series amplify rounding
     2ᵏ⁻⁵ times, and a Schur form is only as accurate as the largest entry allows. So a long series
     and a Schur form are always corrected once.
     """
-    a, b, discrete = solver.a, solver.b, solver.discrete
-    is_doubtful = solver.has_forms
-    if not discrete:
-        is_doubtful |= solver.series.steps > 6
+    p, q, steps, f, g, total, has_forms, *forms = rest
+    has_forms, sides = has_forms.any(), 1 if twin else 2
+    series, shifted = Series((p, q)[:sides], steps), None if discrete else ((f, g)[:sides], total)
+    left, right = Schur(*forms[:3]), Schur(*forms[3:])
+    solver = SeriesOrSchur(a, b, series, shifted, (left, right), has_forms, discrete, twin)
+    is_doubtful = has_forms if discrete else has_forms | (steps > 6).any()
 
     def correct(state: tuple[Array, ...]) -> tuple[Array, ...]:
         x, residual, _, passes = state
-        change = solver.approximate(residual)
+        by_forms = partial(by_schur, left, right, discrete=discrete)
+        change = lax.cond(has_forms, by_forms, solver.summed, residual)
         x += jnp.where((passes == 0) | jnp.isfinite(change), change, 0)  # the terms may overflow
         residual = c - left_side(a, b, x, discrete)
         terms = row_sums(a, x, b) + row_sums(x) if discrete else row_sums(a, x) + row_sums(x, b)
@@ -155,6 +165,14 @@ def _refined(solver: SeriesOrSchur, c: Array) -> Array:
     return lax.while_loop(
         lambda s: s[3] < jnp.where(s[2], 3, jnp.where(is_doubtful, 2, 1)), correct, start
     )[0]
+
+
+@refined_solve.defnative
+def _(a: Array, b: Array, c: Array, *rest: Array, discrete: bool, twin: str) -> native.Result:
+    if not suits_dense(c):
+        return NotImplemented
+    results = [(c.shape[-2:], c.dtype)]
+    return native.call("refined_solve", [a, b, c, *rest], results, discrete=discrete, twin=twin or 0)
 
 
 Solver = Kronecker | SeriesOrSchur

@@ -1,103 +1,8 @@
-// Sylvester equations and square roots in Schur form, halved recursively so that gemm does the work.
-//
-// LAPACK's trsyl goes entry by entry, has no discrete form, and replaces every pivot that is small
-// beside the whole matrix, which spoils a graded one.
-#include "blas.h"
+// Sylvester equations, square roots and logarithms in Schur form.
+#include "schur_solvers.h"
 
 namespace thunks {
 namespace {
-
-template <class T> struct Block {
-  T* data;
-  int rows, cols, stride;
-
-  T& operator()(Index i, Index j) const { return data[i * stride + j]; }
-  Block part(int i, int j, int m, int n) const { return {&(*this)(i, j), m, n, stride}; }
-  // Two diagonal blocks and the corner between them, without cutting a 2 x 2 block.
-  int half() const { return rows / 2 + ((*this)(rows / 2, rows / 2 - 1) != T(0)); }
-  Block head() const { return part(0, 0, half(), half()); }
-  Block corner() const { return part(0, half(), half(), rows - half()); }
-  Block tail() const { return part(half(), half(), rows - half(), rows - half()); }
-  bool is_atom() const { return rows == 1 || (rows == 2 && (*this)(1, 0) != T(0)); }
-};
-
-template <class T> Block<T> whole(Matrix<T> a) { return {a.data, a.rows, a.cols, a.cols}; }
-
-// C = alpha A B, plus C if `adds`.
-template <class T> void multiply(Real<T> alpha, Block<T> a, Block<T> b, bool adds, Block<T> c) {
-  if (Index(c.rows) * c.cols * a.cols > 256)
-    return Blas<T>::gemm('N', 'N', c.cols, c.rows, a.cols, T(alpha), b.data, b.stride, a.data,
-                      a.stride, T(adds), c.data, c.stride);
-  for (int i = 0; i < c.rows; ++i)
-    for (int j = 0; j < c.cols; ++j) {
-      T sum = 0;
-      for (int k = 0; k < a.cols; ++k) sum += a(i, k) * b(k, j);
-      c(i, j) = (adds ? c(i, j) : T(0)) + alpha * sum;
-    }
-}
-
-// Overwrites C with the X for which A X + X B = C, or A X B - X = C if there is a `product`.
-template <class T> struct Sylvester {
-  T* product;     // room for a matrix like X
-  Real<T> noise;  // over a zero pivot, an entry up to this size gives zero
-
-  void operator()(Block<T> a, Block<T> b, Block<T> c) const {
-    if (a.is_atom() && b.is_atom()) return eliminate(a, b, c);
-    if (b.is_atom() || (!a.is_atom() && a.rows >= b.rows)) {
-      auto top = c.part(0, 0, a.half(), c.cols), rest = c.part(top.rows, 0, c.rows - top.rows, c.cols);
-      (*this)(a.tail(), b, rest);
-      multiply<T>(-1, a.corner(), product ? times(rest, b) : rest, true, top);
-      (*this)(a.head(), b, top);
-    } else {
-      auto left = c.part(0, 0, c.rows, b.half()), rest = c.part(0, left.cols, c.rows, c.cols - left.cols);
-      (*this)(a, b.head(), left);
-      multiply<T>(-1, product ? times(a, left) : left, b.corner(), true, rest);
-      (*this)(a, b.tail(), rest);
-    }
-  }
-
-  Block<T> times(Block<T> a, Block<T> b) const {
-    Block<T> c{product, a.rows, b.cols, b.cols};
-    multiply<T>(1, a, b, false, c);
-    return c;
-  }
-
-  T coefficient(Block<T> a, Block<T> b, int i, int j, int k, int l) const {
-    if (product) return a(i, k) * b(l, j) - T(i == k && j == l);
-    return (j == l ? a(i, k) : T(0)) + (i == k ? b(l, j) : T(0));
-  }
-
-  // At most four unknowns, by Gaussian elimination with complete pivoting.
-  void eliminate(Block<T> a, Block<T> b, Block<T> c) const {
-    int n = 0;
-    T system[4][5], *unknowns[4];
-    for (int i = 0; i < c.rows; ++i)
-      for (int j = 0; j < c.cols; ++j, ++n) {
-        for (int k = 0; k < c.rows; ++k)
-          for (int l = 0; l < c.cols; ++l) system[n][k * c.cols + l] = coefficient(a, b, i, j, k, l);
-        system[n][4] = *(unknowns[n] = &c(i, j));
-      }
-    for (int k = 0; k + 1 < n; ++k) {
-      int row = k, column = k;
-      for (int i = k; i < n; ++i)
-        for (int j = k; j < n; ++j)
-          if (std::abs(system[i][j]) > std::abs(system[row][column])) row = i, column = j;
-      std::swap(system[k], system[row]);
-      std::swap(unknowns[k], unknowns[column]);
-      for (int i = 0; i < n; ++i) std::swap(system[i][k], system[i][column]);
-      for (int i = k + 1; i < n; ++i) {
-        T factor = system[i][k] / system[k][k];
-        for (int j = k + 1; j < n; ++j) system[i][j] -= factor * system[k][j];
-        system[i][4] -= factor * system[k][4];
-      }
-    }
-    for (int k = n - 1; k >= 0; --k) {
-      T x = system[k][4];
-      for (int j = k + 1; j < n; ++j) x -= system[k][j] * *unknowns[j];
-      *unknowns[k] = system[k][k] == T(0) && std::abs(x) <= noise ? T(0) : x / system[k][k];
-    }
-  }
-};
 
 template <class T> void trsyl(Call& call) {
   auto a = call.operand<T>(0), b = call.operand<T>(1), x = call.result<T>(0, 2);
@@ -131,6 +36,93 @@ template <class T> void trsqrt(Call& call) {
   if (!is_finite(r)) call.fail();
 }
 THUNKS_KERNEL(trsqrt);
+
+// The logarithm of a Schur form by Gregory's series, step for step as in linalg/_logm.py.
+template <class T> struct Logarithm {
+  using R = Real<T>;
+  Dense<std::complex<R>> logs;  // of the eigenvalues
+  int count = 0;                // of the roots
+  Dense<T> inverse, y;
+
+  static T narrowed(std::complex<R> z) {
+    if constexpr (is_complex<T>) return z;
+    else return z.real();
+  }
+
+  // Takes roots until they are near I, and shows each to `step`. False if there is no logarithm.
+  template <class F> bool prepare(Dense<T> r, F step) {
+    int n = r.rows;
+    logs = {1, n};
+    for (int i = 0; i < n; ++i) {
+      std::complex<R> value = r(i, i);
+      for (int j : {i - 1, i + 1})
+        if (!is_complex<T> && 0 <= j && j < n)
+          value += std::complex<R>(0, std::sqrt(std::abs(r(i, j))) * std::sqrt(std::abs(r(j, i))));
+      logs[i] = std::log(std::complex<R>(value.real(), value.imag() + 0));  // -0 becomes +0
+    }
+    for (; is_finite(logs) && is_finite(r); ++count) {
+      Dense<T> z = Matrix<T>(r);
+      for (int i = 0; i < n; ++i) {  // exp(w) - 1, where subtracting from the diagonal would cancel
+        std::complex<R> w = logs[i] * std::ldexp(R(1), -count);
+        R rise = std::expm1(w.real()), s = std::sin(w.imag() / 2), c = std::cos(w.imag() / 2);
+        z(i, i) = narrowed({rise - 2 * s * s * (rise + 1), 2 * s * c * (rise + 1)});
+      }
+      if (Dense<T> z2; one_norm(z) <= 1 && (z2 = z * z, one_norm(z2 * z2) <= R(1) / 256)) {
+        inverse = thunks::inverse(shifted<T>(Matrix<T>(z), 2));
+        y = inverse * z;
+        return true;
+      }
+      take_root(whole(r), {nullptr, -1});
+      step(r);
+    }
+    return false;
+  }
+
+  // 2 (Y + Y³ / 3 + ...), for a matrix or for a `Dual`.
+  template <class M> static M series(const M& y) {
+    M y2 = y * y, y4 = y2 * y2, y6 = y4 * y2;
+    int last = sizeof(R) == 8 ? 25 : 13;
+    M total = R(1) / last * y6;
+    for (int k = last - 6;; k -= 6) {
+      total = shifted(total + R(1) / (k + 2) * y2 + R(1) / (k + 4) * y4, R(1) / k);
+      if (k == 1) return R(2) * (y * total);
+      total = y6 * total;
+    }
+  }
+};
+
+// A matrix and its change.
+template <class T> struct Dual {
+  Dense<T> x, dx;
+
+  Dual operator+(const Dual& b) const { return {x + b.x, dx + b.dx}; }
+  Dual operator*(const Dual& b) const { return {x * b.x, plus_product(x * b.dx, dx, b.x)}; }
+  friend Dual operator*(Real<T> k, const Dual& b) { return {k * b.x, k * b.dx}; }
+  friend Dual shifted(Dual b, Real<T> k) { return {shifted(std::move(b.x), k), std::move(b.dx)}; }
+};
+
+template <class T> void trlog(Call& call) {
+  Logarithm<T> log;
+  if (!log.prepare(call.operand<T>(0), [](Matrix<T>) {})) return call.fail();
+  auto x = std::ldexp(Real<T>(1), log.count) * log.series(log.y);
+  if (!is_finite(x)) return call.fail();
+  for (int i = 0; i < x.rows; ++i) x(i, i) = log.narrowed(log.logs[i]);
+  copy_to(call.result<T>(0), x);
+}
+THUNKS_KERNEL(trlog);
+
+template <class T> void trlog_derivative(Call& call) {
+  Logarithm<T> log;
+  Dense<T> e = call.operand<T>(1);
+  auto step = [&](Matrix<T> root) {
+    e = Real<T>(2) * e;
+    Sylvester<T>{nullptr, -1}(whole(root), whole(root), whole(e));
+  };
+  if (!log.prepare(call.operand<T>(0), step)) return call.fail();
+  auto dy = Real<T>(2) * (log.inverse * e * log.inverse);
+  copy_to(call.result<T>(0), log.series(Dual<T>{std::move(log.y), std::move(dy)}).dx);
+}
+THUNKS_KERNEL(trlog_derivative);
 
 }  // namespace
 }  // namespace thunks
