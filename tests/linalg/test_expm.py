@@ -7,6 +7,7 @@ import scipy.linalg as sl
 import scipy.stats
 
 from tests.helpers import assert_close, mostly_slow, normal
+from tests.kernels.backends import needs_native
 from thunks import linalg
 from thunks.linalg._pade import SMALLEST_ADAPTIVE
 from thunks.testing import check_rule
@@ -104,3 +105,45 @@ def test_far_from_normal_it_is_right_or_nan(rng):
     assert_close(y[0], turn @ [[1, 1e2], [0, 1]] @ turn.T / np.e, 1e-9)
     (da,) = pullback(np.ones_like(t))
     assert np.isfinite(da[0]).all() and np.isnan(y[1:]).all() and np.isnan(da[1:]).all()
+
+
+def turned_jordan_blocks(rng, sizes, dtype):
+    """Matrices -I + N in a random basis, a direction, and the exact value and derivative."""
+    turn = np.linalg.qr(normal(rng, (len(sizes), 2, 2)))[0]
+    a = (turn @ (sizes[:, None, None] * np.eye(2, k=1) - np.eye(2)) @ turn.mT).astype(dtype)
+    e = normal(rng, (2, 2), dtype)
+
+    def exact(a):
+        """A traceless N has N² = -det(N) I."""
+        mean = (a[0, 0] + a[1, 1]) / 2
+        n = a - mean * mpmath.eye(2)
+        root = mpmath.sqrt(n[0, 0] ** 2 + n[0, 1] * n[1, 0])
+        return mpmath.exp(mean) * (mpmath.cosh(root) * mpmath.eye(2) + mpmath.sinc(1j * root) * n)
+
+    def with_slope(a):
+        y, h = exact(a), mpmath.mpf(10) ** -50
+        return y.tolist(), ((exact(a + h * mpmath.matrix(e.tolist())) - y) / h).tolist()
+
+    with mpmath.workdps(90):
+        results = [with_slope(mpmath.matrix(x.tolist())) for x in a]
+    return a, e, np.array(results, complex).real.swapaxes(0, 1)
+
+
+def relative_errors(got, exact):
+    return abs(np.array(got) - exact).max((-2, -1)) / abs(exact).max((-2, -1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [jax.vmap, lambda f: lambda a: jax.lax.map(f, a)])
+@pytest.mark.parametrize(("dtype", "digits", "most"), [(float, 8, 3e-3), (np.float32, 4, 0.05)])
+def test_no_wrong_result_passes_the_check_by_chance(dtype, digits, most, how, rng):
+    a, e, exact = turned_jordan_blocks(rng, np.logspace(digits / 4, digits, 1000), dtype)
+    errors = relative_errors(how(lambda a: jax.jvp(linalg.expm, (a,), (e,)))(a), exact)
+    assert np.isfinite(errors[:, :250]).all() and np.nanmax(errors) < most
+
+
+@needs_native
+def test_single_precision_is_right_far_from_normal(rng):
+    a, e, exact = turned_jordan_blocks(rng, np.geomspace(1e2, 1e4, 20), np.float32)
+    got = jax.jvp(linalg.expm, (a,), (np.broadcast_to(e, a.shape),))
+    assert relative_errors(got, exact).max() < 1e-3

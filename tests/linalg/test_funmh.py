@@ -37,6 +37,10 @@ FUNCTIONS = {
 }
 
 
+def inverse_by_power(a):
+    return linalg.powmh(a, -1)
+
+
 def exact_derivatives(f, a, e):
     """The first two along `e`, by differences in 80 digits."""
 
@@ -239,7 +243,9 @@ def test_higher_derivatives_at_a_tie():
     def mixed(f):
         return jax.jit(jax.jacfwd(jax.grad(jax.jacfwd(f), 1)))(0.0, 2.5)
 
-    assert_close(mixed(lambda t, p: trace(t, p, linalg.funmh)), mixed(lambda t, p: 2 * (4 + t) ** p))
+    assert_close(
+        mixed(lambda t, p: trace(t, p, linalg.funmh)), mixed(lambda t, p: 2 * (4 + t) ** p)
+    )
     expected = mixed(lambda t, p: (4 + t) ** p + (4 - t) ** p)
     assert_close(mixed(lambda t, p: trace(t, p, linalg.trace_funmh)), expected)
 
@@ -331,6 +337,37 @@ def test_a_matrix_made_singular_by_cancellation(n, rank, rng):
     q = np.float32(np.linalg.qr(normal(rng, (250, n, n - rank)))[0])
     a = np.eye(n, dtype=np.float32) - q @ adjoint(q)
     assert_close(linalg.invsqrtmh(a), a, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [linalg.invsqrtmh, *(pytest.param(f, marks=slow) for f in (linalg.pinv, inverse_by_power))],
+)
+def test_a_projector_whose_null_vector_is_nearly_an_axis(f, rng):
+    x = np.float32(normal(rng, (2000, 2, 1)))
+    x[:, 1, 0] *= np.geomspace(1e-5, 1, 2000)
+    q = x / np.linalg.norm(x, axis=1, keepdims=True)
+    a = np.eye(2, dtype=np.float32) - q @ q.mT
+    assert_close(f(a), a, 1e-5)
+
+
+@slow
+def test_pinv_of_a_markov_chain_with_a_sticky_state(rng):
+    p = np.float32(rng.uniform(0.5, 1, (500, 3, 3)))
+    p[:, 0, 0] *= np.geomspace(10, 1000, 500)
+    a = np.eye(3, dtype=np.float32) - p / p.sum(-1, keepdims=True)
+    assert_close(linalg.pinv(a), np.linalg.pinv(a.astype(float), 1e-5), 1e-3)
+
+
+@slow
+@pytest.mark.parametrize("f", [linalg.pinv, inverse_by_power])
+def test_graded_correlations_are_no_remainder(f):
+    d = np.array([[1, x] for x in (*2.0 ** np.arange(-16, 17), *np.geomspace(1e-6, 1e6, 25))])
+    scales = d[:, :, None] * d[:, None]
+    for rho in 0.1, 0.5, 0.9:
+        c = np.array([[1, rho], [rho, 1]])
+        for got, expected in zip(f(np.float32(scales * c)), np.linalg.inv(c) / scales):
+            assert_close(got, expected, 1e-5)
 
 
 def test_correlated_small_variances_are_kept():

@@ -10,6 +10,7 @@ import scipy.linalg as sl
 from tests.helpers import adjoint, assert_close, normal, positive_definite, with_eigenvalues
 from tests.linalg.curves import assert_derivatives
 from thunks import linalg
+from thunks.linalg._stabilizing import System, riccati_by_doubling
 
 CONTINUOUS, DISCRETE = "solve_continuous_are", "solve_discrete_are"
 both = pytest.mark.parametrize("name", [CONTINUOUS, pytest.param(DISCRETE, marks=pytest.mark.slow)])
@@ -183,3 +184,22 @@ def test_a_gradient_that_cancels_to_noise_is_nan(rng):
     da, turned = gradient(a, b), turn.T @ np.asarray(gradient(turn @ a @ turn.T, turn @ b)) @ turn
     errors = np.abs(da - turned).max((1, 2)) / np.abs(da).max((1, 2))
     assert np.isfinite(errors[:15]).all() and np.nanmax(errors) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [CONTINUOUS, DISCRETE])
+def test_doubling_solves_an_ordinary_system_and_refuses_a_doubtful_one(name, rng):
+    marginal, flags = float(name == DISCRETE), {"has_e": False, "has_s": False, "eps": None}
+
+    def by_doubling(*args):
+        filled = System(*args, None, None).filled()
+        return riccati_by_doubling(*filled, discrete=name == DISCRETE, **flags)[0]
+
+    args = system(rng)
+    assert_close(by_doubling(*args), getattr(sl, name)(*args), 1e-13)
+    for doubtful in decoupled(2, 0), decoupled(marginal, 0), decoupled(marginal, 1, q=0):
+        assert np.isnan(by_doubling(*doubtful)).all()
+    # Without a cost on the unstable mode, X = 0 there solves the equation but does not stabilize.
+    free = decoupled(2, 1, q=0)
+    assert np.isnan(by_doubling(*free)).all()
+    assert_close(getattr(linalg, name)(*free)[0, 0], 3 if name == DISCRETE else 4)

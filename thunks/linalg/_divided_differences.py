@@ -225,7 +225,9 @@ def derivative(params: Params, w: Array, f: Partial, xs: Sequence[Array]) -> Arr
 
 
 @jax.jit  # so that equally many directions share one trace
-def _term_by_term(params: Params, w: Array, xs: Sequence[Array], needed: Array, f: Partial) -> Array:
+def _term_by_term(
+    params: Params, w: Array, xs: Sequence[Array], needed: Array, f: Partial
+) -> Array:
     """The diagonals of `derivative` that are `needed`, as rows."""
     n, zero = w.shape[-1], jnp.zeros_like(sum(xs, w[..., None].astype(xs[0].dtype))[..., 0])
 

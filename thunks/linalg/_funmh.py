@@ -105,7 +105,9 @@ def _expanded(a: Array, *args: Any, series: Partial, is_gradient: bool) -> Any:
 
 
 @_expanded.defrule
-def _expanded_rule(a: Array, *args: Any, series: Partial, is_gradient: bool) -> tuple[Any, Pullback]:
+def _expanded_rule(
+    a: Array, *args: Any, series: Partial, is_gradient: bool
+) -> tuple[Any, Pullback]:
     def pullback(dy: Any) -> tuple[Thunk[Any], ...]:
         def cotangent(pulled: Partial, in_a: bool) -> Thunk[Any]:
             return Thunk(lambda: _expanded(a, *args, dy, series=pulled, is_gradient=in_a))

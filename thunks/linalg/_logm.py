@@ -87,7 +87,9 @@ def trlog(t: Array) -> Array:
 
 @trlog.defnative
 def _(t: Array) -> native.Result:
-    return native.call("trlog", [t], [(t.shape[-2:], t.dtype)]) if suits_dense(t) else NotImplemented
+    return (
+        native.call("trlog", [t], [(t.shape[-2:], t.dtype)]) if suits_dense(t) else NotImplemented
+    )
 
 
 @kernel("nn,nn", like=lambda t, e: e, tiny=0)

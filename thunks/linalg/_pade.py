@@ -199,11 +199,15 @@ def _with_derivative(pade: Pade, e: Array) -> tuple[Array, Array]:
     return _square(pade, _derivative(pade, e), lambda r, _, l: (matmul(r, l) + matmul(l, r)) / 2)
 
 
+def _root_of_side(a: Array) -> Array:
+    return jnp.sqrt(jnp.asarray(a.shape[-1], jnp.finfo(a.dtype).dtype))
+
+
 def _times_cancellation(r: Array, square: Array, total: Array) -> Array:
     """By how much the terms of R² exceed it, beyond the √n that any unitary R may have."""
     terms = (abs(r).sum(-2)[..., None] * abs(r)).sum(-2, keepdims=True)
     sums = abs(square).sum(-2, keepdims=True).clip(jnp.finfo(r.dtype).tiny)
-    return total * (largest(terms / sums) / jnp.sqrt(jnp.asarray(r.shape[-1], sums.dtype))).clip(1)
+    return total * (largest(terms / sums) / _root_of_side(r)).clip(1)
 
 
 def _differences(a: Array, y: Array) -> tuple[Array, Array]:
@@ -215,12 +219,12 @@ def _differences(a: Array, y: Array) -> tuple[Array, Array]:
     info, n = jnp.finfo(a.dtype), a.shape[-1]
     i = jnp.arange(n * n, dtype=info.dtype).reshape(identity_like(a).shape)
     scattered = jnp.stack([jnp.sin((i + seed) * (i + 1)) for seed in range(1, 6)]).astype(a.dtype)
-    copies = (a + 2 * float(info.eps) * scattered * a).at[0].set(a)
+    copies = (a[None] + 2 * float(info.eps) * scattered * a[None]).at[0].set(a)
     ys, ls = _with_derivative(approximate(copies), scattered[:1])
 
     def differ(again: Array, z: Array) -> Array:
         tolerance = min(float(info.eps) ** 0.2, 1 / 64) * largest(z) + info.tiny / info.eps
-        return ~(largest(again - z[None]) <= tolerance[None]).all(0)
+        return ~(largest(again - z[None]) < tolerance[None]).all(0)
 
     return differ(ys, y), differ(ls, ls[0])
 
@@ -234,12 +238,14 @@ def _like_exponential(a: Array, **_: bool) -> list[Array]:
 def exponential(a: Array, *, checked: bool) -> list[Array]:
     """exp(A), a factor of 1 or NaN for its derivatives, and the flat `Pade`.
 
-    If A is far from normal, the terms of each square cancel, which can amplify rounding errors
-    without limit. Where that could take half of the digits, they are measured.
+    If A is far from normal, the terms of the approximant and of each square cancel, which can
+    amplify rounding errors without limit. Where that could take half of the digits, the errors are
+    measured. The native kernel first moves from single to double precision.
     """
     pade = approximate(a)
     one = jnp.ones_like(pade.squarings)
-    y, cancellation = _square(pade, one, _times_cancellation)
+    excess = _root_of_norm(6, *[pade.x] * 6) / (_THETA * _root_of_side(a))
+    y, cancellation = _square(pade, (excess**3).clip(1), _times_cancellation)
     if not checked:
         return [y, one, *pade.flat()]
     growth = cancellation * power_of_two(pade.squarings) * jnp.finfo(a.dtype).eps ** 0.5
@@ -267,9 +273,9 @@ def expm_frechet(a: Array, e: Array, *pade: Array) -> Array:
 
 @expm_frechet.defnative
 def _(a: Array, e: Array, *pade: Array) -> native.Result:
-    if not suits_dense(e):
+    if not suits_dense(a):
         return NotImplemented
-    return native.call("expm_frechet", [e, *pade[:-1]], [(e.shape[-2:], e.dtype)])
+    return native.call("expm_frechet", [e, *pade[:-1], a], [(e.shape[-2:], e.dtype)])
 
 
 # tr(F L(A, E)) is symmetric in E and F.

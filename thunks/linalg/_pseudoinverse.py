@@ -232,7 +232,9 @@ def _without_noise(a: Array) -> Pseudoinverse:
         is_real &= eps * jnp.minimum(sensitivity(x, u), s[..., :1] / s) < 1
         if is_square:
             terms = (abs(u) * matmul(abs(a), abs(v))).sum(-2)
-            is_real &= ~(_may_be_a_difference(a) & is_remainder(a, s[..., 0, :], terms)[..., None, :])
+            is_real &= ~(
+                _may_be_a_difference(a) & is_remainder(a, s[..., 0, :], terms)[..., None, :]
+            )
         is_kept = is_real | jnp.isnan(s)
         left = matmul(jnp.where(is_kept, x, 0), adjoint(w))
         return left, is_kept.sum(-1, "int32", keepdims=True)

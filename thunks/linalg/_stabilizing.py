@@ -119,7 +119,9 @@ def _doubled(system: System, inverse: Array | None, discrete: bool) -> tuple[Arr
     z = LUFactors.of(moved).inverse()
     zg, qz = matmul(z, g), matmul(q, z)
     w = 2 * shift * LUFactors.of(adjoint(moved) + matmul(qz, g)).inverse()
-    return riccati_limit(identity_like(a) + adjoint(w), matmul(zg, w), matmul(w, qz), MOST_DOUBLINGS)
+    return riccati_limit(
+        identity_like(a) + adjoint(w), matmul(zg, w), matmul(w, qz), MOST_DOUBLINGS
+    )
 
 
 @kernel(SIGNATURE, like=lambda a, *_, **__: (a, a), tiny=0)
@@ -155,7 +157,9 @@ def _(*operands: Array, eps: float | None, **flags: bool) -> native.Result:
         return NotImplemented
     results = [(operands[0].shape[-2:], operands[0].dtype)] * 2
     digits = 0 if eps is None else -round(math.log2(eps))
-    return native.call("riccati_by_doubling", operands, results, limit=MOST_DOUBLINGS, digits=digits, **flags)
+    return native.call(
+        "riccati_by_doubling", operands, results, limit=MOST_DOUBLINGS, digits=digits, **flags
+    )
 
 
 def _nearest_power(log: Array) -> Array:

@@ -172,7 +172,9 @@ def _(a: Array, b: Array, c: Array, *rest: Array, discrete: bool, twin: str) -> 
     if not suits_dense(c):
         return NotImplemented
     results = [(c.shape[-2:], c.dtype)]
-    return native.call("refined_solve", [a, b, c, *rest], results, discrete=discrete, twin=twin or 0)
+    return native.call(
+        "refined_solve", [a, b, c, *rest], results, discrete=discrete, twin=twin or 0
+    )
 
 
 Solver = Kronecker | SeriesOrSchur

@@ -1,13 +1,17 @@
 // The matrix exponential and its derivative, step for step as in linalg/_pade.py.
 #include <numeric>
+#include <tuple>
 
 #include "dense.h"
 
 namespace thunks {
 namespace {
 
+constexpr float theta = 4.25;
+
 // That of Xʲ in the numerator of degree m.
 double coefficient(int m, int j) {
+  if (j > m) return 0;
   long double b = 1;
   for (int i = 0; i < j; ++i) b = b * (m - i) / ((i + 1) * (2 * m - i));
   return double(b);
@@ -56,7 +60,6 @@ template <class T> struct Pade {
 
   // A must have a finite norm.
   static Pade of(const Matrix<T>& a, bool is_adaptive) {
-    constexpr R theta = 4.25;
     R norm = one_norm(a);
     int most = int(std::max<R>(0, std::ceil(std::log2(norm / theta)))), degree = 13;
     bool may_lower = is_adaptive && std::find(a.data, a.data + a.size(), T(0)) == a.data + a.size();
@@ -141,9 +144,9 @@ template <class T> Dense<T> scattered(int n, int seed) {
 template <class T> std::pair<bool, bool> differences(const Matrix<T>& a, const Pade<T>& pade, bool is_adaptive) {
   auto e = scattered<T>(a.rows, 1);
   auto [y, l] = pade.frechet(e);
-  Real<T> tolerance = std::min<Real<T>>(std::pow(epsilon<T>, 0.2), 1.0 / 64);
+  Real<T> tolerance = std::pow(epsilon<T>, 0.2);
   auto differ = [=](const Matrix<T>& again, const Matrix<T>& z) {
-    return !(largest(again - z) <= tolerance * largest(z) + std::numeric_limits<Real<T>>::min() / epsilon<T>);
+    return !(largest(again - z) < tolerance * largest(z) + std::numeric_limits<Real<T>>::min() / epsilon<T>);
   };
   bool value = false, slope = false;
   for (int seed = 2; seed < 6 && !value; ++seed) {
@@ -155,22 +158,44 @@ template <class T> std::pair<bool, bool> differences(const Matrix<T>& a, const P
   return {value, value || slope};
 }
 
+template <class T> using Double = std::conditional_t<is_complex<T>, std::complex<double>, double>;
+
+template <class U, class T> Dense<U> converted(const Matrix<T>& a) { return each([](T z) { return U(z); }, a); }
+
+template <class T> struct Exponential {
+  using R = Real<T>;
+  Pade<T> pade;
+  Dense<T> y;
+  bool is_lost = false, is_slope_lost = false;
+
+  // Single precision need not measure a doubtful result: it computes it again in double precision.
+  // Then R is NaN, which tells `expm_frechet` to do the same.
+  Exponential(const Matrix<T>& a, bool is_adaptive, bool is_checked) : pade(Pade<T>::of(a, is_adaptive)) {
+    R excess = root_of_norm(6, pade.x, pade.x, 5) / (theta * std::sqrt(R(a.rows)));
+    R cancellation = std::max<R>(1, excess * excess * excess);
+    y = pade.square([&](auto& r, auto& square) {
+      auto ratios = each([](R terms, R sum) { return terms / std::max(sum, std::numeric_limits<R>::min()); },
+                         column_sums(r, column_sums(r).data), column_sums(square));
+      cancellation *= std::max<R>(1, largest(ratios) / std::sqrt(R(a.rows)));
+    });
+    R growth = std::ldexp(cancellation, pade.squarings) * std::sqrt(epsilon<T>);
+    if (!(cancellation > 4 && growth > 1) || is_triangular(a)) return;
+    if constexpr (sizeof(R) < sizeof(double)) {
+      Exponential<Double<T>> wide(converted<Double<T>>(a), is_adaptive, is_checked);
+      y = converted<T>(wide.y), pade.r = not_a_number<T> * pade.r;
+      is_lost = wide.is_lost, is_slope_lost = wide.is_slope_lost;
+    } else if (is_checked) {
+      std::tie(is_lost, is_slope_lost) = differences(a, pade, is_adaptive);
+    }
+  }
+};
+
 // Results: the exponential, 1 or NaN for its derivatives, and the fields of `Pade`.
 template <class T> void exponential(Call& call) {
   using R = Real<T>;
   auto a = call.operand<T>(0);
   if (!std::isfinite(one_norm(a))) return call.fail();
-  bool is_adaptive = call.flag("adaptive");
-  auto pade = Pade<T>::of(a, is_adaptive);
-  R cancellation = 1;
-  auto y = pade.square([&](auto& r, auto& square) {
-    auto ratios = each([](R terms, R sum) { return terms / std::max(sum, std::numeric_limits<R>::min()); },
-                       column_sums(r, column_sums(r).data), column_sums(square));
-    cancellation *= std::max<R>(1, largest(ratios) / std::sqrt(R(a.rows)));
-  });
-  bool is_doubtful = cancellation > 4 && std::ldexp(cancellation, pade.squarings) * std::sqrt(epsilon<T>) > 1;
-  is_doubtful = is_doubtful && call.flag("checked") && !is_triangular(a);
-  auto [is_lost, is_slope_lost] = is_doubtful ? differences(a, pade, is_adaptive) : std::pair(false, false);
+  auto [pade, y, is_lost, is_slope_lost] = Exponential<T>(a, call.flag("adaptive"), call.flag("checked"));
   if (is_lost) return call.fail();
 
   copy_to(call.result<T>(0), y);
@@ -186,13 +211,17 @@ template <class T> void exponential(Call& call) {
 }
 THUNKS_KERNEL(exponential);
 
-// Operands: E, and the fields of `Pade`.
+// Operands: E, the fields of `Pade`, and A.
 template <class T> void expm_frechet(Call& call) {
   using R = Real<T>;
   R degree = call.operand<R>(1)[0], squarings = call.operand<R>(2)[0];
   if (!(0 < degree && degree <= 13 && 0 <= squarings && squarings <= std::numeric_limits<R>::max_exponent))
     return call.fail();
   auto m = [&](int i) { return call.operand<T>(i); };
+  if (!is_finite(m(8)) && sizeof(R) < sizeof(double) && is_finite(m(11))) {
+    auto wide = Pade<Double<T>>::of(converted<Double<T>>(m(11)), false);
+    return copy_to(call.result<T>(0), converted<T>(wide.frechet(converted<Double<T>>(m(0))).second));
+  }
   Pade<T> pade{int(degree), int(squarings), m(3), {m(4), m(5), m(6)}, m(7), m(8), {m(9), call.operand<int>(10)}};
   copy_to(call.result<T>(0), pade.frechet(m(0)).second);
 }
