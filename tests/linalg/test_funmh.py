@@ -367,7 +367,7 @@ def test_graded_correlations_are_no_remainder(f):
     for rho in 0.1, 0.5, 0.9:
         c = np.array([[1, rho], [rho, 1]])
         for got, expected in zip(f(np.float32(scales * c)), np.linalg.inv(c) / scales):
-            assert_close(got, expected, 1e-3)  # without the small value, all of it would be gone
+            assert_close(got, expected, 1e-4)
 
 
 def test_correlated_small_variances_are_kept():

@@ -82,6 +82,7 @@ def _geev(a: Array, *, vectors: bool) -> tuple[Array, ...]:
 #   (wᵢ - wⱼ) Yᵢⱼ - δᵢⱼ ẇⱼ = (V⁻¹ R)ᵢⱼ,
 # and the normalization gives the diagonal of Y. Column j involves no other pair than the jth, so a
 # tie spoils only its own columns, and in the transposed system only if they have a cotangent.
+# See Magnus, "On differentiating eigenvalues and eigenvectors" (1985).
 def _solve_by_gaps(_: object, b: Pair, *, basis: _Basis, transpose: bool) -> Pair:
     w, v, inverse, is_pivot, is_tied = basis
     is_skipped = is_tied | (identity_like(v) != 0)
@@ -117,7 +118,7 @@ def _eigvals(a: Array, *, factors: _Factors) -> Array:
     return _geev(a, vectors=False)[0]
 
 
-# ẇ = diag(V⁻¹ Ȧ V), so dA = V⁻ᵀ diag(dw) Vᵀ, with no gap in it.
+# ẇ = diag(V⁻¹ Ȧ V), so dA = V⁻ᵀ diag(dw) Vᵀ, with no gap in it (Magnus, as above).
 @_eigvals.defrule
 def _eigvals_rule(a: Array, *, factors: _Factors) -> tuple[Array, Pullback]:
     w, v = _eig((factors.w, factors.v), a, basis=_Basis.of(lax.stop_gradient(a), factors))

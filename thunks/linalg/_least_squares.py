@@ -52,6 +52,8 @@ def _solve_cut(
 # The rules below give the gradient G₁ for the part of A that is kept. The dropped part,
 # E = A - A A⁺ A, turns the kept singular vectors too, so the whole gradient solves
 #   G - E Gᴴ A⁺ᴴ - A⁺ᴴ Gᴴ E = G₁.
+# That is the adjoint of the equations for a turn of singular subspaces in Stewart, "Error and
+# perturbation bounds for subspaces associated with certain eigenvalue problems" (1973).
 def _cut_residual(
     g: Array, a: Array, g1: Array, *, factors: Pseudoinverse, transposed: bool
 ) -> Array:

@@ -53,7 +53,20 @@ def _below_zeros(a: Array, rows: int) -> Array:
     return jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(rows, 0), (0, 0)])
 
 
-Basis = QRFactors | _Columns | _Padded
+class _Sorted(NamedTuple):
+    """The Q of A, from that of its rows in this order."""
+
+    q: QRFactors
+    order: Array
+
+    def project(self, b: Array) -> Array:
+        return self.q.project(take_rows(b, self.order))
+
+    def embed(self, x: Array) -> Array:
+        return take_rows(self.q.embed(x), self.order, undo=True)
+
+
+Basis = QRFactors | _Columns | _Padded | _Sorted
 
 
 class _Cut(NamedTuple):
@@ -131,10 +144,21 @@ class Pseudoinverse(NamedTuple):
         return repair(g, (ratios != 0).any((-2, -1), keepdims=True), solve)
 
 
-def _by_qr(a: Array) -> tuple[QRFactors, Array, Array]:
-    """Q, R and R⁻¹."""
-    q = QRFactors.of(a)
-    r = q.r
+def _by_qr(a: Array) -> tuple[QRFactors | _Sorted, Array, Array]:
+    """Q, R and R⁻¹.
+
+    In a square matrix even the shortest row counts, and it keeps its digits if the longest come
+    first (Cox and Higham, "Stability of Householder QR factorization for weighted least squares
+    problems", 1998).
+    """
+    q: QRFactors | _Sorted
+    if a.shape[-2] == a.shape[-1]:
+        order = jnp.argsort(-abs(a).max(-1, initial=0)).astype("int32")
+        q = _Sorted(QRFactors.of(take_rows(a, order)), order)
+        r = q.q.r
+    else:
+        q = QRFactors.of(a)
+        r = q.r
     return q, r, solve_triangular(r, identity_like(r), lower=False)
 
 

@@ -22,6 +22,7 @@ LARGEST_DIRECT = 5  # up to here, the Kronecker form gives a root's derivatives 
 def _by_iteration(a: Array) -> tuple[Array, Array]:
     """The principal root by cyclic reduction, a stable form of Newton's method, and if it failed.
 
+    The iteration is Meini's, "The matrix square root from a new functional perspective" (2004).
     The smaller an eigenvalue, the more steps it takes and the more its root cancels. The limit on
     the steps keeps that loss within the rounding errors of a Schur decomposition.
     """
@@ -83,7 +84,7 @@ def principal_root(a: Array) -> tuple[Array, Solver]:
     return x, SeriesOrSchur.of(x, x, discrete=False, twin="N", known=(failed, form))
 
 
-# X² = A gives the Sylvester equation X Ẋ + Ẋ X = Ȧ.
+# X² = A gives the Sylvester equation X Ẋ + Ẋ X = Ȧ (Higham, "Functions of matrices", 6.1).
 @computed_root(solve_again)
 def _sqrtm(x: Array, A: Array) -> Array:
     return matmul(x, x) - A

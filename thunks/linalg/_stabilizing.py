@@ -254,8 +254,9 @@ def _refine(x: Array, system: System, inverse: Array | None, discrete: bool) -> 
 
     With the closed loop F = (A - B K) E⁻¹, the residual's change along Y is Eᴴ (Fᴴ Y + Y F) E, or
     Eᴴ (Fᴴ Y F - Y) E if `discrete`. Where the best solution leaves a mode on the boundary, each
-    step halves its margin, or at the level of rounding moves it at random. So the margin must
-    settle.
+    step halves its margin (Guo and Lancaster, "Analysis and modification of Newton's method for
+    algebraic Riccati equations", 1998), or at the level of rounding moves it at random. So the
+    margin must settle.
     """
     eps = jnp.finfo(x.dtype).eps
 
