@@ -7,13 +7,14 @@ holds tracers is served only inside the trace that computed it.
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
 from thunks._base.flat import PyTree
+from thunks._base.objects import code_in, walk
 from thunks._compat import Tracer, flatten, is_eager, open_traces
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ class Sealed:
     __slots__ = ()
 
 
-_NOT_SEARCHED = type, ModuleType, FrameType, Sealed
+_NOT_SEARCHED = type, ModuleType, FrameType, Sealed, jax.Array, Tracer
 
 
 def arrays_in(
@@ -40,29 +41,17 @@ def arrays_in(
     A function from `module` also holds the globals that its code names. `inside` lists what any
     other object holds.
     """
-    arrays: list[jax.Array] = []
-    seen, pending = set(), [value]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or isinstance(item, _NOT_SEARCHED):
-            continue
-        seen.add(id(item))
-        if isinstance(item, jax.Array | Tracer):
-            arrays.append(item)  # type: ignore[arg-type]
-        elif isinstance(item, FunctionType):
-            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
-            if module and item.__globals__.get("__name__") == module:
-                pending += map(item.__globals__.get, _names(item.__code__))
-        else:
-            pending += filter(gc.is_tracked, inside(item))  # the others hold no JAX array
-    return arrays
 
+    def parts(x: object) -> Iterable[object]:
+        if isinstance(x, _NOT_SEARCHED):
+            return ()
+        if not isinstance(x, FunctionType):
+            return filter(gc.is_tracked, inside(x))  # the others hold no JAX array
+        is_own = module and x.__globals__.get("__name__") == module
+        names = [name for code in code_in(x.__code__) for name in code.co_names] if is_own else []
+        return x.__closure__, x.__defaults__, x.__kwdefaults__, *map(x.__globals__.get, names)
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+    return [x for x in walk(value, parts) if isinstance(x, jax.Array | Tracer)]  # type: ignore[misc]
 
 
 def holds_tracers(value: object, module: str | None = None) -> bool:

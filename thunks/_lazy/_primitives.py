@@ -84,6 +84,14 @@ def _concatenate(eqn: Equation, *xs: Form) -> Form:
     return forms.concatenate(xs, eqn.params["dimension"])
 
 
+@rule("stack")
+def _stack(eqn: Equation, *xs: Form) -> Form:
+    axis, shape = eqn.params["axis"], _shape(eqn)
+    return forms.concatenate(
+        [forms.reshape(x, (*shape[:axis], 1, *shape[axis + 1 :])) for x in xs], axis
+    )
+
+
 @rule("slice")
 def _slice(eqn: Equation, x: Form) -> Form:
     if set(eqn.params["strides"] or ()) - {1}:

@@ -14,7 +14,7 @@ from thunks._compat import Jaxpr, Tracer, eval_jaxpr, is_ref, trace
 from thunks._compat.rules import allow_refs
 from thunks._compat.traces import Fate, carries_tangent, fate_of, is_open
 from thunks._rules._call import BoundCall
-from thunks._rules._closures import tracers_in
+from thunks._rules._closures import tracers_in, variable_of
 
 
 def capture(call: BoundCall, read: Sequence[Tracer] = ()) -> BoundCall:
@@ -23,7 +23,7 @@ def capture(call: BoundCall, read: Sequence[Tracer] = ()) -> BoundCall:
     A tracer that is being differentiated is left where it is. If a rule uses it, JAX raises.
     """
     closure, known = [*read], {*map(id, read)}
-    for _, x in _closed_over(call):
+    for x in tracers_in(*_roots(call)):
         if id(x) in known or not is_open(x) or is_ref(jax.typeof(x)) or _is_differentiated(x):
             continue
         closure.append(x)
@@ -54,11 +54,13 @@ def stage(call: BoundCall, evaluate: Flat) -> tuple[BoundCall, Flat, Jaxpr]:
 
 
 def differentiated_in_closure(call: BoundCall) -> Tracer | None:
-    return next((x for _, x in _closed_over(call) if is_open(x) and _is_differentiated(x)), None)
+    return next(
+        (x for x in tracers_in(*_roots(call)) if is_open(x) and _is_differentiated(x)), None
+    )
 
 
 def closure_error(call: BoundCall, tracer: Tracer) -> TypeError:
-    name = next((name for name, x in _closed_over(call) if x is tracer), "")
+    name = variable_of(tracer, *_roots(call))
     value = f"`{name}`" if name else f"a value of type {jax.typeof(tracer).str_short()}"
     return TypeError(
         f"{call.name} closes over {value}, which is being differentiated, and its rule cannot give "
@@ -66,9 +68,9 @@ def closure_error(call: BoundCall, tracer: Tracer) -> TypeError:
     )
 
 
-def _closed_over(call: BoundCall) -> list[tuple[str, Tracer]]:
+def _roots(call: BoundCall) -> list[object]:
     statics = (x for a in call.arguments for x in a.template.rest)
-    return tracers_in(call.fun, *(call.reverse or ()), *(call.forward or ()), *statics)
+    return [call.fun, *(call.reverse or ()), *(call.forward or ()), *statics]
 
 
 def _is_differentiated(tracer: Tracer) -> bool:

@@ -4,79 +4,81 @@ import copy
 import functools
 import gc
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import jax
 
+from thunks._base.objects import SCALARS, closure_of, walk
 from thunks._compat import Tracer
 
 T = TypeVar("T")
-
-_ATOMS = {type(None), bool, int, float, str}
 
 
 class HoldsFunctions:
     """An object whose attributes `tracers_in` searches, although it is no pytree."""
 
 
-def tracers_in(*roots: object) -> list[tuple[str, Tracer]]:
-    """The tracers in closures, partials and pytrees, each with the variable that holds it.
+def tracers_in(*roots: object) -> list[Tracer]:
+    """The tracers in closures, partials and pytrees.
 
     Other objects are not searched: through them nearly everything is in reach.
     """
-    found, seen = [], {}
-    pending = [("", root) for root in roots]
-    while pending:
-        name, x = pending.pop()
-        if type(x) in _ATOMS or id(x) in seen:
-            continue
-        seen[id(x)] = x
-        if isinstance(x, Tracer):
-            found.append((name, x))
-        elif isinstance(x, FunctionType):
-            for key, cell in zip(x.__code__.co_freevars, x.__closure__ or ()):
-                pending += [(key, value) for value in gc.get_referents(cell)]  # none if unset
-            pending += [(name, x.__defaults__), (name, x.__kwdefaults__)]
-        elif isinstance(x, functools.partial):
-            pending += [(name, part) for part in (x.func, x.args, x.keywords)]
-        elif isinstance(x, MethodType):
-            pending += [("self", x.__self__), (name, x.__func__)]
-        elif isinstance(x, HoldsFunctions):
-            pending += [(name, part) for part in vars(x).values()]
-        elif isinstance(x, tuple | list | dict):  # whose keys a pytree would have to sort
-            parts = x.values() if isinstance(x, dict) else x
-            pending += [(name, part) for part in parts if type(part) not in _ATOMS]
-        else:
-            pending += [(name, leaf) for leaf in jax.tree_util.tree_leaves(x)]
-    return found
+    return [x for x in walk(roots, _visible) if isinstance(x, Tracer)]
+
+
+def variable_of(tracer: Tracer, *roots: object) -> str | None:
+    """The name of the innermost variable through which `tracers_in` finds it."""
+    names = [
+        name
+        for fn in walk(roots, _visible)
+        if isinstance(fn, FunctionType)
+        for name, value in closure_of(fn).items()
+        if any(x is tracer for x in tracers_in(value))
+    ]
+    return names[-1] if names else None
+
+
+def _visible(x: object) -> list[object]:
+    parts: Iterable[object]
+    if isinstance(x, FunctionType):
+        parts = *gc.get_referents(*x.__closure__ or ()), x.__defaults__, x.__kwdefaults__
+    elif isinstance(x, tuple | list | dict):  # whose keys a pytree would have to sort
+        parts = x.values() if isinstance(x, dict) else x
+    elif isinstance(x, functools.partial):
+        parts = x.func, x.args, x.keywords
+    elif isinstance(x, MethodType):
+        parts = x.__self__, x.__func__
+    elif isinstance(x, HoldsFunctions):
+        parts = vars(x).values()
+    else:
+        parts = jax.tree_util.tree_leaves(x)
+    return [part for part in parts if type(part) not in SCALARS]
 
 
 def substitute(root: T, replacements: Mapping[int, object]) -> T:
     """`root`, with objects replaced by their `id`. Only what leads to one of them is copied."""
     if not replacements:
         return root
-    objects, holders = {id(root): root}, defaultdict(list)
-    pending: list[Any] = [root]
-    while pending:
-        if id(holder := pending.pop()) not in replacements:
-            for x in _held_by(holder):
-                holders[id(x)].append(id(holder))
-                if id(x) not in objects:
-                    pending.append(objects.setdefault(id(x), x))
+    holders: dict[int, list[object]] = defaultdict(list)
 
-    stale: dict[int, object] = {}
-    keys = [key for replaced in replacements for key in holders[replaced]]
-    while keys:
-        if (key := keys.pop()) not in stale:
-            stale[key] = objects.pop(key)
-            keys += holders[key]
+    def parts(holder: object) -> list[object]:
+        held = [] if id(holder) in replacements else _held_by(holder)
+        for x in held:
+            holders[id(x)].append(holder)
+        return held
+
+    objects = {id(x): x for x in walk(root, parts)}
+    holders[id(replacements)] = [x for key in replacements for x in holders[key]]
+    _, *stale = walk(replacements, lambda x: holders[id(x)])
+    for x in stale:
+        del objects[id(x)]
 
     # `deepcopy` takes what its memo holds as already copied. It cannot copy a closure itself.
     memo: dict[int, Any] = {**objects, **replacements}
-    cells = [x for x in stale.values() if isinstance(x, CellType)]
-    functions = [x for x in stale.values() if isinstance(x, FunctionType)]
+    cells = [x for x in stale if isinstance(x, CellType)]
+    functions = [x for x in stale if isinstance(x, FunctionType)]
     memo |= {id(cell): CellType() for cell in cells}
     for fn in functions:
         closure = tuple(memo[id(cell)] for cell in fn.__closure__ or ())
@@ -90,7 +92,7 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
     return copy.deepcopy(root, memo)
 
 
-def _held_by(x: object) -> list[Any]:
+def _held_by(x: object) -> list[object]:
     if isinstance(x, FunctionType):
         return [*(x.__closure__ or ()), x.__defaults__, x.__kwdefaults__, x.__dict__]
     if isinstance(x, type | ModuleType | FrameType | Tracer | jax.Array):

@@ -12,6 +12,9 @@ from thunks._compat.traces import BatchAxis
 from thunks._rules.linear._derivative import NOT_LINEAR, Derivative, Map
 from thunks._rules.linear._traced import TracedMap, transpose
 
+Operands = tuple[Arrays, Arrays]  # of a linear map: its residuals, and what it is linear in
+Masks = tuple[Mask, Mask]
+
 
 def batch(
     base: Derivative, axis: BatchAxis, res_mask: Mask, in_mask: Mask, call_mask: Mask
@@ -122,11 +125,7 @@ def batch(
 
 
 def map_rows(
-    fn: Map,
-    axis: BatchAxis,
-    operands: tuple[Arrays, Arrays],
-    masks: tuple[Mask, Mask],
-    out_mask: Mask,
+    fn: Map, axis: BatchAxis, operands: Operands, masks: Masks, out_mask: Mask
 ) -> tuple[Arrays, Mask]:
     """Maps `fn`, and tells which results are batched: those in `out_mask`, and any that vary."""
     batched: list[bool] = []
@@ -154,11 +153,7 @@ def map_rows(
 
 
 def _map_and_sum(
-    fn: Map,
-    axis: BatchAxis,
-    operands: tuple[Arrays, Arrays],
-    masks: tuple[Mask, Mask],
-    out_mask: Mask,
+    fn: Map, axis: BatchAxis, operands: Operands, masks: Masks, out_mask: Mask
 ) -> Arrays:
     """Maps `fn`, and sums the results outside `out_mask` over the batch."""
     ys, batched = map_rows(fn, axis, operands, masks, out_mask)
