@@ -212,3 +212,20 @@ def test_random_programs(seed, monkeypatch):
     if seed % 4 == 3:
         arrays[seed % 3] = arrays[seed % 3].at[2, 1, 5].set(np.nan)
     assert_as_accurate(program, *arrays)
+
+
+SQUARES = {
+    "abs": lambda g: abs(g) ** 2,
+    "pow": lambda g: g**2.0,
+    "stop_gradient": lambda g: g * lax.stop_gradient(g),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SQUARES)
+def test_other_spellings_of_a_square(factors, name):
+    def f(x, dy):
+        return SQUARES[name](outer(x, dy)).sum()
+
+    assert_spares(f, *factors)
+    assert_same(jax.jit(jax.grad(lazy(f)))(*factors), jax.grad(f)(*factors))

@@ -73,7 +73,10 @@ def _certainly_formed(top: Scope, steps: list[Step]) -> dict[Value, Step | None]
     """Values whose entries are needed whatever is decided, with the step that needs them."""
     formed: dict[Value, Step | None] = dict.fromkeys(top.outputs)
     least = _least_factors(steps)
+    read = {*top.outputs, *(v for step in steps for v in step.operands)}
     for step in reversed(steps):
+        if step.name == "abs" and step.results[0] not in read:
+            continue
         if step.name not in RULES or step.name in OF_BROADCASTS:
             formed |= dict.fromkeys(step.operands, step)
         elif step.name in MATRIX_PRODUCTS:  # as `_passes_on` would find, once the forms are made

@@ -120,6 +120,8 @@ def read(
         scope.is_in_blas |= OP_NAMES.get(jaxprs.source(jaxprs.opened(program)[0])) in BLAS_PRODUCTS
 
         def read_step(eqn: Equation, operands: list[Value]) -> list[Value]:
+            if operands and operands[0].step and operands[0].step.name == "abs":
+                operands = _without_abs(eqn, operands[0].step, operands, scope)
             scope.steps.append(step := Step(eqn, scope, operands, is_opaque=is_opaque(eqn)))
             if not jaxprs.is_open(eqn.primitive) and not jaxprs.has_own_rule(eqn):
                 step.results = [Value(v.aval, step, operands) for v in eqn.outvars]
@@ -150,6 +152,14 @@ def read(
         Value(v.aval, constant=x if _is_index(x) else None) for v, x in zip(jaxpr.invars, operands)
     ]
     return read_scope(jaxpr, inputs, None)
+
+
+def _without_abs(eqn: Equation, inner: Step, operands: list[Value], scope: Scope) -> list[Value]:
+    """The square of a real number needs no `abs`, which would have its operand formed."""
+    name = eqn.primitive.name
+    is_square = name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
+    is_real = inner.operands[0].aval == operands[0].aval
+    return inner.operands if is_square and is_real and inner.scope is scope else operands
 
 
 def _inlined(step: Step) -> tuple[Program, int] | None:

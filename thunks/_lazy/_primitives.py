@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,12 @@ from thunks._lazy._expressions import (
     Expr,
     Iota,
     Labels,
+    Leaf,
     NotLazy,
     OneHot,
     Usually,
     plus,
+    rebuild,
     size_of,
     times,
     usually,
@@ -59,6 +62,16 @@ def _shape(eqn: Equation) -> tuple[int, ...]:
 @rule("copy", "name")
 def _same(eqn: Equation, x: Form) -> Form:
     return x
+
+
+@rule("stop_gradient")
+def _stop_gradient(eqn: Equation, x: Form) -> Form:
+    def held(node: Expr) -> Expr:
+        if not isinstance(node, Leaf):
+            return node
+        return replace(node, view=lambda x: node.view(lax.stop_gradient(x)))
+
+    return x._replace(blocks=tuple(b._replace(expr=rebuild(b.expr, held)) for b in x.blocks))
 
 
 @rule("transpose")
@@ -201,7 +214,7 @@ def _written(eqn: Equation, *parts: Expr) -> Apply:
 
 
 # Any function of a broadcast array is a broadcast.
-OF_BROADCASTS = {"abs", "exp", "log", "max", "min", "pow", "rsqrt", "sign", "sqrt", "tanh"}
+OF_BROADCASTS = {"abs", "exp", "log", "max", "min", "rsqrt", "sign", "sqrt", "tanh"}
 OF_BROADCASTS |= {"and", "or", "not", "ge", "gt", "le", "lt"}
 
 
@@ -238,6 +251,11 @@ arithmetic("square")(lambda eqn, x: times(x, x))
 @arithmetic("integer_pow")
 def _power(eqn: Equation, x: Expr) -> Expr:
     return times(*[x] * eqn.params["y"]) if eqn.params["y"] in (1, 2) else _of_broadcasts(eqn, x)
+
+
+@arithmetic("pow")
+def _real_power(eqn: Equation, x: Expr, y: Expr) -> Expr:
+    return times(x, x) if isinstance(y, Constant) and y.value == 2 else _of_broadcasts(eqn, x, y)
 
 
 @arithmetic("div")
