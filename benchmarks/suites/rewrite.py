@@ -1,21 +1,23 @@
-"""`with_rules` around unchanged libraries, and around programs that it cannot speed up."""
+"""`with_rules` around unchanged libraries, and around single calls of every size."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import lineax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import tinygp
+from equinox.internal import while_loop
 from flowjax.distributions import MultivariateNormal
 from jax import lax
 from jax.scipy.stats import multivariate_normal
 from numpyro.infer.util import log_density
 
-from benchmarks.cases import gradient_case, normal, positive_definite
+from benchmarks.cases import gradient_case, in_scan, normal, positive_definite, symmetric
 from benchmarks.harness import Case, Function
 from benchmarks.suites import co2
 from thunks import with_rules
@@ -64,17 +66,46 @@ def _row(name: str, f: Function, args: list[Any], target: float, **options: Any)
     )
 
 
-def _trace_ratio(f: Function, args: list[Any]) -> float:
-    def seconds(g: Function) -> float:
-        jax.clear_caches()
-        start = time.perf_counter()
-        jax.make_jaxpr(jax.grad(lambda *xs: g(*xs).sum()))(*args)
-        return time.perf_counter() - start
-
-    return float(np.median([seconds(with_rules(f)) / seconds(f) for _ in range(5)]))
+def in_lineax(a: Any, b: Any) -> Any:
+    operator = lineax.MatrixLinearOperator(symmetric(a), lineax.positive_semidefinite_tag)
+    return lineax.linear_solve(operator, b, lineax.Cholesky()).value
 
 
-def run(quick: bool) -> Iterator[Case | str]:
+def in_equinox(a: Any, b: Any) -> Any:
+    """Eight steps of inverse iteration, in a loop that has a `custom_vjp`."""
+
+    def step(state: Any) -> Any:
+        i, x = state
+        return i + 1, jnp.linalg.solve(a + jnp.eye(len(a)) / (1 + x @ x), x)
+
+    return while_loop(lambda s: s[0] < 8, step, (0, b), max_steps=8, kind="checkpointed")[1]
+
+
+# Functions of a positive definite matrix and a vector.
+CALLS: dict[str, Function] = {
+    "logpdf": lambda a, b: multivariate_normal.logpdf(b, 0 * b, a),
+    "cholesky": lambda a, b: jnp.linalg.cholesky(a),
+    "cho_solve": lambda a, b: jsl.cho_solve(jsl.cho_factor(symmetric(a)), b),
+    "solve_triangular": jsl.solve_triangular,
+    "solve": jnp.linalg.solve,
+    "lu_solve": lambda a, b: jsl.lu_solve(jsl.lu_factor(a), b),
+    "inv": lambda a, b: jnp.linalg.inv(a),
+    "slogdet": lambda a, b: jnp.linalg.slogdet(a)[1],
+}
+
+
+def _calls(quick: bool) -> Iterator[Case]:
+    """A single call takes too little time to measure, so each row is a loop of them."""
+    for n in [3] if quick else [1, 2, 3, 4, 8, 32, 64, 128]:
+        count = 2 if quick else 100 if n < 64 else 10
+        args = [x[None].repeat(count, 0) for x in (positive_definite(n), normal(n))]
+        for name, f in CALLS.items():
+            plain = {"unwrapped": in_scan(f)}
+            yield gradient_case(f"{name}, n = {n}", in_scan(with_rules(f)), plain, args, 0.97)
+            yield _row(f"{name}, n = {n}, with its loop wrapped", in_scan(f), args, 0.97)
+
+
+def run(quick: bool) -> Iterator[Case]:
     t, ppm = (column[:: 48 if quick else 1] for column in co2.load())
     args = [co2.START.theta, t, ppm - ppm.mean()]
     yield _row("tinygp on the CO₂ record", co2.with_tinygp, args, TARGET, argnums=[0])
@@ -87,24 +118,10 @@ def run(quick: bool) -> Iterator[Case | str]:
     for name, f in ("NumPyro", in_numpyro), ("FlowJAX", in_flowjax):
         yield _row(f"A Gaussian process in {name}, n = {n}", f, regression(n), 2.0, argnums=[0])
 
-    count = 4 if quick else 1000
-    small = {
-        "logpdf, n = 8": (
-            multivariate_normal.logpdf,
-            [normal(8), normal(8, seed=1), positive_definite(8)],
-        ),
-        f"{count} solves, n = 4": (
-            jnp.linalg.solve,
-            [normal(count, 4, 4) + 5 * np.eye(4), normal(count, 4, 1)],
-        ),
-        f"{count} Cholesky factors, n = 32": (
-            jnp.linalg.cholesky,
-            [np.stack([positive_definite(32)] * count)],
-        ),
-        "A network with no linear algebra": (_network, [normal(8, 64, 64) / 8, normal(32, 64)]),
-    }
-    for name, (f, args) in small.items():
-        yield _row(name, f, args, 0.95)
-    if not quick:
-        ratios = ", ".join(f"{name}: {_trace_ratio(*case):.2f}" for name, case in small.items())
-        yield f"Time to trace the gradient, over that of the unwrapped function: {ratios}."
+    for name, f in ("Lineax's Cholesky solve", in_lineax), ("Equinox's loop", in_equinox):
+        for n in [8] if quick else [8, 64, 256, 1024]:
+            yield _row(f"{name}, n = {n}", f, [positive_definite(n), normal(n)], 0.97)
+
+    args = [normal(8, 64, 64) / 8, normal(32, 64)]
+    yield _row("A network with no linear algebra", _network, args, 0.97)
+    yield from _calls(quick)
