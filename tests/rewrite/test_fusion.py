@@ -131,6 +131,50 @@ def test_transformations(name, rng):
     assert "fused" in calls or name == "empty batch"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [(0, 0, 0), (None, 2, None), (1, None, 1)])
+def test_a_vmap_inside_the_wrapped_function(axes, rng):
+    assert set(assert_same(gradient, over(*axes)(kalman), *model(rng))) == {"fused"}
+
+
+# Each has a batch of 3 matrices of 3 x 3, so a shape does not tell which axis is the batch's.
+APART = {
+    "transposed": lambda a, b: (a.transpose(1, 0, 2) * 2).reshape(1, 3, 3, 3, 1)[0, 1:, :, ::2],
+    "products": lambda a, b: (jnp.einsum("bij,bj->bi", a, b), jnp.concatenate([a, a], 2).sum(1)),
+    "diagonal": lambda a, b: a.diagonal(0, 1, 2) - b,
+}
+MIXED = {
+    "summed": lambda a, b: a.sum(0),
+    "outer": lambda a, b: a * b[None],
+    "contracted": lambda a, b: b @ b,
+    "crossed": lambda a, b: b @ b.T,
+    "counted": lambda a, b: b * jnp.arange(3.0)[:, None],
+    "sliced": lambda a, b: a[1:],
+    "joined": lambda a, b: jnp.concatenate([a, a]),
+    "reshaped": lambda a, b: a.reshape(9, 3),
+    "factorized": lambda a, b: jsl.solve_triangular(b + 4 * jnp.eye(3), b),
+    "gathered": lambda a, b: b.diagonal(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", APART | MIXED)
+def test_only_a_batch_whose_elements_stay_apart_is_fused(name, rng):
+    def f(a, b):
+        def step(carry, _):
+            return (carry[0] + 1, 2 * carry[1]), (
+                la.cholesky(carry[0]),
+                (APART | MIXED)[name](*carry),
+            )
+
+        return lax.scan(step, (a, b), length=2)[1]
+
+    args = positive_definite(rng, (3, 3, 3)), normal(rng, (3, 3))
+    assert ("scan" in decisions(with_rules(f), *args)[0]) == (name in APART)
+    if name in APART:
+        assert_same(lambda g: g, f, *args)
+
+
 def in_loop(g):
     """`g(a, b)` in each step, where `a` is positive definite and `b` is tall."""
 

@@ -68,11 +68,11 @@ def only(jaxpr: Jaxpr, results: Mask) -> tuple[Jaxpr, list[bool]]:
 
 def divided(
     jaxpr: Jaxpr, late: Mask, goes_first: Callable[[Equation], bool]
-) -> tuple[Jaxpr, Jaxpr, list[Atom]]:
+) -> tuple[Jaxpr, Jaxpr]:
     """A head that reads no `late` input, and a tail. Each takes all the inputs.
 
-    Of the equations that could, those that `goes_first` chooses are in the head alone. The head
-    gives the variables that are returned too, and the tail takes them before the inputs.
+    Of the equations that could, those that `goes_first` chooses are in the head alone. The tail
+    takes the head's results before the inputs.
     """
     after = reached(jaxpr, late)
     first = {e for e in jaxpr.eqns if not any(among(e.invars, after)) and goes_first(e)}
@@ -81,4 +81,4 @@ def divided(
     read = {v for v in atoms if not isinstance(v, Literal)}
     passed: list[Atom] = [v for e in jaxpr.eqns if e in first for v in e.outvars if v in read]
     tail = jaxpr.replace(invars=[*passed, *jaxpr.invars], eqns=rest)
-    return jaxpr.replace(outvars=passed), tail, passed
+    return jaxpr.replace(outvars=passed), tail

@@ -21,7 +21,7 @@ from thunks._compat import Jaxpr, as_weak_as, vary_as, with_spec
 from thunks._jaxprs import Atom, Equation, Function, Program, TracedCall
 from thunks._kernels import is_native
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
-from thunks._rewrite.fusion import fused_body, gains_by_fusion
+from thunks._rewrite.fusion import fusion_of
 from thunks._rules.linear._record import Replacement, note
 
 Log = list[Replacement]
@@ -51,7 +51,7 @@ class Rewriter:
         self._plans: weakref.WeakKeyDictionary[Jaxpr, Plan] = weakref.WeakKeyDictionary()
         self._retraced: weakref.WeakKeyDictionary[Program, tuple[Program | None, Log]]
         self._retraced = weakref.WeakKeyDictionary()
-        self._fused: weakref.WeakKeyDictionary[Program, tuple[Program, Log]]
+        self._fused: weakref.WeakKeyDictionary[Program, tuple[Program | None, Log]]
         self._fused = weakref.WeakKeyDictionary()
         register(self)
 
@@ -178,17 +178,17 @@ class Rewriter:
         loop = jaxprs.wiring(eqn)
         if not (isinstance(loop, jaxprs.Loop) and program is loop.body and is_native()):
             return None
+        if self._plan(program).has_given:
+            return None
         if program not in self._fused:
-            if self._plan(program).has_given or not gains_by_fusion(program):
-                return None
-            found = [Replacement(eqn.primitive.name, True, _FUSED)]
-            body = functools.partial(self._without(Trait.FUSIBLE)._evaluate, program, found)
-            consts = len(eqn.invars[loop.consts])
+            inner: Log = []
 
-            def fused(*xs: Array) -> Sequence[Array]:
-                return fused_body(body, xs, [i >= consts for i in range(len(xs))])
+            def evaluate(body: Program, *xs: Array) -> list[Array]:
+                inner.append(Replacement(eqn.primitive.name, True, _FUSED))
+                return self._without(Trait.FUSIBLE)._evaluate(body, inner, *xs)
 
-            self._fused[program] = jaxprs.retrace(program, fused), found
+            fused = fusion_of(program, len(eqn.invars[loop.consts]), evaluate)
+            self._fused[program] = jaxprs.retrace(program, fused) if fused else None, inner
         new, found = self._fused[program]
         log += found
         return new

@@ -5,7 +5,6 @@ XLA would make a hundred calls for each step of a Kalman filter, and spend its t
 it between XLA and the native interpreter, and `_translation` writes the interpreter's instructions.
 """
 
-from thunks._rewrite.fusion._choice import gains_by_fusion
-from thunks._rewrite.fusion._primitive import fused_body
+from thunks._rewrite.fusion._body import fusion_of
 
-__all__ = ["fused_body", "gains_by_fusion"]
+__all__ = ["fusion_of"]

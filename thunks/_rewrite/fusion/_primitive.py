@@ -29,16 +29,7 @@ fused_p: Any = Primitive("thunks_fused")
 fused_p.multiple_results = True
 
 
-def fused_body(body: Flat, xs: Arrays, changes: Mask) -> Arrays:
-    """`body(*xs)`. Matrices that are made of what never `changes` stay out, for JAX to hoist."""
-    jaxpr, consts = flattened(body, [*map(jax.typeof, xs)])
-    head, tail, _ = divided(jaxpr, [False] * len(consts) + [*changes], makes_a_matrix)
-    head, read = only(head, [True] * len(head.outvars))
-    operands = [*eval_jaxpr(head, (), *select([*consts, *xs], read)), *consts, *xs]
-    return _call(tail, operands, [False] * len(operands), None)
-
-
-def _call(
+def call(
     jaxpr: Jaxpr, xs: Arrays, batched: Mask, size: int | None, wanted: Mask | None = None
 ) -> Arrays:
     """The `wanted` results, with None for the others. An operand that they ignore may be None."""
@@ -71,7 +62,7 @@ def _linear(
     count = len(consts) + fixed
     moved = reached(jaxpr, [i >= count for i in range(len(jaxpr.invars))])
     batched = [False] * len(consts) + [*batched]
-    return _call(jaxpr, [*consts, *xs], batched, size, among(jaxpr.outvars, moved))
+    return call(jaxpr, [*consts, *xs], batched, size, among(jaxpr.outvars, moved))
 
 
 def _jvp(
@@ -120,13 +111,13 @@ def _batch(
 ) -> tuple[Arrays, list[int | None]]:
     """What the batch shares is computed once, as are the covariances of filters with one model."""
     mapped, varying = present(axes), reached(jaxpr, [True] * len(xs))
-    head, tail, _ = divided(jaxpr, mapped, lambda eqn: any(among(eqn.invars, varying)))
-    passed = _call(head, xs, batched, size)
+    head, tail = divided(jaxpr, mapped, lambda eqn: any(among(eqn.invars, varying)))
+    passed = call(head, xs, batched, size)
     xs = [*passed, *(x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(xs, axes))]
     mapped, batched = [False] * len(passed) + mapped, [size is not None] * len(passed) + [*batched]
 
     is_mapped = among(tail.outvars, reached(tail, mapped))
-    shared = _call(tail, xs, batched, size, [not m for m in is_mapped])
+    shared = call(tail, xs, batched, size, [not m for m in is_mapped])
     own = scatter(_over_batch(tail, xs, mapped, batched, size, is_mapped), is_mapped)
     return [y if m else x for x, y, m in zip(shared, own, is_mapped)], [
         0 if m else None for m in is_mapped
@@ -144,7 +135,7 @@ def _over_batch(
         f = functools.partial(_unfused, jaxpr=jaxpr, batched=batched, size=size)
         return jax.vmap(f, tuple(0 if m else None for m in mapped), axis_size=count)(*xs)
     if size is None:
-        return _call(jaxpr, xs, mapped, count)
+        return call(jaxpr, xs, mapped, count)
 
     def merged(x: Array, is_mapped: bool, is_batched: bool) -> Array:
         if not (is_mapped or is_batched):
@@ -153,13 +144,13 @@ def _over_batch(
         return jnp.broadcast_to(x, (count, size, *x.shape[2:])).reshape(count * size, *x.shape[2:])
 
     either = [m or b for m, b in zip(mapped, batched)]
-    ys = _call(jaxpr, [*map(merged, xs, mapped, batched)], either, count * size)
+    ys = call(jaxpr, [*map(merged, xs, mapped, batched)], either, count * size)
     return [y.reshape(count, size, *y.shape[1:]) for y in ys]
 
 
 def _known_results(xs: Arrays, *, jaxpr: Jaxpr, batched: Mask, size: int | None) -> Arrays:
     unknown = reached(jaxpr, [x is None for x in xs])
-    return _call(jaxpr, xs, batched, size, [not u for u in among(jaxpr.outvars, unknown)])
+    return call(jaxpr, xs, batched, size, [not u for u in among(jaxpr.outvars, unknown)])
 
 
 def _prune(used: Mask, *context: Any) -> tuple[Mask, Equation | None]:

@@ -50,8 +50,8 @@ def _any_call(eqn: Equation) -> tuple[Program, Sequence[int]] | None:
 def _folded(jaxpr: Jaxpr, consts: Arrays) -> tuple[Jaxpr, Constants]:
     """The program without what needs no operand, such as masks and indices, and those values."""
     is_operand = [i >= len(consts) for i in range(len(jaxpr.invars))]
-    head, tail, passed = divided(jaxpr, is_operand, _is_worth_folding)
-    head, read = only(head, [True] * len(passed))
+    head, tail = divided(jaxpr, is_operand, _is_worth_folding)
+    head, read = only(head, [True] * len(head.outvars))
     with eval_context(), jax.disable_jit(False):
         values = jax.jit(functools.partial(eval_jaxpr, head, ()))(*select(consts, read))
     arrays = map(np.asarray, [*values, *consts])
