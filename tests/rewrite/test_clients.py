@@ -1,11 +1,15 @@
 """Unchanged libraries."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.stats import multivariate_normal
 
 from tests.helpers import assert_close
+from tests.kernels.backends import needs_native
 from tests.rewrite.helpers import decisions
 from thunks import explain, with_rules
 
@@ -66,3 +70,35 @@ def test_a_numpyro_model_is_refused_and_its_potential_is_not(at_any_size):
     f, point = initialize_model(jax.random.key(0), model).potential_fn, {"scale": 0.5}
     assert "cholesky" in decisions(with_rules(f), point)[0]
     jax.tree.map(assert_close, *[jax.jit(jax.grad(g))(point) for g in (with_rules(f), f)])
+
+
+@pytest.mark.slow
+def test_explain_names_what_to_wrap_in_blackjax(at_any_size):
+    import blackjax
+
+    def log_density(x):
+        return multivariate_normal.logpdf(jnp.ones(5), jnp.zeros(5), jnp.diag(jnp.exp(x)) + 1)
+
+    def report(of_density, of_step):
+        sampler = blackjax.hmc(of_density(log_density), 0.1, jnp.ones(5), 3)
+        state = jax.eval_shape(sampler.init, jnp.zeros(5))
+        return str(explain(of_step(sampler.step), jax.random.key(0), state, argnums=1))
+
+    assert "such as the loss or the log-density" in report(lambda f: f, with_rules)
+    assert "normal density  replaced" in report(with_rules, lambda f: f)
+
+
+@pytest.mark.slow
+@needs_native
+@pytest.mark.parametrize("name", ["in_dynamax", "in_cuthbert"])
+def test_a_kalman_filter(name):
+    from benchmarks.suites import kalman
+
+    f, ((a, *rest), ys) = getattr(kalman, name), kalman.model(4, 5)
+    with warnings.catch_warnings(action="ignore"):  # the libraries' own, as they are imported
+        jax.eval_shape(f, (a, *rest), ys)
+    assert "scan" in decisions(with_rules(f), (a, *rest), ys)[0]
+    results = [
+        jax.jit(jax.value_and_grad(lambda a, g=g: g((a, *rest), ys)))(a) for g in (with_rules(f), f)
+    ]
+    jax.tree.map(lambda x, y: assert_close(x, y, 1e-10), *results)

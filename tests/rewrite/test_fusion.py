@@ -18,9 +18,15 @@ from tests.kernels.backends import each_width, native_calls, needs_native
 from tests.rewrite.helpers import decisions, scalar
 from thunks import _jaxprs as jaxprs
 from thunks import with_rules
+from thunks._rewrite.fusion import _choice
 
 pytestmark = needs_native
 la = jnp.linalg
+
+
+@pytest.fixture
+def however_short(monkeypatch):
+    monkeypatch.setattr(_choice, "FEWEST_CALLS", 1)
 
 
 def kalman(f, q, ys):
@@ -159,6 +165,7 @@ MIXED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", APART | MIXED)
+@pytest.mark.usefixtures("however_short")
 def test_only_a_batch_whose_elements_stay_apart_is_fused(name, rng):
     def f(a, b):
         def step(carry, _):
@@ -255,6 +262,7 @@ SHARED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WHOLE | SHARED)
+@pytest.mark.usefixtures("however_short")
 def test_operations(name, rng):
     f = in_loop((WHOLE | SHARED)[name])
     args = positive_definite(rng, (5, 5)), normal(rng, (5, 3))
@@ -274,6 +282,7 @@ def test_a_matrix_that_fails_spoils_only_its_own_row(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("however_short")
 def test_one_triangle_has_no_gradient_in_the_other(rng):
     f = with_rules(in_loop(lambda a, b: jsl.cholesky(a + b, lower=True)))
     a = positive_definite(rng, (3, 3))
@@ -282,6 +291,7 @@ def test_one_triangle_has_no_gradient_in_the_other(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("however_short")
 def test_a_loop_that_is_linear_in_part_of_its_carry_is_transposed(rng):
     def f(a, b):
         def step(carry, _):
@@ -299,6 +309,7 @@ def test_a_loop_that_is_linear_in_part_of_its_carry_is_transposed(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("however_short")
 def test_a_while_loop_an_eager_call_and_other_platforms(rng):
     def f(a):
         return lax.while_loop(lambda a: a[0, 0] < 9, lambda a: a + la.cholesky(a) @ a / 9, a)
@@ -321,6 +332,7 @@ def test_a_sharded_batch(kind, rng):
     assert_close(jax.jit(jax.vmap(with_rules(kalman)))(*jax.device_put(args, sharding)), expected)
 
 
+@pytest.mark.usefixtures("however_short")
 def test_what_does_not_change_is_left_for_jax_to_hoist(rng):
     def f(cov, ys):
         return lax.map(lambda y: multivariate_normal.logpdf(y, 0 * y, cov), ys).sum()
@@ -342,7 +354,18 @@ UNFUSED = {
 
 
 @pytest.mark.parametrize("name", mostly_slow(UNFUSED, "large", "an effect"))
+@pytest.mark.usefixtures("however_short")
 def test_what_is_costly_to_repeat_is_not_fused(name):
     args = np.eye(5), np.ones((5, 3))
     assert "scan" in decisions(with_rules(in_loop(lambda a, b: a)), *args)[0]
     assert "scan" not in decisions(with_rules(in_loop(UNFUSED[name])), *args)[0]
+
+
+def test_a_short_body_is_left_to_the_other_kernels():
+    done = decisions(with_rules(in_loop(lambda a, b: a)), np.eye(5), np.ones(5))[0]
+    assert set(done) == {"cholesky"}
+
+
+def test_a_fused_body_factorizes_a_matrix_once(rng):
+    eqns = jaxprs.equations(jax.make_jaxpr(with_rules(kalman))(*model(rng)))
+    assert [eqn.primitive.name for eqn in eqns].count("cholesky") == 1

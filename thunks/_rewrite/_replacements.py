@@ -14,10 +14,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks import blas, linalg
+from thunks._compat import SymbolicZero
 from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, mirror
+from thunks._kernels.portable.lu import take_rows
 from thunks._kernels.products import HIGHEST, matmul
+from thunks._kernels.substitution import solve_triangular
 from thunks._ops.op import Pullback, op, operands
 from thunks._rules import custom_vjp, implicit
 from thunks.linalg._common import solve_for
@@ -91,9 +94,21 @@ def _solve(a: ArrayLike, b: ArrayLike) -> Array:
 solve = _solve
 
 
+@jax.custom_jvp
 def lu(a: Array) -> tuple[Array, Array, Array]:
     factors = LUFactors.of(a)
     return factors.packed, factors.pivots, factors.permutation
+
+
+# P A = L U, so F = L⁻¹ P Ȧ U⁻¹ = L⁻¹ L̇ + U̇ U⁻¹, which are its strictly lower and its upper part.
+@functools.partial(lu.defjvp, symbolic_zeros=True)
+def _lu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    packed, pivots, permutation = ys = lu(*primals)
+    f = solve_triangular(packed, take_rows(*tangents, permutation), True, unit_diagonal=True)
+    f = solve_triangular(packed, f.mT, False, transpose=True).mT
+    l, u = jnp.tril(packed, -1) + identity_like(packed), jnp.triu(packed)
+    fixed = SymbolicZero(jax.typeof(pivots).to_tangent_aval())
+    return ys, (matmul(l, jnp.tril(f, -1)) + matmul(jnp.triu(f), u), fixed, fixed)
 
 
 def gram(a: Array, *, transpose: bool, conjugate: bool, hermitian: bool, precision: Any) -> Array:

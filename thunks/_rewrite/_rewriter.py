@@ -18,6 +18,7 @@ from jax import Array
 from thunks import _jaxprs as jaxprs
 from thunks._base.registry import register
 from thunks._compat import Jaxpr, as_weak_as, vary_as, with_spec
+from thunks._compat.linalg import LINEAR_ALGEBRA
 from thunks._jaxprs import Atom, Equation, Function, Program, TracedCall
 from thunks._kernels import is_native
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
@@ -41,6 +42,7 @@ class Plan(NamedTuple):
     steps: dict[Equation, Verdict | None]  # try a replacement, or else look inside
     left: Log  # all that stays, but for what the steps will find
     has_given: bool  # whether one of the caller's own rules applies
+    algebra: set[str]  # the names of JAX's factorizations and solves in it
     rewired: Jaxpr | None  # the jaxpr to run, if a replacement reads other operands
 
 
@@ -92,7 +94,7 @@ class Rewriter:
         steps: dict[Equation, Verdict | None] = {}
         left: Log = []
         eqns: list[Equation] = list(jaxpr.eqns)
-        has_given = False
+        has_given, algebra = False, set[str]()
         for i, eqn in enumerate(eqns):
             inner = [*map(self._plan, jaxprs.programs(eqn))]
             enters = jaxprs.is_open(eqn.primitive)
@@ -102,6 +104,12 @@ class Rewriter:
             verdict = given or (None if holds_given else self._verdict(eqn, producers))
             if given is None:  # no pattern may see through the caller's rule
                 producers |= dict.fromkeys(eqn.outvars, eqn)
+
+            names = {*(name for plan in inner if enters for name in plan.algebra)}
+            names |= {eqn.primitive.name} & LINEAR_ALGEBRA
+            if names and jaxprs.is_differentiated(eqn):
+                left += [Replacement(f"{name}'s rule", False, _TOO_LATE) for name in sorted(names)]
+            algebra |= names
 
             holds_steps = any(plan.steps for plan in inner)
             if verdict and not verdict.find:
@@ -118,7 +126,7 @@ class Rewriter:
                 left.append(_sealed(eqn, "your rules do not go in, since it has one of its own"))
         is_rewired = any(verdict and verdict.operands for verdict in steps.values())
         rewired = jaxpr.replace(eqns=_without_bypassed(jaxpr, eqns)) if is_rewired else None
-        self._plans[jaxpr] = plan = Plan(steps, left, has_given, rewired)
+        self._plans[jaxpr] = plan = Plan(steps, left, has_given, algebra, rewired)
         return plan
 
     def _evaluate(self, program: Program, log: Log, *args: Array) -> list[Array]:
@@ -128,12 +136,7 @@ class Rewriter:
         def step(eqn: Equation, operands: list[Array]) -> list[Array]:
             if eqn not in plan.steps:
                 return jaxprs.apply(eqn, operands)
-            start = len(log)
-            results = self._rewrite(eqn, plan.steps[eqn], operands, log)
-            if jaxprs.is_differentiated(eqn):
-                names = dict.fromkeys(x.name for x in log[start:] if x.replaced and x.name)
-                log.extend(Replacement(f"{name}'s rule", False, _TOO_LATE) for name in names)
-            return results
+            return self._rewrite(eqn, plan.steps[eqn], operands, log)
 
         jaxpr, consts = jaxprs.opened(program)
         return jaxprs.interpret(plan.rewired or jaxpr, args, step, consts=consts)

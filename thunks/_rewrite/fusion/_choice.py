@@ -11,17 +11,32 @@ from thunks._compat.linalg import LINEAR_ALGEBRA
 from thunks._jaxprs import Equation, Program
 
 MOST_ENTRIES = 64 * 64
+FEWEST_CALLS = 6  # a call or two of our other kernels costs less than a fused one and its repeat
 _DIRECT = {"cholesky", "triangular_solve", "lu", "qr", "geqrf", "householder_product"}
 
 
 def gains_by_fusion(program: Program) -> bool:
-    """Whether it factorizes or solves with single small matrices, and does nothing costly."""
+    """Whether it factorizes or solves with single small matrices, among much else that is cheap."""
     eqns = [*jaxprs.equations(program)]
     return (
         not jaxprs.opened(program)[0].effects
         and any(eqn.primitive.name in _DIRECT for eqn in eqns)
         and all(map(_suits, eqns))
+        and _calls(program) >= FEWEST_CALLS
     )
+
+
+def _calls(program: Program) -> int:
+    """How many products, solves and factorizations it has."""
+
+    def count(eqn: Equation) -> int:
+        if isinstance(jaxprs.wiring(eqn), jaxprs.Solve):
+            return 1
+        return (eqn.primitive.name in ("dot_general", *_DIRECT)) + sum(
+            map(_calls, jaxprs.programs(eqn))
+        )
+
+    return sum(map(count, jaxprs.opened(program)[0].eqns))
 
 
 def _suits(eqn: Equation) -> bool:
