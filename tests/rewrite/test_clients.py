@@ -94,7 +94,7 @@ def test_explain_names_what_to_wrap_in_blackjax(at_any_size):
 def test_a_kalman_filter(name):
     from benchmarks.suites import kalman
 
-    f, ((a, *rest), ys) = getattr(kalman, name), kalman.model(4, 5)
+    f, ((a, *rest), ys) = getattr(kalman, name), jax.device_put(kalman.model(4, 5))
     with warnings.catch_warnings(action="ignore"):  # the libraries' own, as they are imported
         jax.eval_shape(f, (a, *rest), ys)
     assert "scan" in decisions(with_rules(f), (a, *rest), ys)[0]

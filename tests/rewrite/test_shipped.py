@@ -62,7 +62,9 @@ CALLS = {
         "normaldensity",
     ),
     "many points": (
-        lambda a, b: multivariate_normal.logpdf(b.T.real, b.T[:1].imag, a.real),
+        lambda a, b: jax.vmap(multivariate_normal.logpdf, (1, None, None))(
+            b.real, b[:, 0].imag, a.real
+        ),
         "cholesky triangular_solve",
     ),
     "square pinv": (lambda a, b: (la.pinv(a.real), la.pinv(b.real @ b.imag.T)), "pinv"),

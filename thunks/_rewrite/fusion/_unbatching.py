@@ -54,8 +54,8 @@ def element_of(program: Program) -> Element | None:
     if len(sizes) != 1 or jaxpr.effects or not all(map(is_plain, avals)):
         return None
     (size,) = sizes
-    inputs = [0 if a.shape[:1] == (size,) else None for a in avals]
-    if not size or 0 not in inputs:
+    inputs = [a.shape.index(size) if size in a.shape else None for a in avals]
+    if size < 2 or all(i is None for i in inputs):
         return None
     flat, consts = flattened(lambda *xs: jaxprs.interpret(program, xs, jaxprs.apply), avals)
     results: list[int | None] = []
