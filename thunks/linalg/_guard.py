@@ -27,6 +27,7 @@ from thunks._compat import zeros
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul
+from thunks._kernels.spectral import FEWEST_FOR_JACOBI
 from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks.linalg import _ties
@@ -45,7 +46,8 @@ Inputs = tuple[Changes, Arrays | None]  # and those of the matrices
 class Ties(NamedTuple):
     """What is known of a decomposition. The functions run only if some matrix has a tie."""
 
-    suspected: Array  # which matrices may have a tie
+    # Which matrices may have a tie. Without it, the functions always run, and take None for zeros.
+    suspected: Array | None
     values: Array  # which have no second derivative
     vectors: Arrays  # for each set of vectors, which are not unique
     restore: Partial  # from the outputs' cotangents to what the matrices' lack, or to NaN
@@ -106,10 +108,13 @@ def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) 
         # XLA would spend seconds on folding the reductions of a large batch of zeros.
         return lax.optimization_barrier(lax.stop_gradient(filled))  # type: ignore[no-any-return]
 
-    missing = _if_any(ties.suspected, lambda: [*ties.restore(*full())])
+    given = lax.stop_gradient(dy)
+    missing = _if_any(
+        ties.suspected, lambda: [*ties.restore(*given if ties.suspected is None else full())]
+    )
     masks = _used(ties, dvectors)
     if ties.blurred is not None:
-        masks = [*map(jnp.logical_or, masks, ties.blurred(*full()))]
+        masks = [*map(jnp.logical_or, masks, ties.blurred(*given))]
     return _spoil((dvalues, dvectors), ties, values, False, masks, order=1), missing
 
 
@@ -135,8 +140,10 @@ def _push_again(ties: Ties, values: Array, dx: Inputs) -> Changes:
     return _spoil(dx[0], ties, values, ties.values, ties.vectors)
 
 
-def _if_any(flags: Array, f: Callable[[], Arrays]) -> Arrays:
+def _if_any(flags: Array | None, f: Callable[[], Arrays]) -> Arrays:
     """`f()` if any flag is set, and else zeros."""
+    if flags is None:
+        return f()
     likes = jax.make_jaxpr(f)().out_avals
     return lax.cond(any_in_batch(flags), f, lambda: [*map(zeros, likes)])
 
@@ -221,7 +228,12 @@ def examine(
         size = jnp.where(is_tied(errors), jnp.finfo(v.dtype).eps ** 2, 0).astype(v.dtype)
         return errors, v + lax.expand_dims(pattern[:, None], range(v.ndim - 2)) * size[..., None, :]
 
-    return suspected, *_ties.update_if(suspected, look_closer, (rounding.bound, vectors))
+    state = rounding.bound, vectors
+    if (
+        isinstance(suspected.size, int) and suspected.size < FEWEST_FOR_JACOBI
+    ):  # a branch would take longer to compile than it saves
+        return suspected, *look_closer(state)
+    return suspected, *_ties.update_if(suspected, look_closer, state)
 
 
 def peaks(x: Array) -> Array:

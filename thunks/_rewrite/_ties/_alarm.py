@@ -11,8 +11,19 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from thunks._base.flat import PyTree
+from thunks._kernels import native
+from thunks._kernels.primitive import kernel
 from thunks._rewrite._ties import _limits
-from thunks._rewrite._ties._kinds import SVD, Arrays, Factors, Tables, factors, sizes
+from thunks._rewrite._ties._kinds import (
+    SVD,
+    Arrays,
+    Factors,
+    Tables,
+    factors,
+    padded,
+    sizes,
+    stand_in,
+)
 from thunks._rewrite._ties._limits import over
 from thunks._rewrite._ties._sites import VECTORS
 from thunks.linalg import _eigh, _guard, _svd, _ties
@@ -25,9 +36,8 @@ def _watch(kind: str, matrices: Arrays, basis: Arrays) -> Arrays:
     def amend(known: _guard.Ties, basis: Arrays, errors: Array) -> _guard.Ties:
         f = factors(kind, basis)
         widths = jnp.maximum(_limits.widths(f.values, _WIDTH), errors)
-        suspected = known.suspected | _limits.is_crowded(f, widths)
         return known._replace(
-            suspected=suspected,
+            suspected=None,
             restore=Partial(_alarm, f, errors, lax.stop_gradient([*matrices])),
             opened=Partial(_near, f, widths),
             blurred=Partial(_blurred, f, errors),
@@ -36,11 +46,17 @@ def _watch(kind: str, matrices: Arrays, basis: Arrays) -> Arrays:
     return (_eigh.guarded if kind == "eigh" else _svd.guarded)(matrices, basis, amend)
 
 
+def _coordinates(f: Factors, dvalues: Array | None, dvectors: PyTree) -> tuple[Array, Arrays]:
+    """The pullback forms the same products, so XLA shares them."""
+    rows = [dv if dv is None else dv.mT for dv in dvectors[1:]]
+    dvalues = jnp.zeros_like(f.values) if dvalues is None else dvalues
+    return dvalues, f.coordinates([dvectors[0], *rows])
+
+
 def _noises(
-    f: Factors, errors: Array, dvalues: Array, dvectors: Arrays
+    f: Factors, errors: Array, dvalues: Array, coordinates: Arrays
 ) -> tuple[Tables, Tables, Array]:
     """For each pair, the size of the cotangents and the quotient; and the gradient's norm."""
-    coordinates = f.coordinates([dvectors[0], *(dv.mT for dv in dvectors[1:])])
     floor = jnp.finfo(errors.dtype).tiny ** 0.5  # a zero's cotangent counts too
     weights = sizes(coordinates) + abs(dvalues) * jnp.maximum(abs(f.values), floor)
     tables = zip(f.numerators(coordinates), f.gaps(f.values), f.ties(errors))
@@ -48,17 +64,37 @@ def _noises(
     return f.sums(weights), terms, _limits.norm([*terms, dvalues[..., None]])
 
 
-@jax.jit
-def _alarm(f: Factors, errors: Array, matrices: Arrays, dvalues: Array, dvectors: Arrays) -> Arrays:
-    """NaN for the matrices with a tie that is used, or with a quotient whose noise would show."""
-    weights, _, norm = _noises(f, errors, dvalues, dvectors)
-    most = norm / (2 * _limits.eps_of(errors) ** 0.5)
-    rings = [
-        (weight > jnp.where(tied, 0, abs(gap) * most)) & (tied | (gap != 0))
-        for weight, gap, tied in zip(weights, f.gaps(f.values), f.ties(errors))
-    ]
-    is_lost = _limits.members(rings).any(-1)[..., None, None]
-    return [jnp.where(is_lost, jnp.nan, jnp.zeros_like(a)) for a in matrices]
+def _alarm(f: Factors, errors: Array, matrices: Arrays, *cotangents: PyTree) -> Arrays:
+    dvalues, coordinates = _coordinates(f, *cotangents)
+    nan = tie_alarm(*padded(coordinates), f.values, errors, dvalues, tables=len(coordinates))
+    return [jnp.zeros_like(a) + nan[..., None].astype(a.dtype) for a in matrices]
+
+
+@kernel("nn,nn,mn,n,n,n", like=lambda *xs, tables: xs[3][..., :1], tiny=0)
+def tie_alarm(*operands: Array, tables: int) -> Array:
+    """NaN for a matrix with a tie that is used, or with a quotient whose noise would show."""
+    coordinates, (w, errors, dvalues) = operands[:tables], operands[3:]
+    f = stand_in(w, coordinates)
+    is_crowded = _limits.is_crowded(f, jnp.maximum(_limits.widths(w, _WIDTH), errors))
+
+    def look() -> Array:
+        weights, _, norm = _noises(f, errors, *lax.optimization_barrier((dvalues, coordinates)))
+        most = norm / (2 * _limits.eps_of(w) ** 0.5)
+        rings = [
+            (weight > jnp.where(tied, 0, abs(gap) * most)) & (tied | (gap != 0))
+            for weight, gap, tied in zip(weights, f.gaps(w), f.ties(errors))
+        ]
+        return jnp.where(is_crowded & _limits.members(rings).any(-1), jnp.nan, quiet)
+
+    batch = jnp.broadcast_shapes(*(x.shape[: w.ndim - 1] for x in operands))
+    quiet = jnp.zeros_like(w, shape=batch)
+    return lax.cond(is_crowded.any(), look, lambda: quiet)[..., None]  # type: ignore[no-any-return]
+
+
+@tie_alarm.defnative
+def _(*operands: Array, tables: int) -> Array:
+    results = [((1,), operands[3].dtype)]
+    return native.call("tie_alarm", operands, results, tables=tables, width=_WIDTH)[0]
 
 
 @jax.jit
@@ -67,9 +103,10 @@ def _blurred(f: Factors, errors: Array, *cotangents: PyTree) -> Arrays:
     eps, w = _limits.eps_of(errors), f.values
     if not cotangents:
         return _near(f, eps ** (1 / 3) / (2 * _ties.TIE * w.shape[-1] ** 0.5) * abs(w))
-    weights, terms, norm = _noises(f, errors, *cotangents)
+    dvalues, coordinates = _coordinates(f, *cotangents)
+    weights, terms, norm = _noises(f, errors, dvalues, coordinates)
     most, rings = eps ** (-2 / 3) * w.shape[-1] * norm, []
-    for weight, term, slope, gap in zip(weights, terms, f.sums(abs(cotangents[0])), f.gaps(w)):
+    for weight, term, slope, gap in zip(weights, terms, f.sums(abs(dvalues)), f.gaps(w)):
         length = jnp.minimum(over(weight, term + slope), _limits.reach(w)[..., None, :])
         rings += [over(weight, abs(gap)) * over(length, abs(gap)) > most]
     return _of_vectors(f, _limits.members(rings), jnp.zeros_like(w, bool))

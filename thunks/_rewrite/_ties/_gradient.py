@@ -10,9 +10,11 @@ from jax import Array
 
 from thunks._base.flat import Mask, PyTree
 from thunks._jaxprs import Equation, Program
+from thunks._kernels import native
+from thunks._kernels.primitive import kernel
 from thunks._rewrite._ties import _limits
-from thunks._rewrite._ties._kinds import Arrays, Tables, sizes
-from thunks._rewrite._ties._limits import Pairs, eps_of, over
+from thunks._rewrite._ties._kinds import Arrays, Tables, padded, sizes, stand_in
+from thunks._rewrite._ties._limits import Pairs, eps_of, generic, over
 from thunks._rewrite._ties._sites import VECTORS, matrices_of
 from thunks._rewrite._ties._sweep import Point, Site
 from thunks.linalg import _ties
@@ -51,15 +53,13 @@ def _turning(site: Site, cotangents: Arrays | None) -> Tables:
     ]
 
 
-def _pull(
-    eqn: Equation, site: Site, known: Known, cotangents: Arrays, rates: Arrays
-) -> tuple[Arrays, tuple[Weights, Array]]:
-    """Also how it weighed each pair, and how many terms are in doubt."""
-    f, dvalues, w = site.factors, cotangents[0], site.factors.values
-    coordinates = f.coordinates(cotangents[1:])
-    numerators, changes = f.numerators(coordinates), f.numerators(f.coordinates(rates[1:]))
-    gaps = f.gaps(w)
-    wobbles = [abs(gap) * bend for gap, bend in zip(gaps, f.sums(abs(rates[0])))]
+def _weigh(
+    site: Site, known: Known, coordinates: Arrays, changes: Arrays, dvalues: Array, rates: Array
+) -> tuple[Tables, Weights, Tables]:
+    """The terms, how each was found, and how far off it may be. `changes` are the coordinates'."""
+    f, w = site.factors, site.factors.values
+    numerators, changes, gaps = f.numerators(coordinates), f.numerators(changes), f.gaps(w)
+    wobbles = [abs(gap) * bend for gap, bend in zip(gaps, f.sums(abs(rates)))]
     columns = (
         *(gaps, f.gaps(known.speeds), site.near, site.tied, numerators, changes),
         *(f.sums(sizes(coordinates)), f.sums(abs(dvalues)), wobbles, f.sums(abs(w))),
@@ -68,35 +68,75 @@ def _pull(
     for p, leaves, feeds in zip(map(Pairs, *columns), known.leaves, known.feeds):
         choice = _limits.choose(p, w)
         by_limit = choice.by_limit & ~leaves & ~feeds
+        # A quotient by a gap that rounding has not blurred is the derivative, smooth or not.
+        is_sure = by_limit | ~p.is_near | ~(p.is_tied | (choice.is_smooth & (leaves | feeds)))
         scale = choice.slope + over(p.size, _ties.largest(w)[..., None, :])
-        has_digits = jnp.where(choice.is_smooth, choice.error <= scale, ~p.is_tied)
-        by_quotient = ~by_limit & (has_digits | ~p.is_near)
-        is_sure = by_limit | ~p.is_near | (~p.is_tied & ~(choice.is_smooth & (leaves | feeds)))
-        doubt = jnp.where(by_quotient, choice.error, jnp.where(leaves, jnp.inf, scale))
-        if known.shake is None:
-            doubt = jnp.where(by_quotient | choice.is_smooth, doubt, jnp.inf)
-        plain += [jnp.where(by_quotient | is_sure & ~by_limit, over(1, p.gap), 0)]
+        by_quotient = ~by_limit & (is_sure | (choice.is_smooth & (choice.error <= scale)))
+        is_lost = leaves | (~choice.is_smooth & (known.shake is None))
+        doubt = jnp.where(by_quotient, choice.error, jnp.where(is_lost, jnp.inf, scale))
+        plain += [jnp.where(by_quotient, over(1, p.gap), 0)]
         limits += [jnp.where(by_limit, over(1, p.speed), 0)]
-        doubts += [jnp.where(is_sure | (eqn.params["ties"] != VECTORS), 0, doubt)]
+        doubts += [jnp.where(is_sure, 0, doubt)]
 
     found = terms((plain, limits), numerators, changes)
     if known.shake is None:
-        size = _limits.norm([*found, dvalues[..., None]])
-        spoiled = jnp.where(_limits.norm(doubts) <= _tolerance(w) * size, 0, jnp.nan).astype(
-            w.dtype
+        is_known = _limits.norm(doubts) <= _tolerance(w) * _limits.norm(
+            [*found, dvalues[..., None]]
         )
-        plain[0], found[0] = plain[0] + spoiled, found[0] + spoiled.astype(found[0].dtype)
+        plain, found = ([jnp.where(is_known, x, jnp.nan) for x in xs] for xs in (plain, found))
     else:
-        shaken = [(known.shake[..., None] * doubt) for doubt in doubts]
-        found = [
-            t + d.astype(t.dtype) * _limits.generic(jax.typeof(t)) for t, d in zip(found, shaken)
-        ]
-    count = sum((doubt != 0).sum((-2, -1)) for doubt in doubts) + jnp.zeros_like(w[..., 0], int)
-    weights = (
-        [jnp.broadcast_to(x, n.shape) for x, n in zip(plain, numerators)],
-        [jnp.broadcast_to(x, n.shape) for x, n in zip(limits, numerators)],
-    )
-    return gradients(eqn, site, found, dvalues, coordinates), (weights, count.astype(w.dtype))
+        shakes = (known.shake[..., None] * doubt for doubt in doubts)
+        found = [t + x.astype(t.dtype) * generic(jax.typeof(t)) for t, x in zip(found, shakes)]
+    return found, (plain, limits), doubts
+
+
+def _pull_values(eqn: Equation, site: Site, dvalues: Array) -> Arrays:
+    return gradients(eqn, site, [x.astype(site.factors[1].dtype) for x in blank(site)], dvalues, [])
+
+
+def _pull(
+    eqn: Equation, site: Site, known: Known, cotangents: Arrays, rates: Arrays
+) -> tuple[Arrays, tuple[Weights, Array]]:
+    """Also how it weighed each pair, and how many terms are in doubt."""
+    if eqn.params["ties"] != VECTORS:
+        none = blank(site)
+        return _pull_values(eqn, site, cotangents[0]), (
+            (none, none),
+            jnp.zeros_like(site.errors[..., 0]),
+        )
+    coordinates, changes = (site.factors.coordinates(x[1:]) for x in (cotangents, rates))
+    found, weights, doubts = _weigh(site, known, coordinates, changes, cotangents[0], rates[0])
+    count = sum((doubt != 0).sum((-2, -1)).astype(doubt.dtype) for doubt in doubts)
+    return gradients(eqn, site, found, cotangents[0], coordinates), (weights, jnp.asarray(count))
+
+
+def _pull_alone(
+    eqn: Equation, site: Site, speeds: Array, cotangents: Arrays, rates: Arrays
+) -> tuple[Arrays, None]:
+    """`_pull` for a scalar loss whose decompositions do not feed each other."""
+    f = site.factors
+    if eqn.params["ties"] != VECTORS:
+        return _pull_values(eqn, site, cotangents[0]), None
+    coordinates, changes = f.coordinates(cotangents[1:]), f.coordinates(rates[1:])
+    of_values = f.values, site.errors, speeds, cotangents[0], rates[0]
+    found = tie_terms(*padded(coordinates), *padded(changes), *of_values, tables=len(coordinates))
+    return gradients(eqn, site, [*found], cotangents[0], coordinates), None
+
+
+@kernel("nn,nn,mn,nn,nn,mn,n,n,n,n,n", like=lambda *xs, tables: xs[:tables], tiny=0)
+def tie_terms(*operands: Array, tables: int) -> Arrays:
+    coordinates, changes = operands[:tables], operands[3 : 3 + tables]
+    w, errors, speeds, dvalues, rates = operands[6:]
+    site = Site(stand_in(w, coordinates), errors, _limits.widths(w, WIDTH))
+    none = _turning(site, None)
+    known = Known(speeds, none, none, None)
+    return tuple(_weigh(site, known, coordinates, changes, dvalues, rates)[0])
+
+
+@tie_terms.defnative
+def _(*operands: Array, tables: int) -> Arrays:
+    results = [(x.shape[-2:], x.dtype) for x in operands[:tables]]
+    return native.call("tie_terms", operands, results, tables=tables, width=WIDTH)
 
 
 def _tolerance(x: Array) -> float:
@@ -135,10 +175,12 @@ def blank(site: Site) -> Tables:
 
 
 def _solve(point: Point, dys: Arrays) -> tuple[list[Array], list[Weights]]:
-    """The inputs' cotangents, and how each site weighed its pairs."""
+    """The inputs' cotangents. For several results, also how each site weighed its pairs."""
     speeds = [*map(_speeds, point.eqns, point.sites)]
-    probes = point.escapes() if point.is_chain or not point.is_scalar else ([], [])
-    leaves, feeds = ([*map(_turning, point.sites, x or [None] * len(speeds))] for x in probes)
+    nothing = [None] * len(speeds)
+    if point.is_scalar and not point.is_chain:
+        return point.sweep(_pull_alone, speeds, speeds, nothing)(dys)[0], []
+    leaves, feeds = ([*map(_turning, point.sites, x or nothing)] for x in point.escapes())
     slots = [((blank(s), blank(s)), jnp.zeros_like(s.errors[..., 0])) for s in point.sites]
 
     def sweep(shake: Array | None) -> tuple[list[Array], list[PyTree]]:

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from thunks._kernels import native
 from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks.linalg import _eigh, _svd, _ties
 from thunks.linalg._common import add_to_diagonal, hermitian_part
@@ -39,8 +41,8 @@ class Eigh(NamedTuple):
     def dropping(self, matrices: Arrays, errors: Array) -> list[Array]:
         return [*_eigh.dropping(*_pencil(matrices), (self.values, self.v), errors)]
 
-    def turned(self, q: Array) -> "Eigh":
-        return Eigh(self.values, matmul(self.v, q))
+    def in_general_position(self) -> "Eigh":
+        return Eigh(self.values, tie_reflection(self.v, self.values, conjugate=False))
 
     def gaps(self, x: Array) -> Tables:
         return [_ties.gaps(x)]
@@ -99,9 +101,10 @@ class SVD(NamedTuple):
         u, s, vh = _svd.dropping(matrices[0], self._factors, errors)
         return [s, u, vh]
 
-    def turned(self, q: Array) -> "SVD":
-        u = jnp.concatenate([matmul(self._thin, q), self.u[..., q.shape[-1] :]], -1)
-        return SVD(self.values, u, matmul(adjoint(q), self.vh))
+    def in_general_position(self) -> "SVD":
+        s, u, vh = self
+        v = tie_reflection(vh.mT, s, conjugate=True)
+        return SVD(s, tie_reflection(u, s, conjugate=False), v.mT)
 
     def gaps(self, x: Array) -> Tables:
         return self._kept([_ties.gaps(x), _ties.sums(x), x[..., None, :]])
@@ -153,3 +156,39 @@ def _pencil(matrices: Arrays) -> tuple[Array, Array | None]:
 def sizes(coordinates: Arrays) -> Array:
     """For each value, the size of its vectors' cotangents."""
     return sum(map(peaks, coordinates[1:]), peaks(coordinates[0]))
+
+
+def padded(coordinates: Arrays) -> Arrays:
+    """Three arrays, as a kernel takes them beside the number of tables."""
+    return [*coordinates, *[coordinates[0]] * (3 - len(coordinates))]
+
+
+def stand_in(values: Array, coordinates: Arrays) -> Factors:
+    """Factors that have these values and these tables, but not the vectors."""
+    j, *others = coordinates
+    return SVD(values, others[-1], j) if others else Eigh(values, j)
+
+
+@kernel("mk,n", like=lambda v, values, conjugate: v, tiny=0)
+def tie_reflection(v: Array, w: Array, *, conjugate: bool) -> Array:
+    """The columns of each exact tie, reflected in a plane that has nothing special about it.
+
+    In the basis that LAPACK gives for the identity, a loss that tells tied vectors apart is often
+    stationary, and would pass for one that does not.
+    """
+    parts = abs(jnp.diff(w, prepend=w[..., :1])) > _ties.TIE * jnp.finfo(w.dtype).eps * abs(w)
+    same = _ties.gaps(jnp.cumsum(parts, -1)) == 0
+    k = lax.broadcasted_iota(w.dtype, w.shape, w.ndim - 1)
+    normal = 1.5 + jnp.cos(2 * k + 1)
+    lengths = jnp.where(same, normal[..., None, :] ** 2, 0).sum(-1)
+    normal = jnp.where(same.sum(-1) > 1, normal * jnp.sqrt(2 / lengths), 0).astype(v.dtype)
+    if jnp.iscomplexobj(v):
+        normal *= lax.complex(jnp.cos(k * k), jnp.sin(k * k) * (-1 if conjugate else 1))
+    outer = jnp.where(same, normal[..., None] * normal[..., None, :].conj(), 0)
+    change = matmul(v[..., : w.shape[-1]], outer)
+    return v - jnp.pad(change, [(0, 0)] * (v.ndim - 1) + [(0, v.shape[-1] - w.shape[-1])])
+
+
+@tie_reflection.defnative
+def _(v: Array, w: Array, *, conjugate: bool) -> Array:
+    return native.call("tie_reflection", [v, w], [(v.shape[-2:], v.dtype)], conjugate=conjugate)[0]

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._compat import Aval, zeros
-from thunks._kernels.matrices import identity_like
 from thunks._rewrite._ties._kinds import SVD, Factors, Tables
 from thunks.linalg import _ties
 
@@ -52,7 +51,9 @@ def widths(values: Array, count: float) -> Array:
 def is_crowded(f: Factors, widths: Array) -> Array:
     """For each matrix, whether some pair is near. If one is, then some neighbours are."""
     is_near = (abs(jnp.diff(f.values)) <= _ties.TIE * (widths[..., 1:] + widths[..., :-1])).any(-1)
-    return is_near | _ties.is_zero(f.values, widths)[..., -1] if isinstance(f, SVD) else is_near
+    # A lone zero of a real square matrix is no tie, and two are near each other.
+    has_free_zeros = isinstance(f, SVD) and (jnp.iscomplexobj(f.u) or len(f.gaps(widths)) == 3)
+    return is_near | _ties.is_zero(f.values, widths)[..., -1] if has_free_zeros else is_near
 
 
 def members(masks: Tables) -> Array:
@@ -72,25 +73,6 @@ def speeds(factors: Factors, moves: Array) -> Array:
     if isinstance(factors, SVD):  # a zero must leave zero too
         pattern += jnp.where(w <= eps_of(w) ** 0.25 * unit(w), 1, 0)
     return jnp.where(moves, pattern * unit(w), 0)
-
-
-def in_general_position(factors: Factors) -> Factors:
-    """With the vectors of each exact tie reflected in a plane that has nothing special about it.
-
-    In the basis that LAPACK gives for the identity, a loss that tells tied vectors apart is often
-    stationary, and would pass for one that does not.
-    """
-    w, dtype = factors.values, factors[1].dtype
-    parts = abs(jnp.diff(w, prepend=w[..., :1])) > _ties.TIE * eps_of(w) * abs(w)
-    same = _ties.gaps(jnp.cumsum(parts, -1)) == 0
-    k = lax.broadcasted_iota(w.dtype, w.shape, w.ndim - 1)
-    normal = 1.5 + jnp.cos(2 * k + 1)
-    lengths = jnp.where(same, normal[..., None, :] ** 2, 0).sum(-1)
-    normal = jnp.where(same.sum(-1) > 1, normal * jnp.sqrt(2 / lengths), 0).astype(dtype)
-    if jnp.iscomplexobj(normal):
-        normal *= lax.complex(jnp.cos(k * k), jnp.sin(k * k))
-    outer = jnp.where(same, normal[..., None] * normal[..., None, :].conj(), 0)
-    return factors.turned(identity_like(outer) - outer)
 
 
 class Pairs(NamedTuple):

@@ -41,7 +41,9 @@ class Site(NamedTuple):
 
     def held(self, matrix: Array, otherwise: Array) -> Array:
         """`matrix` where some values are near."""
-        return jnp.where(_limits.members(self.near).any(-1)[..., None, None], matrix, otherwise)
+        return jnp.where(
+            _limits.is_crowded(self.factors, self.widths)[..., None, None], matrix, otherwise
+        )
 
     def moving(self, matrices: Arrays) -> list[Array]:
         """The factors as a function of the matrices, unless they are held still."""
@@ -79,7 +81,7 @@ class Point:
             f = factors(eqn.params["kind"], basis or basis_of(eqn, xs))
             widths = _limits.widths(f.values, width)
             errors = jnp.minimum(f.errors(matrices_of(eqn, xs)), widths)
-            site = Site(f if basis else _limits.in_general_position(f), errors, widths)
+            site = Site(f if basis else f.in_general_position(), errors, widths)
             return site.factors, site
 
         self.results, self.sites = self.run(self.inputs, examine, bases)
