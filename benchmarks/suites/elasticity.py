@@ -3,7 +3,6 @@
 Each energy reduces to Hooke's law there, so its Hessian has a closed form.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.cases import normal
 from benchmarks.harness import Case, Function, require_agreement
-from thunks import linalg
+from thunks import linalg, with_rules
 
 LAME, SHEAR = 1.5, 0.8
 
@@ -42,8 +41,8 @@ def corotated(f: Any) -> Any:
     return SHEAR * (strain**2).sum() + LAME / 2 * strain.trace() ** 2
 
 
-def hencky_by_stretches(f: Any, svdvals: Function = jnp.linalg.svdvals) -> Any:
-    return _of_strains(jnp.log(svdvals(f)))
+def hencky_by_stretches(f: Any) -> Any:
+    return _of_strains(jnp.log(jnp.linalg.svdvals(f)))
 
 
 def run(quick: bool) -> Iterator[Case | str]:
@@ -53,18 +52,18 @@ def run(quick: bool) -> Iterator[Case | str]:
     def stiffness(energy: Function) -> Any:
         return jax.jit(jax.vmap(jax.hessian(energy)))(rotations)
 
-    split = functools.partial(linalg.svdvals, ties="split")
+    unchanged = with_rules(hencky_by_stretches)
     errors = [
         require_agreement(f"{name} and Hooke's law", expected, stiffness(energy), tolerance)
         for name, energy, tolerance in [
             ("Hencky's energy", hencky, 1e-12),
             ("The corotated energy", corotated, 1e-12),
-            ("Split stretches", functools.partial(hencky_by_stretches, svdvals=split), 1e-4),
+            ("Hencky's energy by stretches", unchanged, 1e-12),
         ]
     ]
     yield (
         "The stiffness at rest matches its closed form to {:.0e} through Spectral, {:.0e} through "
-        'polar and {:.0e} through svdvals with ties="split".'.format(*errors)
+        "polar and {:.0e} through JAX's svdvals under with_rules.".format(*errors)
     )
     plain = stiffness(hencky_by_stretches)[0, 0, 1, 0, 1]
     yield f"Plain JAX's shear stiffness is {plain}, not {SHEAR}."
@@ -79,4 +78,7 @@ def run(quick: bool) -> Iterator[Case | str]:
     for what, derivative in ("stress", jax.value_and_grad), ("stiffness", jax.hessian):
         baselines = {key: jax.vmap(derivative(energy)) for key, energy in spellings.items()}
         name = f"Hencky {what}, {count:,} elements"
-        yield Case(name, jax.vmap(derivative(hencky)), baselines, [strained], 0.95)
+        yield Case(name, jax.vmap(derivative(unchanged)), baselines, [strained], 0.95)
+        yield Case(
+            f"{name}, by Spectral", jax.vmap(derivative(hencky)), baselines, [strained], 0.95
+        )

@@ -13,12 +13,14 @@ import numpy as np
 import scipy.special
 from jax import lax
 
+import thunks
 from benchmarks.harness import Case, Function, require_agreement
 from thunks import linalg
 
 BETAS = 0.3, 0.6  # on either side of the transition, which is at 0.4407
 
-# The lattice's symmetry protects the ties: no change of the temperature mixes two tied triples.
+# The lattice's symmetry protects the ties: no change of the temperature mixes two tied triples. To
+# say so saves the time that `thunks.grad` takes to find it out, and gives second derivatives too.
 protected_svd = functools.partial(linalg.svd, ties="drop")
 
 
@@ -97,3 +99,9 @@ def run(quick: bool) -> Iterator[Case | str]:
     yield f"Plain JAX's energy is {-jax.jit(plain)(BETAS[0])[1]}."
     name = f"Ising energy, bond dimension {bond}"
     yield Case(name, ours, {"broadened": broadened}, [BETAS[0]], 0.95, tolerance=1e-6)
+    unchanged = thunks.value_and_grad(
+        functools.partial(log_partition, svd=jnp.linalg.svd, bond=bond)
+    )
+    yield Case(
+        f"{name}, unchanged", unchanged, {"broadened": broadened}, [BETAS[0]], tolerance=1e-6
+    )

@@ -37,7 +37,7 @@ def with_values(values: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def exact(loss: Function) -> Function:
-    return thunks.value_and_grad(functools.partial(loss, jnp.linalg))
+    return thunks.value_and_grad(functools.partial(loss, linalg))
 
 
 def guarded(loss: Function) -> Function:

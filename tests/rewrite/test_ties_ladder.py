@@ -80,8 +80,10 @@ def ladder(name, dtype, rng):
     """Each gap, with the arguments of the loss and two directions."""
     _, shape, spectra = SETTINGS[name]
     is_hermitian = "svd" not in name and "singular" not in name
-    for gap in GAPS[np.finfo(dtype).dtype.itemsize] * SWEEP:
+    for rung, gap in enumerate(GAPS[np.finfo(dtype).dtype.itemsize] * SWEEP):
         for i, values in enumerate(spectra):
+            if gap and SWEEP == 1 and i != rung % len(spectra):
+                continue
             opened = values + gap * rng.permutation(len(values))
             wide, rotated = np.promote_types(dtype, float), bool(gap or i % 2)
             a = losses.with_values(

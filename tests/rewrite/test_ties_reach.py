@@ -262,6 +262,17 @@ def test_a_loss_without_second_derivatives_keeps_what_it_had():
     assert_close(gradient(E), np.cos(loss(E)) * exact_gradient(E))
 
 
+@slow
+def test_strict_promotion_and_explicit_sharding():
+    with jax.numpy_dtype_promotion("strict"):
+        a, e = (x.astype(np.complex64) for x in (TIED[1], E))
+        found = jax.jit(lambda a: jax.jvp(thunks.grad(trace_of_exp), (a,), (e,))[1])(a)
+    assert_close(found, sl.expm_frechet(TIED[1], E)[1], 1e-5)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        found = jax.jit(thunks.grad(trace_of_exp))(jax.device_put(np.stack(TIED), jax.P("i")))
+    assert_close(found, [*map(sl.expm, TIED)])
+
+
 def in_a_while_loop(a):
     return lax.while_loop(lambda t: t < 1, lambda t: t + loss(a) ** 2, 0.0)
 

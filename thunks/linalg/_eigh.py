@@ -215,7 +215,7 @@ def eigh(
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix.
 
     Tied eigenvalues do no harm if the loss does not use their vectors. A derivative that needs the
-    terms within a tie is NaN. `funmh`, `trace_funmh` and `projector` have those derivatives.
+    terms within a tie is NaN, unless the loss is under `with_rules` or `thunks.grad`.
 
     Args:
         a: Hermitian matrices.
@@ -246,7 +246,7 @@ def eigvalsh(
     """The ascending eigenvalues of a Hermitian matrix.
 
     At a tie, the gradient of a loss that treats the tied values alike is right. Its second
-    derivatives are NaN there. `trace_funmh` has them.
+    derivatives are NaN there, unless the loss is under `with_rules`.
 
     Args:
         a: Hermitian matrices.

@@ -255,7 +255,7 @@ def svd(
     """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
 
     Tied or zero singular values do no harm if the loss does not use their vectors. A derivative
-    that needs the terms within a tie is NaN. `low_rank` and `polar` have those derivatives.
+    that needs the terms within a tie is NaN, unless the loss is under `with_rules` or `thunks.grad`.
 
     Args:
         a: Matrices of any shape.
@@ -299,8 +299,8 @@ def svdvals(x: ArrayLike, /, *, ties: str = "nan") -> Array:
     """The singular values, in descending order.
 
     At a tie, the gradient of a loss that treats the tied values alike is right. Its second
-    derivatives, such as a material's stiffness at rest, are NaN there. `trace_funmh` of `x^H x`
-    has them.
+    derivatives, such as a material's stiffness at rest, are NaN there, unless the loss is
+    under `with_rules`.
 
     Args:
         x: Matrices of any shape.

@@ -144,7 +144,7 @@ template <class T> void tie_terms(Call& call) {
     R drift = over(wobble, std::abs(speed)), length = over(slope * gap * s.unit, wobble);
     R noise = eps * (size + slope * (p.sum(heights) + std::min(length, s.reach)));
     R allowed = noise * (is_tied ? loose : tight) + 4 * gap * drift;
-    if (std::abs(numerator - signed_gap * limit) <= allowed && gap * drift <= noise) return limit;
+    if (std::abs(numerator - signed_gap * limit) <= allowed && 8 * gap * drift <= noise) return limit;
     if (!is_tied) return over(numerator, signed_gap);
     R faint = kTie * eps * largest * (p.table == 2 ? 1 : 2), scale = slope + over(size, s.top);
     is_lost |= !(std::abs(numerator) <= allowed + faint + 64 * gap * (slope + drift));

@@ -10,7 +10,7 @@ their rules, and puts gates around the part of the program that follows them.
 | `_sites` | Finding the decompositions, and running a program with others in their place |
 | `_sweep` | The backward pass that gives the cotangents and their rates of change |
 | `_alarm`, `_gates`, `_gradient` | First derivatives: when to look closer, where, and how |
-| `_hessian` | Second derivatives of a loss of the values alone |
+| `_values`, `_hessian` | Second derivatives of a loss of the values alone |
 """
 
 import functools
@@ -22,7 +22,7 @@ from jax import Array, lax
 
 from thunks import _jaxprs as jaxprs
 from thunks._base.flat import select
-from thunks._compat import Jaxpr, Literal, eval_jaxpr, has_tangent, trace
+from thunks._compat import Aval, Jaxpr, Literal, eval_jaxpr, has_tangent, trace
 from thunks._jaxprs import Atom, Equation, Program
 from thunks._rewrite._ties import _alarm as _alarm  # for its rules
 from thunks._rewrite._ties import _gates, _sites
@@ -171,6 +171,9 @@ def _judge(jaxpr: Jaxpr) -> tuple[Labels, dict[Equation, tuple[bool, str]]]:
             labels[eqn], reasons[eqn] = VALUES, (True, "first and second derivatives are exact")
         elif uses:
             reasons[eqn] = False, "its values leave the wrapped function"
+    avals: list[Aval] = [v.aval for eqn in jaxpr.eqns for v in eqn.outvars]
+    if any(a.sharding.mesh.explicit_axes for a in avals if hasattr(a, "sharding")):
+        return {}, reasons | dict.fromkeys(labels, (False, "the function has explicit sharding"))
     if any(map(_has_effects, _following(jaxpr, labels, any(map(reach.is_later, labels))))):
         return {}, reasons | dict.fromkeys(labels, (False, "the rest of the function has effects"))
     return labels, reasons

@@ -48,7 +48,7 @@ def _watch(kind: str, matrices: Arrays, basis: Arrays) -> Arrays:
 
 def _coordinates(f: Factors, dvalues: Array | None, dvectors: PyTree) -> tuple[Array, Arrays]:
     """The pullback forms the same products, so XLA shares them."""
-    rows = [dv if dv is None else dv.mT for dv in dvectors[1:]]
+    rows: PyTree = [dv if dv is None else dv.mT for dv in dvectors[1:]]
     dvalues = jnp.zeros_like(f.values) if dvalues is None else dvalues
     return dvalues, f.coordinates([dvectors[0], *rows])
 

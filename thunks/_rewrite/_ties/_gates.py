@@ -30,6 +30,7 @@ from thunks._compat import (
 )
 from thunks._compat.rules import nonzero, with_jvp
 from thunks._compat.traces import BatchAxis
+from thunks._jaxprs.linearity import eval_with_zeros
 from thunks._rewrite._ties import _gradient
 from thunks._rewrite._ties._sites import walk
 from thunks.linalg._decomposed import decomposed_p
@@ -72,11 +73,14 @@ class Rest:
 
 
 def or_else(exact: Callable[[], Arrays], guarded: Callable[[], Arrays]) -> Arrays:
+    """`exact()`, unless the loss has no second derivative to give it."""
     try:
-        traced = jax.make_jaxpr(exact)()
+        with jax.numpy_dtype_promotion("standard"):
+            traced = jax.make_jaxpr(exact)()
     except Exception:  # a primitive that lacks a derivative may say so in any way
         return guarded()
-    return jaxprs.interpret(traced, [], jaxprs.apply)
+    ys = eval_with_zeros(traced, [])  # most of the sweep's tangents are zeros
+    return [zeros(a) if y is None else y for y, a in zip(ys, traced.out_avals)]
 
 
 def before(rest: Rest, xs: Arrays) -> tuple[Arrays, Arrays]:

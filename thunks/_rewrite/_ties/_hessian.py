@@ -1,8 +1,8 @@
 """Second derivatives of a loss that reads only the values.
 
-With g its gradient in the values, and P = Vᴴ Ȧ V, a pair adds (gⱼ - gᵢ) / (wⱼ - wᵢ) |Pᵢⱼ|² to the
-second derivative (Lewis and Sendov, 2001). That is a numerator over a gap again. The
-decomposition's own rule leaves out the near pairs, and `with_curvature` adds them.
+Each pair of values adds a term with the quotient (gⱼ - gᵢ) / (wⱼ - wᵢ), where g is the gradient in
+the values. That is a numerator over a gap again. The rule in `_values` leaves out the near pairs,
+and `with_curvature` adds them.
 """
 
 import functools
@@ -23,21 +23,9 @@ from thunks._rewrite._ties._kinds import Arrays, Factors, Tables, factors
 from thunks._rewrite._ties._limits import Pairs, over
 from thunks._rewrite._ties._sites import VALUES, basis_of, matrices_of, sites, walk
 from thunks._rewrite._ties._sweep import Point, Site
+from thunks._rewrite._ties._values import WIDTH
 from thunks._rules import custom_vjp
 from thunks.linalg import _guard, _ties
-from thunks.linalg._decomposed import RULES
-
-_WIDTH = 2  # in units of √eps
-
-
-def _without_near_pairs(kind: str, matrices: Arrays, basis: Arrays) -> Arrays:
-    f = factors(kind, basis)
-    return f.dropping(matrices, _limits.widths(f.values, _WIDTH))
-
-
-for _kind in "eigh", "svd":
-    RULES[_kind, VALUES] = functools.partial(_without_near_pairs, _kind)
-
 
 Bases = list[list[Array]]
 
@@ -89,24 +77,25 @@ def _slope(xs: Arrays, bases: Bases, dys: Arrays, rest: Rest, used: Mask) -> lis
 
 _slope.defvjp(
     lambda xs, bases, dys, rest, used: (_slope(xs, bases, dys, rest, used), (xs, bases, dys)),
-    lambda rest, used, saved, dxs: (_product(rest, used, *saved, dxs), None, None),
+    lambda rest, used, saved, dxs: (_product(rest, used, saved, dxs), None, None),
 )
 
 
 def _product(
-    rest: Rest, used: Mask, xs: Arrays, bases: Bases, dys: Arrays, dxs: Arrays
+    rest: Rest, used: Mask, saved: tuple[Arrays, Bases, Arrays], dxs: Arrays
 ) -> list[Array | None]:
     """The near pairs' part of the Hessian, times `dxs`."""
+    xs, bases, dys = saved
     held, bases = lax.stop_gradient(([*xs], bases))
     given, flags = select(dxs, rest.feeds), []
     for eqn, basis in zip(sites(rest.jaxpr), bases):
         if eqn.params["ties"] == VALUES:
             f = factors(eqn.params["kind"], basis)
-            flags += [_limits.is_crowded(f, _limits.widths(f.values, _WIDTH)).any()]
+            flags += [_limits.is_crowded(f, _limits.widths(f.values, WIDTH)).any()]
     has_near = jnp.stack(flags).any()
 
     def exact() -> Arrays:
-        return _times(Point(rest.jaxpr, held, rest.feeds, used, _WIDTH, bases), dys, given)
+        return _times(Point(rest.jaxpr, held, rest.feeds, used, WIDTH, bases), dys, given)
 
     def lost() -> Arrays:
         return [
@@ -223,7 +212,7 @@ def _times(point: Point, dys: Arrays, dxs: Arrays) -> list[Array]:
         if not reads[i]:
             products += [[*map(jnp.zeros_like, changes[i])]]
             continue
-        weights = _weights(site, apart[i], *first[i], second[i][1], probes[i])
+        weights = _weights(site, apart[i], first[i][0], first[i][1], second[i][1], probes[i])
         tables = _gradient.terms(weights, f.gaps(g), f.gaps(rates))
         means = jnp.where(site.near[0], _ties.sums(g) / 2, 0)
         missing = functools.partial(_missing, f, tables, means)

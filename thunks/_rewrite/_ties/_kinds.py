@@ -14,7 +14,7 @@ from jax import Array, lax
 from thunks._kernels import native
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.primitive import kernel
-from thunks._kernels.products import matmul
+from thunks._kernels.products import matmul, symmetric_product
 from thunks.linalg import _eigh, _svd, _ties
 from thunks.linalg._common import add_to_diagonal, hermitian_part
 from thunks.linalg._guard import peaks
@@ -40,6 +40,9 @@ class Eigh(NamedTuple):
 
     def dropping(self, matrices: Arrays, errors: Array) -> list[Array]:
         return [*_eigh.dropping(*_pencil(matrices), (self.values, self.v), errors)]
+
+    def from_diagonal(self, dvalues: Array) -> Array:
+        return symmetric_product(_ties.weighted(self.v.conj(), dvalues), self.v.mT)
 
     def in_general_position(self) -> "Eigh":
         return Eigh(self.values, tie_reflection(self.v, self.values, conjugate=False))
@@ -100,6 +103,9 @@ class SVD(NamedTuple):
     def dropping(self, matrices: Arrays, errors: Array) -> list[Array]:
         u, s, vh = _svd.dropping(matrices[0], self._factors, errors)
         return [s, u, vh]
+
+    def from_diagonal(self, dvalues: Array) -> Array:
+        return matmul(_ties.weighted(self._thin, dvalues), self.vh).conj()
 
     def in_general_position(self) -> "SVD":
         s, u, vh = self

@@ -112,7 +112,7 @@ def choose(p: Pairs, values: Array) -> Choice:
     off = abs(p.numerator - p.gap.astype(limit.dtype) * limit)
     allowed = noise * jnp.where(p.is_tied, 4 * eps**-0.5, eps ** (-1 / 3)) + 4 * gap * drift
     faint = _ties.TIE * eps * p.size.max((-2, -1), keepdims=True)
-    by_limit = p.is_near & (off <= allowed) & (gap * drift <= noise)
+    by_limit = p.is_near & (off <= allowed) & (8 * gap * drift <= noise)  # noise is a bound
     is_smooth = by_limit | (abs(p.numerator) <= allowed + faint + 64 * gap * (slope + drift))
     return Choice(by_limit, is_smooth, slope, jnp.where(gap == 0, jnp.inf, over(noise, gap)))
 

@@ -191,8 +191,9 @@ def _switch(index: Array, runs: list[Run]) -> tuple[list[Array], list[PyTree]]:
 
     def branch(i: int) -> tuple[list[Array], list[PyTree]]:
         results = [
-            jax.tree.structure(like).unflatten(
-                jaxprs.interpret(p, [], jaxprs.apply) if j == i else map(zeros, p.out_avals)
+            jax.tree.unflatten(
+                jax.tree.structure(like),
+                jaxprs.interpret(p, [], jaxprs.apply) if j == i else map(zeros, p.out_avals),
             )
             for j, (p, like) in enumerate(traces)
         ]
@@ -218,7 +219,7 @@ def _with_forward_mode(eqn: Equation, xs: list[Array]) -> list[Array]:
     call = jax.custom_jvp(lambda *xs: jaxprs.apply(eqn, xs))
     inexact = [has_tangent(v.aval) for v in eqn.outvars]
 
-    def jvp(xs: list[Array], dxs: list[Array]) -> tuple[list[Array], list[object]]:
+    def jvp(xs: list[Array], dxs: list[Array]) -> tuple[list[Array], list[PyTree]]:
         moves = [isinstance(dx, Array) and dx.dtype != jax.dtypes.float0 for dx in dxs]
 
         def split(*xs: Array) -> tuple[list[Array], list[Array]]:

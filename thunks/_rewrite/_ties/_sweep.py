@@ -138,8 +138,8 @@ def _site(eqn: Equation, pull: Pull, is_later: bool) -> Callable[..., list[Array
         return pair
 
     def backward(known: PyTree, cotangents: PyTree) -> PyTree:
-        rates, usual = cotangents
-        dmatrices, record = pull(eqn, *known, usual, rates)
+        (site, given), (rates, usual) = known, cotangents
+        dmatrices, record = pull(eqn, site, given, usual, rates)
         return [*dmatrices], (rates, usual), None, record
 
     couple.defvjp(lambda dmatrices, pair, known, slot: (pair, known), backward)
