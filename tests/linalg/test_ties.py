@@ -441,3 +441,15 @@ def test_the_pullback_can_be_transposed(rng):
     solver = thunks.implicit(iterate, lambda x, t: x - update(x, t))
     expected = (jax.jit(iterate)(0.5 + 1e-6) - jax.jit(iterate)(0.5 - 1e-6)) / 2e-6
     assert_close(jax.jit(jax.jacfwd(solver))(0.5), expected, 1e-7)
+
+
+@slow
+@pytest.mark.parametrize("dtype", [float, np.complex64])
+def test_the_matrix_itself_at_a_tie_of_zeros(dtype, rng):
+    """The values are noise, but the quotients have all their digits, as JAX's have."""
+    a, c = rotated(rng, [0, 0, 0, 1, 2], 20, dtype), normal(rng, (20, 5, 5), dtype)
+    w = jax.jit(lambda a: linalg.eigh(a)[0])(a)
+    usable = (np.diff(w) != 0).all(1) & (w != 0).all(1)
+    gradient = jax.jit(jax.grad(lambda a: (hermitian_function(lambda w: w, a) * c).real.sum()))(a)
+    assert usable.sum() > 10
+    assert errors_of(gradient, (c + adjoint(c)) / 2)[usable].max() < 1e3 * np.finfo(dtype).eps

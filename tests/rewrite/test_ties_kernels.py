@@ -10,6 +10,7 @@ from tests.helpers import assert_close, normal
 from thunks._rewrite._ties._alarm import tie_alarm
 from thunks._rewrite._ties._gradient import tie_terms
 from thunks._rewrite._ties._kinds import tie_reflection
+from thunks.linalg._guard import within_ties
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +23,8 @@ def agree(kernel, *operands, **options):
     )
     for x, y in zip(ours, portable, strict=True):
         assert (np.isnan(x) == np.isnan(y)).all()
-        assert_close(np.nan_to_num(x), np.nan_to_num(y), 1e-6)
+        assert (np.isinf(x) == np.isinf(y)).all()
+        assert_close(*(np.where(np.isfinite(z), z, 0) for z in (x, y)), 1e-6)
     return np.isnan(ours[0]).reshape(len(ours[0]), -1).any(1)
 
 
@@ -50,4 +52,8 @@ def test_the_back_ends_agree(tables, dtype, rng):
     assert rings[:12:2].all()
     assert not rings[-8:].any()
     assert np.flatnonzero(is_lost).tolist() == [1, 3, 5, 7]
+    for x in j, now[0], square * w[:, None]:
+        sizes = abs(x).max(1)
+        agree(within_ties, x, abs(x) < 1e-13, sizes, slopes[:, ::-1], w[:, ::-1], errors)
+        agree(within_ties, x, abs(x) < 1e-13, sizes, slopes, w, errors)
     agree(tie_reflection, c[:, :, [0, 1, 2, 3, 4, 0]], w, conjugate=tables == 2)

@@ -225,6 +225,18 @@ def test_nan_where_there_is_no_derivative_or_it_cannot_be_known(name):
 
 
 @slow
+@pytest.mark.parametrize("f", [with_bare_vectors, with_scaled_vectors])
+def test_beside_a_tie_vectors_that_leave_are_right_or_nan(f, rng):
+    gradient = jax.jit(jax.grad(f))
+    for gap in 10.0 ** np.arange(-15, -5):
+        a = with_spectrum(rng, [1, 1 + gap, 0, 2])
+        expected = exact_gradient(a) if f is with_bare_vectors else 8 * exact_gradient(2 * a)
+        error = np.linalg.norm(gradient(a) - expected) / np.linalg.norm(expected)
+        assert not error > 3e-7
+    assert error < 1e-9
+
+
+@slow
 def test_nan_stays_in_its_own_matrix():
     found = jax.jit(thunks.grad(lambda a: (la.eigh(a)[1][:, 0, 0] ** 2).sum()))(
         np.stack([TIED[1], E])
@@ -259,6 +271,9 @@ def test_a_loss_without_second_derivatives_keeps_what_it_had():
     sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (dy * by_numpy(x),))
     gradient = jax.jit(thunks.grad(lambda a: sine(loss(a))))
     assert np.isnan(gradient(TIED[1])).all()
+    (found,) = thunks.explain(with_rules(lambda a: sine(loss(a))), E).decompositions
+    assert not found.covered
+    assert "no second derivative" in found.reason
     assert_close(gradient(E), np.cos(loss(E)) * exact_gradient(E))
 
 

@@ -24,8 +24,10 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from thunks._compat import zeros
+from thunks._kernels import native
 from thunks._kernels.branches import any_in_batch
 from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
 from thunks._kernels.spectral import FEWEST_FOR_JACOBI
 from thunks._ops.op import Pullback
@@ -44,17 +46,17 @@ Inputs = tuple[Changes, Arrays | None]  # and those of the matrices
 
 
 class Ties(NamedTuple):
-    """What is known of a decomposition. The functions run only if some matrix has a tie."""
+    """What is known of a decomposition. `restore` and `opened` run only if it may have a tie."""
 
-    # Which matrices may have a tie. Without it, the functions always run, and take None for zeros.
-    suspected: Array | None
+    suspected: Array  # which matrices may have a tie
     values: Array  # which have no second derivative
     vectors: Arrays  # for each set of vectors, which are not unique
-    restore: Partial  # from the outputs' cotangents to what the matrices' lack, or to NaN
+    restore: Partial | None  # from the outputs' cotangents to what the matrices' lack, or to NaN
     opened: Partial  # from the matrices' tangents to the part of `vectors` that has no tangent
-    # From the outputs' cotangents, or from none in forward mode, to the values whose vectors have
-    # too few digits left for a second derivative.
-    blurred: Partial | None = None
+
+    # `with_rules` also watches near ties. These take the outputs' cotangents, with None for zeros.
+    alarm: Partial | None = None  # NaN or zero, to add to the cotangent of each matrix
+    blurred: Partial | None = None  # more vectors without second derivatives, given any cotangents
 
 
 # From what is known, the factors and the values' errors, to what the guard is to use instead.
@@ -101,17 +103,19 @@ def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) 
     if all(dv is None for dv in dvectors):
         return _spoil(dy, ties, values, False, []), None
 
-    def full() -> Outputs:
-        filled = jax.tree.map(
-            lambda d, x: jnp.zeros_like(x) if d is None else d, dy, outputs, is_leaf=_is_none
+    def restore() -> Arrays:
+        assert ties.restore is not None
+        full = jax.tree.map(
+            lambda d, x: jnp.zeros_like(x) if d is None else d, given, outputs, is_leaf=_is_none
         )
         # XLA would spend seconds on folding the reductions of a large batch of zeros.
-        return lax.optimization_barrier(lax.stop_gradient(filled))  # type: ignore[no-any-return]
+        return [*ties.restore(*lax.optimization_barrier(full))]
 
     given = lax.stop_gradient(dy)
-    missing = _if_any(
-        ties.suspected, lambda: [*ties.restore(*given if ties.suspected is None else full())]
-    )
+    missing = _if_any(ties.suspected, restore) if ties.restore else [*map(jnp.zeros_like, held[1])]
+    if ties.alarm is not None:
+        nan = ties.alarm(*given)
+        missing = [x + nan.astype(x.dtype) for x in missing]
     masks = _used(ties, dvectors)
     if ties.blurred is not None:
         masks = [*map(jnp.logical_or, masks, ties.blurred(*given))]
@@ -140,10 +144,8 @@ def _push_again(ties: Ties, values: Array, dx: Inputs) -> Changes:
     return _spoil(dx[0], ties, values, ties.values, ties.vectors)
 
 
-def _if_any(flags: Array | None, f: Callable[[], Arrays]) -> Arrays:
+def _if_any(flags: Array, f: Callable[[], Arrays]) -> Arrays:
     """`f()` if any flag is set, and else zeros."""
-    if flags is None:
-        return f()
     likes = jax.make_jaxpr(f)().out_avals
     return lax.cond(any_in_batch(flags), f, lambda: [*map(zeros, likes)])
 
@@ -286,6 +288,11 @@ def is_faint(sizes: Array) -> Array:
     return sizes <= TIE * jnp.finfo(sizes.dtype).eps * sizes.max(-1, keepdims=True, initial=0)
 
 
+def _like_within_ties(k: Array, *_: Array) -> tuple[Array, Array, Array]:
+    return k, k, k.real
+
+
+@kernel("nn,nn,n,n,n,n", like=_like_within_ties, tiny=0)
 def within_ties(
     k: Array, is_noise: Array, sizes: Array, dvalues: Array, values: Array, errors: Array
 ) -> tuple[Array, Array, Array]:
@@ -308,6 +315,8 @@ def within_ties(
     kept = rounding * abs(_ties.reciprocal(gaps, gaps == 0)) + jnp.sqrt(eps) * abs(terms)
     kept += _cancellation(k, terms, sizes, dvalues, values)
     kept = jnp.where(faint | _ties.among(is_zero) | (gaps == 0), jnp.inf, kept)
+    is_linear = _is_linear(k, sizes, dvalues, values) & (gaps != 0)
+    kept = jnp.where(is_linear, jnp.minimum(kept, jnp.sqrt(eps) * abs(terms)), kept)
 
     tied = _ties.are_tied(values, errors)
     is_pair = tied & (identity_like(k) == 0)
@@ -316,6 +325,22 @@ def within_ties(
         jnp.where(is_pair & (kept < dropped), terms, 0),
         jnp.where(is_pair, jnp.minimum(kept, dropped), 0),
     )
+
+
+@within_ties.defnative
+def _(k: Array, *others: Array) -> Sequence[Array]:
+    results = [(k.shape[-2:], dtype) for dtype in (k.dtype, k.dtype, k.real.dtype)]
+    return native.call("within_ties", [k, *others], results)
+
+
+def _is_linear(k: Array, sizes: Array, dvalues: Array, values: Array) -> Array:
+    """For a pair of zeros, whether the cotangents are those of `(v * w) @ vᴴ`. Each is then its
+    value times a number with all its digits, however much noise the value is."""
+    level = 4 * TIE * jnp.finfo(values.dtype).eps * sizes
+    fits = (abs(diagonal(k).real - 2 * values * dvalues) <= level) & (sizes != 0)
+    scaled = weighted(k, _ties.reciprocal(values, values == 0))
+    slack = _ties.sums(level * abs(_ties.reciprocal(values, values == 0)))
+    return _ties.among(fits) & (abs(scaled - adjoint(scaled)) <= slack)
 
 
 def _cancellation(k: Array, terms: Array, sizes: Array, dvalues: Array, values: Array) -> Array:
@@ -336,13 +361,24 @@ def _cancellation(k: Array, terms: Array, sizes: Array, dvalues: Array, values: 
     return jnp.minimum(bound, abs(terms - rate.astype(k.dtype) * hermitian_part(k)))
 
 
+@kernel("mn", like=lambda x: x.real[..., :1, :1], tiny=0)
+def safe_norm(x: Array) -> Array:
+    """Frobenius's, without overflow or underflow."""
+    sizes = lax.optimization_barrier(abs(x))  # as in `_pull`: it may be constant
+    peak = sizes.max((-2, -1), keepdims=True, initial=jnp.finfo(sizes.dtype).tiny)
+    return peak * jnp.sqrt(((sizes / peak) ** 2).sum((-2, -1), keepdims=True))  # type: ignore[no-any-return]
+
+
+@safe_norm.defnative
+def _(x: Array) -> Array:
+    return native.call("safe_norm", [x], [((1, 1), x.real.dtype)])[0]
+
+
 def unless_doubtful(x: Array, doubts: Arrays, known: Arrays) -> Array:
     """`x`, or NaN if the `doubts` would leave under about half the digits of what is `known`."""
 
     def norm(parts: Arrays) -> Array:
-        sizes = jnp.concatenate([abs(p).reshape(*x.shape[:-2], 1, -1) for p in parts], -1)
-        sizes = lax.optimization_barrier(sizes)  # as in `_pull`: a part may be constant
-        peak = sizes.max(-1, keepdims=True, initial=jnp.finfo(sizes.dtype).tiny)
-        return peak * jnp.sqrt(((sizes / peak) ** 2).sum(-1, keepdims=True))
+        rows = (p if p.ndim == x.ndim else p[..., None, :] for p in parts)
+        return functools.reduce(jnp.hypot, map(safe_norm, rows))  # type: ignore[no-any-return]
 
     return jnp.where(norm(doubts) <= TIE * jnp.finfo(x.dtype).eps ** 0.5 * norm(known), x, jnp.nan)

@@ -255,7 +255,7 @@ def svd(
     """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
 
     Tied or zero singular values do no harm if the loss does not use their vectors. A derivative
-    that needs the terms within a tie is NaN, unless the loss is under `with_rules` or `thunks.grad`.
+    that needs the terms within a tie is NaN, unless the loss is under `with_rules`.
 
     Args:
         a: Matrices of any shape.

@@ -1,5 +1,5 @@
-// The decisions about pairs of near values, as thunks/_rewrite/_ties defines them. XLA would take
-// seconds to compile them for each decomposition, although they seldom run.
+// The decisions about pairs of near values, as linalg/_guard.py and _rewrite/_ties define them. XLA
+// would take a second to compile them for each decomposition, although they seldom run.
 #include "kernel.h"
 
 namespace thunks {
@@ -117,7 +117,9 @@ template <class T> void tie_alarm(Call& call) {
     norm.add(std::abs(k.numerator(p)) * by_gap * (p.is_mirrored() ? std::sqrt(R(2)) : 1));
     worst = std::max(worst, p.sum(weights) * by_gap);
   });
-  if (is_used || worst > norm.value() / (2 * std::sqrt(s.eps))) call.fail();
+  bool lenient = call.flag("lenient");
+  R most = norm.value() * (lenient ? R(kTie) : R(0.5)) / std::sqrt(s.eps);
+  if ((is_used && !lenient) || worst > most) call.fail();
 }
 THUNKS_KERNEL(tie_alarm);
 
@@ -165,7 +167,65 @@ template <class T> void tie_terms(Call& call) {
 }
 THUNKS_KERNEL(tie_terms);
 
-// Operand: vectors as columns, and the values. Reflects the vectors of each exact tie.
+template <class T> void safe_norm(Call& call) {
+  auto x = call.operand<T>(0);
+  Norm<Real<T>> norm;
+  for (Index i = 0; i < x.size(); ++i) norm.add(std::abs(x[i]));
+  call.result<Real<T>>(0)[0] = norm.value();
+}
+THUNKS_KERNEL(safe_norm);
+
+// Operands: K, where it is noise, the sizes of its columns, the values' cotangents, the values and
+// their errors. Results: the terms between ties, those to restore within them, and their doubts.
+template <class T> void within_ties(Call& call) {
+  using R = Real<T>;
+  auto k = call.operand<T>(0), between = call.result<T>(0), restored = call.result<T>(1);
+  auto is_noise = call.operand<bool>(1);
+  auto doubts = call.result<R>(2);
+  const R *sizes = call.operand<R>(2).data, *dw = call.operand<R>(3).data;
+  const R *w = call.operand<R>(4).data, *errors = call.operand<R>(5).data;
+  Spectrum<T> s{w, k.cols, 1};
+  const R eps = s.eps, inf = std::numeric_limits<R>::infinity();
+  const R peak = *std::max_element(sizes, sizes + s.n);
+  auto is_zero = [&](int i) { return std::abs(w[i]) <= 2 * kZero * errors[i]; };
+  auto scale = [&](int i) { return is_zero(i) || sizes[i] != 0 ? 0 : 1 / std::abs(w[i]); };
+  auto height = [&](int i) { return std::real(k(i, i)); };
+  auto rise = [&](int i) { return dw[i] * R((height(i) > 0) - (height(i) < 0)); };
+  auto level = [&](int i) { return 4 * kTie * eps * sizes[i]; };
+  auto fits = [&](int i) { return std::abs(height(i) - 2 * w[i] * dw[i]) <= level(i) && sizes[i] != 0; };
+
+  for (int i = 0; i < s.n; ++i)
+    for (int j = 0; j < s.n; ++j) {
+      R gap = std::abs(w[j] - w[i]);
+      T term = over((k(i, j) - conjugate(k(j, i))) / R(2), w[j] - w[i]);
+      bool is_tied = gap <= kTie * (errors[i] + errors[j]);
+      between(i, j) = is_tied ? 0 : term, restored(i, j) = 0, doubts(i, j) = 0;
+      if (!is_tied || i == j) continue;
+
+      R slope = std::abs(dw[i]) + std::abs(dw[j]), size = std::abs(term);
+      bool is_faint = std::max(sizes[i], sizes[j]) <= kTie * eps * peak;
+      R dropped = std::max(std::abs(dw[j] - dw[i]) - slope * gap * (scale(i) + scale(j)), R(0));
+      if (is_faint) dropped += slope == 0 ? 0 : gap == 0 ? inf : size;
+      else if (!is_noise(i, j) || !is_noise(j, i)) dropped += inf;
+
+      R kept = inf, reach = slope * s.top;
+      if (!is_faint && !(is_zero(i) && is_zero(j)) && gap != 0) {
+        R rounding = eps * (sizes[i] + sizes[j] + std::abs(dw[i] * w[i]) + std::abs(dw[j] * w[j]));
+        R bound = eps * (reach <= peak ? reach : peak * over(peak, reach)) / gap;
+        R rate = over(rise(i) + rise(j), std::abs(height(i)) + std::abs(height(j)));
+        R unexplained = std::abs(term - rate * (k(i, j) + conjugate(k(j, i))) / R(2));
+        kept = rounding / gap + std::sqrt(eps) * size + std::min(bound, unexplained);
+      }
+      R slack = over(level(i), std::abs(w[i])) + over(level(j), std::abs(w[j]));
+      R skew = std::abs(over(k(i, j), w[j]) - conjugate(over(k(j, i), w[i])));
+      if (gap != 0 && fits(i) && fits(j) && skew <= slack) kept = std::min(kept, std::sqrt(eps) * size);
+      if (kept < dropped) restored(i, j) = term;
+      doubts(i, j) = std::min(kept, dropped);
+    }
+}
+THUNKS_KERNEL(within_ties);
+
+// Operands: vectors as columns, and the values. Reflects the vectors of each exact tie.
 template <class T> void tie_reflection(Call& call) {
   using R = Real<T>;
   auto v = call.result<T>(0, 0);

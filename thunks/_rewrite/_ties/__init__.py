@@ -28,7 +28,7 @@ from thunks._rewrite._ties import _alarm as _alarm  # for its rules
 from thunks._rewrite._ties import _gates, _sites
 from thunks._rewrite._ties._gates import Rest
 from thunks._rewrite._ties._hessian import with_curvature
-from thunks._rewrite._ties._sites import VALUES, VECTORS, holds_decomposition
+from thunks._rewrite._ties._sites import LEAVING, VALUES, VECTORS, holds_decomposition
 from thunks._rules.linear._record import Decomposition, is_collecting, note
 from thunks.linalg._decomposed import decomposed_p
 
@@ -71,11 +71,17 @@ def _cover(program: Program, *args: Array) -> list[Array]:
 
     flat, operands = trace(lambda: jaxprs.interpret(program, args, _opening), [], prune=False)
     labels, reasons = _judge(flat)
+    covered = {eqn: label for eqn, label in labels.items() if label != LEAVING}
+    if covered:
+        results, rest = _run(flat, operands, labels, covered)
+        if is_collecting() and not rest.has_second_derivatives():
+            reason = "the rest of the function has no second derivative in reverse mode"
+            reasons |= dict.fromkeys(covered, (False, reason))
+    else:
+        results = jaxprs.interpret(flat, operands, functools.partial(_relabel, labels))
     if is_collecting():
         _report(flat.eqns, reasons, "")
-    if not labels:
-        return eval_jaxpr(flat, (), *operands)  # type: ignore[no-any-return]
-    return _run(flat, operands, labels)
+    return results
 
 
 def _whole_call(jaxpr: Jaxpr) -> Equation | None:
@@ -122,7 +128,8 @@ def _relabel(labels: Labels, eqn: Equation, xs: list[Array]) -> list[Array]:
     def body(program: Program) -> Program:
         eqns = jaxprs.opened(program)[0].eqns
         key = tuple(labels.get(e, "nan") for e in _sites.decompositions(eqns))
-        if {*key} <= {"nan"} and not any(map(_holds_gate, eqns)) and not _sites.sites(program):
+        old = tuple(e.params["ties"] for e in _sites.decompositions(eqns))
+        if key == old and not any(map(_holds_gate, eqns)):
             return program
         if key not in (known := _relabelled.setdefault(program, {})):
             step = functools.partial(_relabel, labels)
@@ -153,11 +160,12 @@ def _following(jaxpr: Jaxpr, labels: Labels, is_chain: bool) -> list[Equation]:
 
 
 def _judge(jaxpr: Jaxpr) -> tuple[Labels, dict[Equation, tuple[bool, str]]]:
-    """The decompositions to cover, and for each whether it is and why."""
+    """The rules to change, and for each decomposition whether it is covered and why."""
     found = dict.fromkeys(_sites.decompositions(jaxpr.eqns))
     reach = _sites.reach(jaxpr, found.__contains__)
     read = {source for group in (*reach.results, *reach.matrices.values()) for source in group}
     labels: Labels = {}
+    leaving: Labels = {}
     reasons: dict[Equation, tuple[bool, str]] = {}
     for eqn in found:
         uses = {(source.part, source.is_bare) for source in read if source.origin is eqn}
@@ -166,7 +174,7 @@ def _judge(jaxpr: Jaxpr) -> tuple[Labels, dict[Equation, tuple[bool, str]]]:
         elif (VECTORS, False) in uses:
             labels[eqn], reasons[eqn] = VECTORS, (True, "first derivatives are exact")
         elif (VECTORS, True) in uses:
-            reasons[eqn] = False, "its vectors leave the wrapped function"
+            leaving[eqn], reasons[eqn] = LEAVING, (False, "its vectors leave the wrapped function")
         elif (VALUES, False) in uses:
             labels[eqn], reasons[eqn] = VALUES, (True, "first and second derivatives are exact")
         elif uses:
@@ -176,7 +184,7 @@ def _judge(jaxpr: Jaxpr) -> tuple[Labels, dict[Equation, tuple[bool, str]]]:
         return {}, reasons | dict.fromkeys(labels, (False, "the function has explicit sharding"))
     if any(map(_has_effects, _following(jaxpr, labels, any(map(reach.is_later, labels))))):
         return {}, reasons | dict.fromkeys(labels, (False, "the rest of the function has effects"))
-    return labels, reasons
+    return labels | leaving, reasons
 
 
 def _report(
@@ -195,9 +203,12 @@ def _report(
             )
 
 
-def _run(jaxpr: Jaxpr, operands: Sequence[Array], labels: Labels) -> list[Array]:
-    reach = _sites.reach(jaxpr, labels.__contains__)
-    inside = _following(jaxpr, labels, any(map(reach.is_later, reach.matrices)))
+def _run(
+    jaxpr: Jaxpr, operands: Sequence[Array], labels: Labels, covered: Labels
+) -> tuple[list[Array], Rest]:
+    """Runs what comes before the covered decompositions, and then the rest between its gates."""
+    reach = _sites.reach(jaxpr, covered.__contains__)
+    inside = _following(jaxpr, covered, any(map(reach.is_later, reach.matrices)))
     skipped = set(inside)
     values: dict[Atom, Array] = dict(zip(jaxpr.invars, operands))
 
@@ -241,4 +252,4 @@ def _run(jaxpr: Jaxpr, operands: Sequence[Array], labels: Labels) -> list[Array]
         ys = _gates.after(rest, xs, [*map(_gates.plus, ys, blanks)])
     values.update(zip(outputs, results))
     values.update(zip(select(outputs, gated), ys))
-    return run([], values, jaxpr.outvars)
+    return run([], values, jaxpr.outvars), rest

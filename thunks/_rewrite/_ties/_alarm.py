@@ -25,22 +25,25 @@ from thunks._rewrite._ties._kinds import (
     stand_in,
 )
 from thunks._rewrite._ties._limits import over
-from thunks._rewrite._ties._sites import VECTORS
+from thunks._rewrite._ties._sites import LEAVING, VECTORS
 from thunks.linalg import _eigh, _guard, _svd, _ties
 from thunks.linalg._decomposed import RULES
 
 _WIDTH = 2  # in units of √eps. At a wider gap, the quotient has half the digits
 
 
-def _watch(kind: str, matrices: Arrays, basis: Arrays) -> Arrays:
+def _watch(kind: str, is_covered: bool, matrices: Arrays, basis: Arrays) -> Arrays:
+    """If nothing will repair the NaN, `_guard` keeps the ties, and the alarm waits longer."""
+
     def amend(known: _guard.Ties, basis: Arrays, errors: Array) -> _guard.Ties:
         f = factors(kind, basis)
+        alarm = Partial(functools.partial(_alarm, lenient=not is_covered), f, errors)
+        known = known._replace(alarm=alarm, blurred=Partial(_blurred, f, errors))
+        if not is_covered:
+            return known
         widths = jnp.maximum(_limits.widths(f.values, _WIDTH), errors)
         return known._replace(
-            suspected=None,
-            restore=Partial(_alarm, f, errors, lax.stop_gradient([*matrices])),
-            opened=Partial(_near, f, widths),
-            blurred=Partial(_blurred, f, errors),
+            suspected=_limits.is_crowded(f, widths), restore=None, opened=Partial(_near, f, widths)
         )
 
     return (_eigh.guarded if kind == "eigh" else _svd.guarded)(matrices, basis, amend)
@@ -64,14 +67,14 @@ def _noises(
     return f.sums(weights), terms, _limits.norm([*terms, dvalues[..., None]])
 
 
-def _alarm(f: Factors, errors: Array, matrices: Arrays, *cotangents: PyTree) -> Arrays:
+def _alarm(f: Factors, errors: Array, *cotangents: PyTree, lenient: bool) -> Array:
     dvalues, coordinates = _coordinates(f, *cotangents)
-    nan = tie_alarm(*padded(coordinates), f.values, errors, dvalues, tables=len(coordinates))
-    return [jnp.zeros_like(a) + nan[..., None].astype(a.dtype) for a in matrices]
+    operands = *padded(coordinates), f.values, errors, dvalues
+    return tie_alarm(*operands, tables=len(coordinates), lenient=lenient)[..., None]  # type: ignore[no-any-return]
 
 
-@kernel("nn,nn,mn,n,n,n", like=lambda *xs, tables: xs[3][..., :1], tiny=0)
-def tie_alarm(*operands: Array, tables: int) -> Array:
+@kernel("nn,nn,mn,n,n,n", like=lambda *xs, **_: xs[3][..., :1], tiny=0)
+def tie_alarm(*operands: Array, tables: int, lenient: bool = False) -> Array:
     """NaN for a matrix with a tie that is used, or with a quotient whose noise would show."""
     coordinates, (w, errors, dvalues) = operands[:tables], operands[3:]
     f = stand_in(w, coordinates)
@@ -79,9 +82,9 @@ def tie_alarm(*operands: Array, tables: int) -> Array:
 
     def look() -> Array:
         weights, _, norm = _noises(f, errors, *lax.optimization_barrier((dvalues, coordinates)))
-        most = norm / (2 * _limits.eps_of(w) ** 0.5)
+        most = norm * (_ties.TIE if lenient else 0.5) / _limits.eps_of(w) ** 0.5
         rings = [
-            (weight > jnp.where(tied, 0, abs(gap) * most)) & (tied | (gap != 0))
+            jnp.where(tied, (weight > 0) & (not lenient), (weight > abs(gap) * most) & (gap != 0))
             for weight, gap, tied in zip(weights, f.gaps(w), f.ties(errors))
         ]
         return jnp.where(is_crowded & _limits.members(rings).any(-1), jnp.nan, quiet)
@@ -92,9 +95,11 @@ def tie_alarm(*operands: Array, tables: int) -> Array:
 
 
 @tie_alarm.defnative
-def _(*operands: Array, tables: int) -> Array:
+def _(*operands: Array, tables: int, lenient: bool = False) -> Array:
     results = [((1,), operands[3].dtype)]
-    return native.call("tie_alarm", operands, results, tables=tables, width=_WIDTH)[0]
+    return native.call(
+        "tie_alarm", operands, results, tables=tables, lenient=lenient, width=_WIDTH
+    )[0]
 
 
 @jax.jit
@@ -126,4 +131,5 @@ def _of_vectors(f: Factors, mask: Array, is_zero: Array) -> Arrays:
 
 
 for _kind in "eigh", "svd":
-    RULES[_kind, VECTORS] = functools.partial(_watch, _kind)
+    RULES[_kind, VECTORS] = functools.partial(_watch, _kind, True)
+    RULES[_kind, LEAVING] = functools.partial(_watch, _kind, False)

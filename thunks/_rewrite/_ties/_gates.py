@@ -33,6 +33,7 @@ from thunks._compat.traces import BatchAxis
 from thunks._jaxprs.linearity import eval_with_zeros
 from thunks._rewrite._ties import _gradient
 from thunks._rewrite._ties._sites import walk
+from thunks._rules.linear._record import collect_notes
 from thunks.linalg._decomposed import decomposed_p
 
 NAME = "exact at ties"
@@ -67,6 +68,14 @@ class Rest:
             lambda: _gradient.push(self.jaxpr, moving, used, xs, dxs),
             lambda: jvp_along(functools.partial(self.guarded, used), xs, moving, dxs)[1],
         )
+
+    def has_second_derivatives(self) -> bool:
+        """Whether `pull` will find the ones that it needs."""
+        xs, dys = ([zeros(v.aval) for v in vs] for vs in (self.jaxpr.invars, self.jaxpr.outvars))
+        used = [True] * len(dys)
+        with collect_notes():  # this trace is no part of the gradient
+            found = or_else(lambda: _gradient.pull(self.jaxpr, self.feeds, used, xs, dys), list)
+        return len(found) == sum(self.feeds)
 
     def __repr__(self) -> str:
         return NAME

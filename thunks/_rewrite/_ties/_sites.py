@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # What the rule of a covered decomposition does at ties, by what the loss reads.
 VECTORS, VALUES = "vectors", "values"
+LEAVING = "leaving"  # one that is not covered, because the loss is outside
 
 # These only move entries about, so vectors that pass through them are still the vectors.
 _MOVES = """broadcast_in_dim concatenate conj convert_element_type copy dynamic_slice gather reshape
@@ -70,7 +71,7 @@ def basis_of(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
 
 
 def is_site(eqn: Equation) -> bool:
-    return eqn.primitive is decomposed_p and eqn.params["ties"] != "nan"
+    return eqn.primitive is decomposed_p and eqn.params["ties"] in (VECTORS, VALUES)
 
 
 def sites(program: Program) -> list[Equation]:
