@@ -308,15 +308,18 @@ def within_ties(
     # these values may still vary as their powers do.
     scales = _ties.reciprocal(abs(values), is_zero | (sizes != 0))
     uneven = jnp.maximum(abs(_ties.gaps(dvalues)) - slopes * abs(gaps) * _ties.sums(scales), 0)
-    dropped = uneven + doubt_if_dropped(terms, gaps, is_noise & is_noise.mT, faint, slopes)
+    # A loss that reads just one of two tied vectors uses the tie, even where it is stationary.
+    is_noise &= is_noise.mT & (_ties.gaps(jnp.sign(sizes)) == 0)
+    dropped = uneven + doubt_if_dropped(terms, gaps, is_noise, faint, slopes)
 
     # A term that dwarfs all others is of a loss that tells the tied vectors apart.
     rounding = eps * _ties.sums(sizes + abs(dvalues * values))
-    kept = rounding * abs(_ties.reciprocal(gaps, gaps == 0)) + jnp.sqrt(eps) * abs(terms)
-    kept += _cancellation(k, terms, sizes, dvalues, values)
-    kept = jnp.where(faint | _ties.among(is_zero) | (gaps == 0), jnp.inf, kept)
-    is_linear = _is_linear(k, sizes, dvalues, values) & (gaps != 0)
-    kept = jnp.where(is_linear, jnp.minimum(kept, jnp.sqrt(eps) * abs(terms)), kept)
+    least = rounding * abs(_ties.reciprocal(gaps, gaps == 0)) + jnp.sqrt(eps) * abs(terms)
+    kept = least + _cancellation(k, terms, sizes, dvalues, values)
+    kept = jnp.where(faint | _ties.among(is_zero), jnp.inf, kept)
+    kept = jnp.where(
+        gaps == 0, jnp.inf, jnp.where(_is_linear(k, sizes, dvalues, values), least, kept)
+    )
 
     tied = _ties.are_tied(values, errors)
     is_pair = tied & (identity_like(k) == 0)
@@ -334,7 +337,7 @@ def _(k: Array, *others: Array) -> Sequence[Array]:
 
 
 def _is_linear(k: Array, sizes: Array, dvalues: Array, values: Array) -> Array:
-    """For a pair of zeros, whether the cotangents are those of `(v * w) @ vᴴ`. Each is then its
+    """For each pair, whether the cotangents are those of `(v * w) @ vᴴ`. Each is then its
     value times a number with all its digits, however much noise the value is."""
     level = 4 * TIE * jnp.finfo(values.dtype).eps * sizes
     fits = (abs(diagonal(k).real - 2 * values * dvalues) <= level) & (sizes != 0)
@@ -361,7 +364,7 @@ def _cancellation(k: Array, terms: Array, sizes: Array, dvalues: Array, values: 
     return jnp.minimum(bound, abs(terms - rate.astype(k.dtype) * hermitian_part(k)))
 
 
-@kernel("mn", like=lambda x: x.real[..., :1, :1], tiny=0)
+@kernel("mn", like=lambda x: x.real.sum((-2, -1), keepdims=True), tiny=0)
 def safe_norm(x: Array) -> Array:
     """Frobenius's, without overflow or underflow."""
     sizes = lax.optimization_barrier(abs(x))  # as in `_pull`: it may be constant

@@ -206,19 +206,18 @@ template <class T> void within_ties(Call& call) {
       bool is_faint = std::max(sizes[i], sizes[j]) <= kTie * eps * peak;
       R dropped = std::max(std::abs(dw[j] - dw[i]) - slope * gap * (scale(i) + scale(j)), R(0));
       if (is_faint) dropped += slope == 0 ? 0 : gap == 0 ? inf : size;
-      else if (!is_noise(i, j) || !is_noise(j, i)) dropped += inf;
+      else if (!is_noise(i, j) || !is_noise(j, i) || (sizes[i] == 0) != (sizes[j] == 0)) dropped += inf;
 
-      R kept = inf, reach = slope * s.top;
-      if (!is_faint && !(is_zero(i) && is_zero(j)) && gap != 0) {
-        R rounding = eps * (sizes[i] + sizes[j] + std::abs(dw[i] * w[i]) + std::abs(dw[j] * w[j]));
-        R bound = eps * (reach <= peak ? reach : peak * over(peak, reach)) / gap;
-        R rate = over(rise(i) + rise(j), std::abs(height(i)) + std::abs(height(j)));
-        R unexplained = std::abs(term - rate * (k(i, j) + conjugate(k(j, i))) / R(2));
-        kept = rounding / gap + std::sqrt(eps) * size + std::min(bound, unexplained);
-      }
+      R rounding = eps * (sizes[i] + sizes[j] + std::abs(dw[i] * w[i]) + std::abs(dw[j] * w[j]));
+      R kept = gap == 0 ? inf : rounding / gap + std::sqrt(eps) * size, reach = slope * s.top;
       R slack = over(level(i), std::abs(w[i])) + over(level(j), std::abs(w[j]));
       R skew = std::abs(over(k(i, j), w[j]) - conjugate(over(k(j, i), w[i])));
-      if (gap != 0 && fits(i) && fits(j) && skew <= slack) kept = std::min(kept, std::sqrt(eps) * size);
+      if (!(fits(i) && fits(j) && skew <= slack)) {
+        R bound = over(eps * (reach <= peak ? reach : peak * over(peak, reach)), gap);
+        R rate = over(rise(i) + rise(j), std::abs(height(i)) + std::abs(height(j)));
+        R unexplained = std::abs(term - rate * (k(i, j) + conjugate(k(j, i))) / R(2));
+        kept += is_faint || (is_zero(i) && is_zero(j)) ? inf : std::min(bound, unexplained);
+      }
       if (kept < dropped) restored(i, j) = term;
       doubts(i, j) = std::min(kept, dropped);
     }
