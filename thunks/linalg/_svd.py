@@ -155,6 +155,8 @@ def _restore(basis: Factors, errors: Array, ds: Array, dvectors: list[Array]) ->
     blur = _guard.blur(s, errors)
     noise = _guard.noise(both, blur) + _ties.TIE * jnp.finfo(s.dtype).eps * left[..., None, :]
     _, core, doubts = _guard.within_ties(j + k, both <= noise + noise.mT, sizes, ds, s, errors)
+    # Two zeros have a second term, over their sum, which is not restored.
+    doubts = jnp.where(_ties.among(_ties.is_zero(s, errors)) & (core != 0), jnp.inf, doubts)
 
     # The vector of a zero is used if its cotangent would turn it out of the span, or its phase.
     turn = jnp.maximum(_guard.peaks(outside), abs(diagonal(j).imag))
