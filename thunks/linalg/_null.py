@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from thunks._kernels.branches import repair
+from thunks._kernels.branches import any_in_batch
 from thunks._kernels.products import matmul
 from thunks.linalg._common import diagonal, hermitian_part
 from thunks.linalg._divided_differences import Params
@@ -55,20 +55,22 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
     """
     (w, v), a = basis, lax.stop_gradient(a)
     eps = jnp.finfo(w.dtype).eps
-    unit = eps * largest(w)
-    is_small = abs(w) <= max(w.shape[-1], 16) * unit  # else the two products are spared
+
+    def is_small() -> Array:  # else the two products are spared
+        return abs(w) <= max(w.shape[-1], 16) * eps * largest(w)
 
     def is_zero() -> Array:
-        h = hermitian_part(a)
+        h, unit = hermitian_part(a), eps * largest(w)
         moved = (abs(v) * matmul(eps * abs(h), abs(v))).sum(-2)
         drift = abs((v.conj() * matmul(h, v)).sum(-2).real - w)
         errors = jnp.minimum(32 * moved, 8 * unit)
         errors = jnp.where(is_remainder(h, w, moved / eps), 8 * unit, errors) + 2 * drift
         is_evidence = semidefinite & (w < -errors) & (w >= -16 * unit)
         noise = jnp.where(is_evidence, -w, 0).max(-1, keepdims=True, initial=0)
-        return abs(w) <= errors + 2 * noise
+        return is_small() & (abs(w) <= errors + 2 * noise)
 
-    return repair(jnp.zeros_like(is_small), is_small, is_zero)
+    # Each branch computes all that it needs, since in a loop every operand would cost a kernel.
+    return lax.cond(any_in_batch(is_small()), is_zero, lambda: jnp.zeros_like(w, bool))
 
 
 def on_range(f: Partial, is_zero: Array) -> Partial:
