@@ -19,6 +19,9 @@ from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul, plus_adjoint
 
 State = TypeVar("State")
+Powers = tuple[Array, ...]
+
+KEPT = 5  # squares of a ratio. Each spares a product in every sum, and most series need no more
 
 
 def squared_norm(a: Array) -> Array:
@@ -53,50 +56,64 @@ def converge(
 class Series(NamedTuple):
     """Σ Pᵏ C Qᵏ, with twice the terms at each step (Smith, "Matrix equation XA + BX = C", 1968)."""
 
-    ratios: tuple[Array, ...]  # P and Q, or P alone if Q is its twin
+    ratios: Powers  # the first few squares of P and of Q, stacked; or of P alone if Q is its twin
     steps: Array
 
     @staticmethod
-    def of(ratios: tuple[Array, ...], twin: str, limit: Array | int) -> tuple["Series", Array]:
+    def of(ratios: Powers, twin: str, limit: Array | int) -> tuple["Series", Array]:
         """The series, and whether it needs more steps than the limit.
 
         Q is P if `twin` is "N", and Pᴴ if it is "C".
         """
-        steps = series_steps(ratios[0], ratios[-1], jnp.int32(limit), twin=twin)
-        return Series(ratios, steps), any_in_batch(steps < 0)
+        steps, *stacks = series_steps(ratios[0], ratios[-1], jnp.int32(limit), twin=twin)
+        return Series(tuple(stacks), steps), any_in_batch(steps < 0)
 
     def sum(self, c: Array, twin: str) -> Array:
-        def double(powers: tuple[Array, ...], x: Array) -> Array:
-            return x + matmul(matmul(powers[0], x), orient(powers[-1], twin or "N"))
+        def kept(i: Array) -> Powers:
+            return tuple(lax.dynamic_index_in_dim(p, i, p.ndim - 3, False) for p in self.ratios)
 
-        def step(_: int, state: tuple[tuple[Array, ...], Array]) -> tuple[tuple[Array, ...], Array]:
-            return _squares(state[0]), double(*state)
+        def step(i: Array, state: tuple[Powers, Array]) -> tuple[Powers, Array]:
+            powers, x = lax.cond(i < KEPT, lambda: kept(i), lambda: _squares(state[0])), state[1]
+            return powers, x + matmul(matmul(powers[0], x), orient(powers[-1], twin or "N"))
 
-        steps = self.steps.max(initial=0)
-        return double(*lax.fori_loop(jnp.int32(1), steps, step, (self.ratios, c)))
+        first = jnp.int32(0)
+        return lax.fori_loop(first, self.steps.max(initial=1), step, (kept(first), c))[1]  # type: ignore[no-any-return]
 
 
-@kernel("mm,nn,", like=lambda p, q, limit, twin: limit)
-def series_steps(p: Array, q: Array, limit: Array, *, twin: str) -> Array:
-    """Or -1 for a failure."""
+def _stacks(p: Array, q: Array, limit: Array, twin: str) -> list[Array]:
+    batch = jnp.broadcast_shapes(p.shape[:-2], q.shape[:-2], limit.shape)
+    sides = [p] if twin else [p, q]
+    return [jnp.broadcast_to(x[..., None, :, :], (*batch, KEPT, *x.shape[-2:])) for x in sides]
+
+
+@kernel("mm,nn,", like=lambda p, q, limit, twin: (limit, *_stacks(p, q, limit, twin)))
+def series_steps(p: Array, q: Array, limit: Array, *, twin: str) -> tuple[Array, ...]:
+    """The number of steps, or -1 for a failure, and the stacks of squares that those steps use."""
     sides = (p.shape[-1] * q.shape[-1]) ** 0.5
 
-    def error(powers: tuple[Array, ...]) -> Array:
-        return jnp.sqrt(squared_norm(powers[0]) * squared_norm(powers[-1]) / sides)
+    def step(state: tuple[Powers, list[Array], Array]) -> tuple[Powers, list[Array], Array]:
+        powers, stacks, i = state
+        stacks = [s.at[..., i, :, :].set(x, mode="drop") for s, x in zip(stacks, powers)]
+        return _squares(powers), stacks, i + 1
 
-    _, steps, failed = converge(_squares, error, (p,) if twin else (p, q), limit.max(initial=0))
-    batch = jnp.broadcast_shapes(p.shape[:-2], q.shape[:-2], limit.shape)
-    return jnp.full(batch, jnp.where(failed, -1, steps))
+    def error(state: tuple[Powers, list[Array], Array]) -> Array:
+        return jnp.sqrt(squared_norm(state[0][0]) * squared_norm(state[0][-1]) / sides)
+
+    ratios: Powers = (p,) if twin else (p, q)
+    start = ratios, _stacks(p, q, limit, twin), jnp.int32(0)
+    (_, stacks, _), steps, failed = converge(step, error, start, limit.max(initial=0))
+    return jnp.full(stacks[0].shape[:-3], jnp.where(failed, -1, steps)), *stacks
 
 
 @series_steps.defnative
 def _(p: Array, q: Array, limit: Array, *, twin: str) -> native.Result:
     if not suits_dense(p, q):
         return NotImplemented
-    return native.call("series_steps", [p, q, limit], [((), limit.dtype)], twin=twin or 0)
+    stacks = [(x.shape[-3:], x.dtype) for x in _stacks(p, q, limit, twin)]
+    return native.call("series_steps", [p, q, limit], [((), limit.dtype), *stacks], twin=twin or 0)
 
 
-def _squares(powers: tuple[Array, ...]) -> tuple[Array, ...]:
+def _squares(powers: Powers) -> Powers:
     return tuple(matmul(p, p) for p in powers)
 
 

@@ -157,9 +157,8 @@ def _(*operands: Array, eps: float | None, **flags: bool) -> native.Result:
         return NotImplemented
     results = [(operands[0].shape[-2:], operands[0].dtype)] * 2
     digits = 0 if eps is None else -round(math.log2(eps))
-    return native.call(
-        "riccati_by_doubling", operands, results, limit=MOST_DOUBLINGS, digits=digits, **flags
-    )
+    numbers = {"limit": MOST_DOUBLINGS, "digits": digits, **flags}
+    return native.call("riccati_by_doubling", operands, results, overwrite=None, **numbers)
 
 
 def _nearest_power(log: Array) -> Array:

@@ -130,13 +130,13 @@ class SeriesOrSchur:
 
 def _refined(solver: SeriesOrSchur, c: Array) -> Array:
     (ratios, steps), (left, right) = solver.series, solver.forms
-    inverses, total = solver.shifted or (ratios, c[..., :1, :1])  # or anything, since it is unread
+    inverses, total = solver.shifted or ((solver.a, solver.b), c[..., :1, :1])  # then unread
     operands = solver.a, solver.b, c, ratios[0], ratios[-1], steps, inverses[0], inverses[-1], total
     flags = {"discrete": solver.discrete, "twin": solver.twin}
     return refined_solve(*operands, solver.has_forms, *left, *right, **flags)  # type: ignore[no-any-return]
 
 
-@kernel("mm,nn,mn,mm,nn,,mm,nn,ij,,mm,mm,mm,nn,nn,nn", like=lambda a, b, c, *_, **__: c)
+@kernel("mm,nn,mn,kmm,knn,,mm,nn,ij,,mm,mm,mm,nn,nn,nn", like=lambda a, b, c, *_, **__: c)
 def refined_solve(a: Array, b: Array, c: Array, *rest: Array, discrete: bool, twin: str) -> Array:
     """Solves, and corrects for the residual until that is rounding error.
 

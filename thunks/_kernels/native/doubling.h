@@ -22,30 +22,43 @@ template <class Step, class Error> int converge(Step step, Error error, int limi
   }
 }
 
-// The ratios P and Q, which each use squares. Q is P if `twin` is 'N', and Pᴴ if it is 'C'.
-template <class T> struct Ratios {
-  Dense<T> p, q;
+// Σ Pᵏ C Qᵏ. Q is P if `twin` is 'N', and Pᴴ if it is 'C'.
+template <class T> struct Series {
+  Matrix<T> ps, qs;  // the first few squares, each below the last
   char twin;
 
-  void square() {
-    p = p * p;
-    if (!twin) q = q * q;
-  }
+  static Matrix<T> kept(Matrix<T> stack, int i) { return {&stack(Index(i) * stack.cols, 0), stack.cols, stack.cols}; }
+  bool is_kept(int i) const { return i < ps.rows / ps.cols; }
 
-  int steps(int limit) {
+  // Fills the stacks, with zeros for squares too small to count. The number of steps, or -1.
+  int prepare(Dense<T> p, Dense<T> q, int limit) const {
+    int i = 0;
+    auto keep = [&] {
+      if (is_kept(i)) copy_to(kept(ps, i), p);
+      if (is_kept(i) && !twin) copy_to(kept(qs, i), q);
+      ++i;
+    };
+    auto square = [&] {
+      keep(), p = p * p;
+      if (!twin) q = q * q;
+    };
     auto error = [&] {
       const Matrix<T>& other = twin ? p : q;
       return std::sqrt(squared_norm(p) * squared_norm(other) / std::sqrt(Real<T>(p.rows) * other.rows));
     };
-    return converge([&] { square(); }, error, limit);
+    int steps = converge(square, error, limit);
+    for (keep(), p = zeros_like(p), q = zeros_like(q); is_kept(i);) keep();
+    return steps;
   }
 
-  // Σ Pᵏ C Qᵏ.
-  Dense<T> sum(Dense<T> x, int steps) {
-    for (int count = 1;; ++count, square()) {
+  Dense<T> sum(Dense<T> x, int steps) const {
+    Dense<T> p, q;
+    for (int i = 0; i < std::max(steps, 1); ++i) {
+      p = is_kept(i) ? Dense<T>(kept(ps, i)) : p * p;
+      if (!twin) q = is_kept(i) ? Dense<T>(kept(qs, i)) : q * q;
       multiply(p * x, twin ? p : q, true, x, twin == 'C');
-      if (count >= steps) return x;
     }
+    return x;
   }
 };
 

@@ -82,15 +82,15 @@ template <class T> struct Lyapunov {
       shifted_inverse = inverse(1 / total * ratio);
       ratio = shifted(Real<T>(-1) * shifted_inverse, 1);
     }
-    steps = Ratios<T>{Matrix<T>(ratio), {}, 'C'}.steps(limit);
+    steps = Series<T>{ratio, ratio, 'C'}.prepare(Matrix<T>(ratio), {}, limit);
   }
 
   // With `swapped`, F and Fᴴ change places.
   Dense<T> solve(const Matrix<T>& c, bool swapped) const {
     auto side = [=](const Matrix<T>& m) { return swapped ? adjoint(m) : Dense<T>(m); };
-    auto z = side(shifted_inverse);
+    auto z = side(shifted_inverse), p = side(ratio);
     auto first = total ? first_term(z, c, z, 'C', T(total)) : Real<T>(-1) * c;
-    return Ratios<T>{side(ratio), {}, 'C'}.sum(std::move(first), steps);
+    return Series<T>{p, p, 'C'}.sum(std::move(first), steps);
   }
 };
 

@@ -6,8 +6,9 @@ namespace thunks {
 namespace {
 
 template <class T> void series_steps(Call& call) {
-  Ratios<T> ratios{call.operand<T>(0), call.operand<T>(1), char(call.flag("twin"))};
-  call.result<int>(0)[0] = ratios.steps(call.operand<int>(2)[0]);
+  char twin = char(call.flag("twin"));
+  Series<T> series{call.result<T>(1), call.result<T>(twin ? 1 : 2), twin};
+  call.result<int>(0)[0] = series.prepare(call.operand<T>(0), call.operand<T>(1), call.operand<int>(2)[0]);
 }
 THUNKS_KERNEL(series_steps);
 
@@ -54,7 +55,7 @@ template <class T> void refined_solve(Call& call) {
       return m(11) * y * m(15);
     }
     auto first = discrete ? Real<T>(-1) * rest : first_term(m(6), rest, m(7), twin, m(8)[0]);
-    return Ratios<T>{m(3), m(4), twin}.sum(std::move(first), steps);
+    return Series<T>{m(3), m(4), twin}.sum(std::move(first), steps);
   };
 
   auto x = approximate(c);
