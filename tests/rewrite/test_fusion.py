@@ -143,6 +143,23 @@ def test_a_vmap_inside_the_wrapped_function(axes, rng):
     assert set(assert_same(gradient, over(*axes)(kalman), *model(rng))) == {"fused"}
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("however_short")
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_the_data_are_not_stored_for_each_step(is_inside):
+    def f(a, ys):
+        def step(a, t):
+            return a + 1, jsl.solve_triangular(la.cholesky(a), ys[t]).sum()
+
+        return lax.scan(step, a, jnp.arange(len(ys)))[1].sum()
+
+    g = with_rules(jax.vmap(f, (0, 1))) if is_inside else jax.vmap(with_rules(f), (0, 1))
+    args = np.ones((5, 3, 3)), np.ones((2000, 5, 3))
+    lowered = jax.jit(jax.grad(lambda *xs: g(*xs).sum())).lower(*args)
+    assert "fused" in native_calls(lowered)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 20 * args[1].nbytes
+
+
 # Each has a batch of 3 matrices of 3 x 3, so a shape does not tell which axis is the batch's.
 APART = {
     "transposed": lambda a, b: (a.transpose(1, 0, 2) * 2).reshape(1, 3, 3, 3, 1)[0, 1:, :, ::2],

@@ -31,14 +31,14 @@ class Element(NamedTuple):
     inputs: Axes
     results: Axes
 
-    def mapped(self, f: Flat) -> Flat:
-        """For the whole batch, what `f` is for this program."""
+    def squeezed(self, f: Flat) -> Flat:
+        """A function like the program, without the axes of length 1 that stand for the batch."""
 
         def one(*xs: Array) -> Arrays:
             ys = f(*(x if i is None else jnp.expand_dims(x, i) for x, i in zip(xs, self.inputs)))
             return [y if i is None else y.squeeze(i) for y, i in zip(ys, self.results)]
 
-        return jax.vmap(one, tuple(self.inputs), list(self.results))
+        return one
 
 
 class _Mixes(Exception):
