@@ -153,8 +153,8 @@ def test_the_data_are_not_stored_for_each_step(is_inside):
 
         return lax.scan(step, a, jnp.arange(len(ys)))[1].sum()
 
-    g = with_rules(jax.vmap(f, (0, 1))) if is_inside else jax.vmap(with_rules(f), (0, 1))
-    args = np.ones((5, 3, 3)), np.ones((2000, 5, 3))
+    g = with_rules(jax.vmap(f)) if is_inside else jax.vmap(with_rules(f), (0, 1))
+    args = np.ones((5, 3, 3)), np.ones((5, 2000, 3) if is_inside else (2000, 5, 3))
     lowered = jax.jit(jax.grad(lambda *xs: g(*xs).sum())).lower(*args)
     assert "fused" in native_calls(lowered)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 20 * args[1].nbytes

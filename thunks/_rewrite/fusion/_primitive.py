@@ -19,7 +19,6 @@ from thunks._base.flat import Arrays, Flat, Mask, jvp_along, present, restrict, 
 from thunks._compat import Aval, Jaxpr, Primitive, ad, batching, eval_jaxpr, has_tangent, mlir, pe
 from thunks._compat.lowering import array_type, is_export, is_partitioned
 from thunks._compat.rules import define_partial_evaluation, nonzero
-from thunks._jaxprs import Equation
 from thunks._jaxprs.dividing import among, divided, flattened, only, reached
 from thunks._kernels.native.loader import is_available
 from thunks._rewrite.fusion._choice import is_plain, makes_a_matrix
@@ -153,7 +152,7 @@ def _known_results(xs: Arrays, *, jaxpr: Jaxpr, batched: Mask, size: int | None)
     return call(jaxpr, xs, batched, size, [not u for u in among(jaxpr.outvars, unknown)])
 
 
-def _prune(used: Mask, *context: Any) -> tuple[Mask, Equation | None]:
+def _prune(used: Mask, *context: Any) -> tuple[list[bool], Any]:
     eqn = context[-1]
     jaxpr, read = only(eqn.params["jaxpr"], used)
     params = {**eqn.params, "jaxpr": jaxpr, "batched": (*select(eqn.params["batched"], read),)}

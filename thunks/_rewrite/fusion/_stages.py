@@ -86,7 +86,7 @@ def _schedule(
             steps[eqn] = max(step for step in has_call if step <= deadline)
         for v in _variables(eqn.invars):
             needed[v] = min(needed[v], steps[eqn])
-    parts = [[eqn for eqn in jaxpr.eqns if steps[eqn] == step] for step in range(last + 1)]
+    parts = [[eqn for eqn in steps if steps[eqn] == step] for step in range(last + 1)]
     return [*zip(parts[::2], parts[1::2])]
 
 
@@ -108,7 +108,7 @@ class _Run:
         self._jaxpr, self._constants, self._values = jaxpr, constants, values
         self._batched, self._size = batched, size
         counts: collections.Counter[np.dtype] = collections.Counter()
-        for v in (v for eqn in jaxpr.eqns for v in eqn.outvars):
+        for v in (v for eqn in jaxprs.equations(jaxpr) for v in eqn.outvars):
             counts[v.aval.dtype] += v.aval.size
         self._dtype = max(map(np.dtype, "df"), key=counts.__getitem__)
 

@@ -170,8 +170,9 @@ def _value(atom: Atom, constants: Constants) -> NDArray[Any] | None:
 def _evaluate(eqn: Equation, constants: Constants, xs: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """A gather or a scatter, with its own indices and these other operands."""
     first, *rest = (x.astype(eqn.invars[0].aval.dtype) for x in xs)
+    operands: list[Any] = [first, _value(eqn.invars[1], constants), *rest]
     with eval_context():
-        return np.asarray(jaxprs.apply(eqn, [first, _value(eqn.invars[1], constants), *rest])[0])
+        return np.asarray(jaxprs.apply(eqn, operands)[0])
 
 
 class Translator:
