@@ -54,6 +54,7 @@ template <class T> T reflector(int n, T* x) {
   Real<T> below = 0;
 #pragma omp simd reduction(+ : below)
   for (int i = 1; i < n; ++i) below += std::norm(x[i]);
+  if (below == 0 && std::imag(x[0]) == 0 && are_zero(x + 1, n - 1)) return 0;
   Real<T> whole = below + std::norm(x[0]);
   T tau;
   if (!(below > Limits::min() / Limits::epsilon() && whole < Limits::max()))
@@ -212,9 +213,11 @@ template <class T> void qr_with_rank(Call& call) {
   expand(room, qr, tau, call.result<T>(0));
   for_spans(r.rows, 32.0 * r.size(), [=](Span rows) {
     for (int top = rows.first; top < rows.end(); top += 8)
-      for (int j = 0; j < r.cols; ++j)
-        for (int i = top; i < std::min(top + 8, rows.end()); ++i) r(i, j) = i <= j ? qr(j, i) : T(0);
+      for (int left = top, bottom = std::min(top + 8, rows.end()); left < r.cols; left += 64)
+        for (int i = top; i < bottom; ++i)
+          for (int j = left; j < std::min(left + 64, r.cols); ++j) r(i, j) = qr(j, i);
   });
+  keep_triangle(r, false);
   int rank = independent_columns(room, qr);
   auto ranks = call.result<int>(2);
   for (int i = 0; i < a.rows; ++i)

@@ -35,11 +35,15 @@ template <class T> void householder(Room& room, Matrix<T> a, Matrix<T> qr, T* ta
 
 // Within a factor of √2 of the absolute value, and cheaper.
 template <class T> Real<T> magnitude(T x) {
-  return std::max(std::abs(std::real(x)), std::abs(std::imag(x)));
+  if constexpr (!is_complex<T>) return std::abs(x);
+  else return std::max(std::abs(std::real(x)), std::abs(std::imag(x)));
 }
 
 template <class T> bool are_zero(const T* x, Index count) {
-  return std::all_of(x, x + count, [](T entry) { return entry == T(0); });
+  Real<T> sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (Index i = 0; i < count; ++i) sum += std::abs(std::real(x[i])) + std::abs(std::imag(x[i]));
+  return sum == 0;
 }
 
 // Nothing is divided by the last pivot of a real matrix that is not tall, so it may be zero.

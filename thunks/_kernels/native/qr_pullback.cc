@@ -1,5 +1,8 @@
 // The pullback of the QR factors in one call. portable/qr_pullback.py has the derivation.
+#include <functional>
+
 #include "qr.h"
+#include "small.h"
 
 namespace thunks {
 namespace {
@@ -9,15 +12,20 @@ constexpr int panel = 128;  // the triangles' zeros are skipped in blocks of thi
 // C = A B + beta C, where C is m x n and all three are stored by rows. 'C' takes an adjoint.
 template <char op_a, char op_b, class T>
 void multiply(int m, int n, int k, const T* a, int lda, const T* b, int ldb, T beta, T* c, int ldc) {
-  if (work<T>(m, n, k) > 512) return Blas<T>::gemm(op_b, op_a, n, m, k, 1, b, ldb, a, lda, beta, c, ldc);
-  for (int i = 0; i < m; ++i)
-    for (int j = 0; j < n; ++j) {
-      T sum = beta == T(0) ? T(0) : c[i * ldc + j];
-      for (int l = 0; l < k; ++l)
-        sum += (op_a == 'N' ? a[i * lda + l] : conjugate(a[l * lda + i])) *
-               (op_b == 'N' ? b[l * ldb + j] : conjugate(b[j * ldb + l]));
-      c[i * ldc + j] = sum;
-    }
+  static const SmallKernel* const small = small_kernel("gemm");
+  bool are_whole = lda == (op_a == 'N' ? k : m) && ldb == (op_b == 'N' ? n : k) && ldc == n;
+  if (is_complex<T> || !small || !are_whole || beta != T(0) || std::max({m, n, k}) > largest_side)
+    return Blas<T>::gemm(op_b, op_a, n, m, k, 1, b, ldb, a, lda, beta, c, ldc);
+  auto buffer = [](const T* x, int rows, int cols) -> Arguments::Buffer {
+    return {reinterpret_cast<char*>(const_cast<T*>(x)), rows, cols, 0, nullptr};
+  };
+  Arguments arguments{};
+  arguments.operands[0] = buffer(a, op_a == 'N' ? m : k, lda);
+  arguments.operands[1] = buffer(b, op_b == 'N' ? k : n, ldb);
+  arguments.results[0] = buffer(c, m, n);
+  arguments.operand_count = 2, arguments.itemsize = sizeof(T), arguments.size = 1;
+  arguments.flags = {op_a != 'N', op_b != 'N'};
+  (std::is_same_v<T, float> ? small->of_floats : small->of_doubles)(arguments, 0, 1);
 }
 
 // X ← X R⁻ᴴ, for an X that is zero from column `count` on, and perhaps above its diagonal.
@@ -47,8 +55,13 @@ template <class T> void fold_skew_part(Matrix<T> n) {
 template <class T> Real<T>* column_sizes(Room& room, Matrix<T> a) {
   Real<T>* __restrict sizes = room.take<Real<T>>(a.cols);
   std::fill_n(sizes, a.cols, 0);
-  for (int i = 0; i < a.rows; ++i)
-    for (int j = 0; j < a.cols; ++j) sizes[j] = std::max(sizes[j], magnitude(a(i, j)));
+  for (int i = 0; i < a.rows; ++i) {
+#pragma omp simd
+    for (int j = 0; j < a.cols; ++j) {
+      Real<T> size = magnitude(a(i, j)), known = sizes[j];
+      sizes[j] = size > known ? size : known;
+    }
+  }
   return sizes;
 }
 
@@ -57,6 +70,7 @@ template <class T>
 int first_quiet(Matrix<T> e, Matrix<T> r, const Real<T>* noise, Real<T> unit, Real<T>* bound, int end) {
   for (int j = e.rows - 1; j >= 0; --j) {
     Real<T> sum = 0;
+#pragma omp simd reduction(+ : sum)
     for (int l = j; l < r.cols; ++l) sum += magnitude(r(j, l)) * (unit * noise[l]);
     bound[j] = sum;
     for (int i = j; i < e.rows && j < end; ++i)
@@ -149,8 +163,10 @@ template <class T, bool has_q> void pullback(Call& call) {
   }
 
   divide(e, r, count, !is_tall);
-  for (int i = 0; i < k; ++i)
-    for (int j = 0; j < n; ++j) w(i, j) = j < k ? g(i, j) + e(i, j) : g(i, j);
+  for (int i = 0; i < k; ++i) {
+    std::transform(&g(i, 0), &g(i, k), &e(i, 0), &w(i, 0), std::plus<>());
+    std::copy(&g(i, k), &g(i, n), &w(i, k));
+  }
   multiply<'N', 'N'>(m, n, k, q.data, k, w.data, n, T(is_tall), da.data, n);
   for (int i = 0; i < m && !has_q; ++i)
     if (ranks[i] < 0) std::fill_n(&da(i, 0), n, T(0));
