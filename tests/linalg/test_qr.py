@@ -104,6 +104,9 @@ def test_a_loss_of_the_gram_matrix_is_right_at_any_rank(m, n, dtype, rng):
         expected = a.conj() @ (s + adjoint(s))
         assert_close(gradient, expected, 1e3 * eps)
         assert abs(slope - (expected * da).real.sum()) <= 1e3 * eps * abs(expected * da).sum()
+    for scale in np.sqrt(np.finfo(dtype).tiny) * np.geomspace(0.1, 1e3, 9):  # the loss underflows
+        a = (scale * deficient(rng, m, n, dtype)[3]).astype(dtype)
+        assert_close(both(a, direction)[0], a.conj() @ (s + adjoint(s)), 1e3 * eps)
     for gap in np.geomspace(eps, 1, 12):  # and on the way there
         a = normal(rng, (m, n), dtype)
         a[:, 1] = a[:, 0] + gap * a[:, 1]

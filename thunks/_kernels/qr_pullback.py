@@ -42,7 +42,7 @@ def _jvp(f: Kernel, da: Array, operands: Operands, tangents: Tangents) -> Array:
     q, r, ranks, *gradients = operands
     rank = portable.rank_of(ranks)
     filled = [jnp.zeros_like(x) if dx is None else dx for x, dx in zip(operands, tangents)]
-    terms = []
+    terms: list[Array] = []
     if any(dx is not None for dx in tangents[3:]):
         terms.append(f(q, r, ranks, *filled[3:]))
     if any(dx is not None for dx in tangents[:2]):
@@ -50,7 +50,7 @@ def _jvp(f: Kernel, da: Array, operands: Operands, tangents: Tangents) -> Array:
         terms.append(
             term * jnp.where(rank < r.shape[-2], jnp.nan, 1).astype(r.dtype)[..., None, None]
         )
-    return sum(terms[1:], terms[0])
+    return functools.reduce(jnp.add, terms)
 
 
 def _transpose(which: int, da: Array, q: Array, r: Array, ranks: Array, *_: object) -> Array:

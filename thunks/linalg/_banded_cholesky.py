@@ -42,7 +42,9 @@ def _substitute(_: object, b: Array, *, fixed: Array, transposed: bool, transpos
     return tbtrs(fixed, b, transpose=transpose != transposed)
 
 
-_quotient = implicit(_divide, _residual, linear_solve=_substitute, check=False)
+_quotient = implicit(
+    _divide, _residual, linear_solve=_substitute, check=False, name="BandedCholesky solve"
+)
 
 
 def _by_factor(l: Array, b: Array, transposed: bool = False) -> Array:
@@ -81,6 +83,8 @@ class BandedCholesky:
 
     def __init__(self, ab: ArrayLike, lower: bool = False) -> None:
         self._lower = boolean("BandedCholesky", "lower", lower)
+        if ab is None:
+            raise TypeError("BandedCholesky: ab is None. Pass an array.")
         (band,) = matrices("BandedCholesky", ab=(ab, "wn"))
         self._l, self._width = _factorize(band, self._lower), band.shape[-2]
 

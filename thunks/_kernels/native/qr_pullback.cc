@@ -69,7 +69,7 @@ template <class T> Real<T>* column_sizes(Room& room, Matrix<T> a) {
 template <class T>
 int first_quiet(Matrix<T> e, Matrix<T> r, const Real<T>* noise, Real<T> unit, Real<T>* bound, int end) {
   for (int j = e.rows - 1; j >= 0; --j) {
-    Real<T> sum = 0;
+    Real<T> sum = r.cols * std::numeric_limits<Real<T>>::min();  // for the products that underflow
 #pragma omp simd reduction(+ : sum)
     for (int l = j; l < r.cols; ++l) sum += magnitude(r(j, l)) * (unit * noise[l]);
     bound[j] = sum;

@@ -53,7 +53,8 @@ def _sizes(a: Array) -> Array:
 
 def _is_quiet(e: Array, r: Array, noise: Array) -> Array:
     """For each column of E, whether errors of `noise` in the columns of G explain it."""
-    bound = (magnitude(r) * noise).sum(-1, keepdims=True)
+    underflow = r.shape[-1] * float(jnp.finfo(r.dtype).tiny)
+    bound = (magnitude(r) * noise).sum(-1, keepdims=True) + underflow
     return (magnitude(e) <= bound + bound.mT).all(-2, keepdims=True)
 
 
