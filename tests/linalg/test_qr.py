@@ -140,10 +140,11 @@ def test_other_losses_are_nan_at_deficient_rank(rng):
 
 @SLOW
 def test_a_masked_factor_is_right_or_nan(rng):
-    s = normal(rng, (4, 4))
-    gradient = jax.jit(jax.grad(lambda a: (s * ((r := jnp.triu(qr(a, "r"))).T @ r)).sum()))
+    gradient = jax.jit(jax.grad(lambda a, s: (s * ((r := jnp.triu(qr(a, "r"))).T @ r)).sum()))
     for a in deficient(rng, 6, 4, float):
-        if not np.isnan(got := gradient(a)).any():
+        units = np.where(a.any(0), abs(a).max(0), 1)  # or the mask costs digits at any rank
+        s = normal(rng, (4, 4)) / np.outer(units, units)
+        if not np.isnan(got := gradient(a, s)).any():
             assert_close(got, a @ (s + s.T), 1e-9)
 
 
