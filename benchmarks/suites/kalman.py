@@ -117,6 +117,8 @@ def _filters(quick: bool) -> Iterator[Case]:
     # JAX would keep 3 GB for the backward pass at 16 states, and 12 GB at 30.
     count, wrapped = 5 if quick else 256, with_rules(in_dynamax)
     for n, length in [(4, steps)] if quick else [(4, 1000), (8, 1000), (16, 100), (30, 30)]:
+        if n == 30 and jax.__version_info__ < (0, 12):
+            continue  # on two cores, JAX 0.10 hangs if two such batches of LAPACK calls run at once
         models = [model(n, length, seed) for seed in range(count)]
         matrices, ys = jax.tree.map(lambda *xs: np.stack(xs), *models)
         name, each = f"{count} filters, {n} states, {length} steps", jax.vmap(in_dynamax)

@@ -212,16 +212,16 @@ def test_an_eager_call_compiles_once(f, caplog):
 
 
 def test_what_has_no_replacement_or_cannot_be_seen_is_listed():
-    own = jax.custom_jvp(lambda a: la.qr(a)[0])
+    own = jax.custom_jvp(lambda a: lax.linalg.hessenberg(a)[0])
     own.defjvps(lambda da, q, a: da)
 
     def f(a):
         hidden = jax.pure_callback(np.sin, jax.typeof(a), a)
-        return la.qr(a), la.eigvals(a), own(a), hidden, jax.nn.relu(a), jnp.sort(a)
+        return la.eigvals(a), own(a), hidden, jax.nn.relu(a), jnp.sort(a)
 
     done, left = decisions(with_rules(f), np.eye(4))
-    assert not done and set(left) == {"qr", "eig", "pure_callback"}
-    assert "no replacement" in left["qr"] and "does not look inside" in left["pure_callback"]
+    assert not done and set(left) == {"hessenberg", "eig", "pure_callback"}
+    assert "no replacement" in left["eig"] and "does not look inside" in left["pure_callback"]
 
 
 def test_a_replacement_that_is_not_differentiated_is_not_called_absent():
