@@ -378,6 +378,17 @@ def test_what_is_costly_to_repeat_is_not_fused(name):
     assert "scan" not in decisions(with_rules(in_loop(UNFUSED[name])), *args)[0]
 
 
+@pytest.mark.slow
+def test_single_precision_mode_with_jaxs_checks_on(rng):
+    with jax.enable_x64(False):
+        args = jax.device_put(model(rng, dtype=np.float32))
+        with jax.transfer_guard("disallow"), jax.debug_nans():
+            lowered = jax.jit(gradient(with_rules(kalman))).lower(*args)
+        assert native_calls(lowered) == ["fused"] * 2
+        results = lowered.compile()(*args), jax.jit(gradient(kalman))(*args)
+    jax.tree.map(partial(assert_close, tolerance=1e-5), *results)
+
+
 def test_a_short_body_is_left_to_the_other_kernels():
     done = decisions(with_rules(in_loop(lambda a, b: a)), np.eye(5), np.ones(5))[0]
     assert set(done) == {"cholesky"}

@@ -11,12 +11,12 @@ from jax import Array
 
 from thunks import _jaxprs as jaxprs
 from thunks._base.flat import Arrays, Mask, select
-from thunks._compat import Jaxpr, Literal, eval_context, eval_jaxpr
+from thunks._compat import Jaxpr, Literal, eval_jaxpr
 from thunks._jaxprs import Atom, Equation, Program
 from thunks._jaxprs.dividing import among, divided, flattened, only, plain_call
 from thunks._kernels.fused import Assembler, Cells
 from thunks._rewrite.fusion._choice import is_small
-from thunks._rewrite.fusion._translation import Constants, Translator, is_translated
+from thunks._rewrite.fusion._translation import Constants, Translator, evaluating_now, is_translated
 
 _MOST_IN_LANES = 16 * 16  # entries. A larger matrix fills vectors with its own rows
 _FEWEST_IN_LANES = 4
@@ -52,7 +52,7 @@ def _folded(jaxpr: Jaxpr, consts: Arrays) -> tuple[Jaxpr, Constants]:
     is_operand = [i >= len(consts) for i in range(len(jaxpr.invars))]
     head, tail = divided(jaxpr, is_operand, _is_worth_folding)
     head, read = only(head, [True] * len(head.outvars))
-    with eval_context(), jax.disable_jit(False):
+    with evaluating_now():
         values = jax.jit(functools.partial(eval_jaxpr, head, ()))(*select(consts, read))
     arrays = map(np.asarray, [*values, *consts])
     return tail, dict(zip(tail.invars, arrays))
@@ -110,7 +110,7 @@ class _Run:
         counts: collections.Counter[np.dtype] = collections.Counter()
         for v in (v for eqn in jaxprs.equations(jaxpr) for v in eqn.outvars):
             counts[v.aval.dtype] += v.aval.size
-        self._dtype = max(map(np.dtype, "df"), key=counts.__getitem__)
+        self._dtype = max(map(np.dtype, "fd"), key=counts.__getitem__)
 
     def is_native(self, eqn: Equation) -> bool:
         return is_translated(eqn, self._dtype, self._constants)

@@ -1,9 +1,11 @@
 """JAX's primitives as instructions for the native interpreter, with a short function for each."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from numpy.typing import NDArray
@@ -167,11 +169,18 @@ def _value(atom: Atom, constants: Constants) -> NDArray[Any] | None:
     return np.asarray(atom.val) if isinstance(atom, Literal) else constants.get(atom)
 
 
+@contextlib.contextmanager
+def evaluating_now() -> Iterator[None]:
+    """For constants that are computed as a program is lowered, which the user's checks ignore."""
+    with eval_context(), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
 def _evaluate(eqn: Equation, constants: Constants, xs: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """A gather or a scatter, with its own indices and these other operands."""
     first, *rest = (x.astype(eqn.invars[0].aval.dtype) for x in xs)
     operands: list[Any] = [first, _value(eqn.invars[1], constants), *rest]
-    with eval_context():
+    with evaluating_now():
         return np.asarray(jaxprs.apply(eqn, operands)[0])
 
 
