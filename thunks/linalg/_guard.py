@@ -29,7 +29,6 @@ from thunks._kernels.branches import any_in_batch
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.primitive import kernel
 from thunks._kernels.products import matmul
-from thunks._kernels.spectral import FEWEST_FOR_JACOBI
 from thunks._ops.op import Pullback
 from thunks._rules import custom_vjp
 from thunks.linalg import _ties
@@ -112,7 +111,7 @@ def _pull(ties: Ties, values: Array, held: tuple[Outputs, Arrays], dy: Changes) 
         return [*ties.restore(*lax.optimization_barrier(full))]
 
     given = lax.stop_gradient(dy)
-    missing = _if_any(ties.suspected, restore) if ties.restore else [*map(jnp.zeros_like, held[1])]
+    missing = if_any(ties.suspected, restore) if ties.restore else [*map(jnp.zeros_like, held[1])]
     if ties.alarm is not None:
         nan = ties.alarm(*given)
         missing = [x + nan.astype(x.dtype) for x in missing]
@@ -132,7 +131,7 @@ def _push(ties: Ties, values: Array, dx: Inputs) -> Changes:
     changes, dmatrices = dx
     if dmatrices is None:
         return _spoil(changes, ties, values, False, [])
-    opened = _if_any(ties.suspected, lambda: ties.opened(*lax.stop_gradient(dmatrices)))
+    opened = if_any(ties.suspected, lambda: ties.opened(*lax.stop_gradient(dmatrices)))
     masks = ties.vectors
     if ties.blurred is not None:
         masks = [*map(jnp.logical_or, masks, ties.blurred())]
@@ -144,7 +143,7 @@ def _push_again(ties: Ties, values: Array, dx: Inputs) -> Changes:
     return _spoil(dx[0], ties, values, ties.values, ties.vectors)
 
 
-def _if_any(flags: Array, f: Callable[[], Arrays]) -> Arrays:
+def if_any(flags: Array, f: Callable[[], Arrays]) -> Arrays:
     """`f()` if any flag is set, and else zeros."""
     likes = jax.make_jaxpr(f)().out_avals
     return lax.cond(any_in_batch(flags), f, lambda: [*map(zeros, likes)])
@@ -211,6 +210,11 @@ _level.defrule(lambda x, *, like, f, transposed: (like, lambda dy: (transposed(d
 _level.defjvp(lambda xs, dxs, *, like, f, transposed: (like, f(dxs[0])))
 
 
+def is_small(values: Array) -> bool:
+    """Whether a branch round the tests for ties pays. Otherwise it only takes time to compile."""
+    return not isinstance(values.shape[-1], int) or values.shape[-1] < 16
+
+
 def examine(
     rounding: _ties.Rounding, vectors: Array, is_tied: Callable[[Array], Array]
 ) -> tuple[Array, Array, Array]:
@@ -231,9 +235,7 @@ def examine(
         return errors, v + lax.expand_dims(pattern[:, None], range(v.ndim - 2)) * size[..., None, :]
 
     state = rounding.bound, vectors
-    if (
-        isinstance(suspected.size, int) and suspected.size < FEWEST_FOR_JACOBI
-    ):  # a branch would take longer to compile than it saves
+    if not is_small(rounding.values):
         return suspected, *look_closer(state)
     return suspected, *_ties.update_if(suspected, look_closer, state)
 

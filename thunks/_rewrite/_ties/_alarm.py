@@ -41,7 +41,7 @@ def _watch(kind: str, is_covered: bool, matrices: Arrays, basis: Arrays) -> Arra
         known = known._replace(alarm=alarm, blurred=Partial(_blurred, f, errors))
         if not is_covered:
             return known
-        widths = jnp.maximum(_limits.widths(f.values, _WIDTH), errors)
+        widths = _widths(f, errors)
         return known._replace(
             suspected=_limits.is_crowded(f, widths), restore=None, opened=Partial(_near, f, widths)
         )
@@ -68,9 +68,18 @@ def _noises(
 
 
 def _alarm(f: Factors, errors: Array, *cotangents: PyTree, lenient: bool) -> Array:
-    dvalues, coordinates = _coordinates(f, *cotangents)
-    operands = *padded(coordinates), f.values, errors, dvalues
-    return tie_alarm(*operands, tables=len(coordinates), lenient=lenient)[..., None]  # type: ignore[no-any-return]
+    def look() -> list[Array]:
+        dvalues, coordinates = _coordinates(f, *cotangents)
+        operands = *padded(coordinates), f.values, errors, dvalues
+        return [tie_alarm(*operands, tables=len(coordinates), lenient=lenient)]
+
+    is_crowded = _limits.is_crowded(f, _widths(f, errors))
+    (nan,) = _guard.if_any(is_crowded, look) if _guard.is_small(errors) else look()
+    return nan[..., None]
+
+
+def _widths(f: Factors, errors: Array) -> Array:
+    return jnp.maximum(_limits.widths(f.values, _WIDTH), errors)
 
 
 @kernel("nn,nn,mn,n,n,n", like=lambda *xs, **_: xs[3][..., :1], tiny=0)
@@ -78,7 +87,7 @@ def tie_alarm(*operands: Array, tables: int, lenient: bool = False) -> Array:
     """NaN for a matrix with a tie that is used, or with a quotient whose noise would show."""
     coordinates, (w, errors, dvalues) = operands[:tables], operands[3:]
     f = stand_in(w, coordinates)
-    is_crowded = _limits.is_crowded(f, jnp.maximum(_limits.widths(w, _WIDTH), errors))
+    is_crowded = _limits.is_crowded(f, _widths(f, errors))
 
     def look() -> Array:
         weights, _, norm = _noises(f, errors, *lax.optimization_barrier((dvalues, coordinates)))
