@@ -192,7 +192,7 @@ def test_doubling_solves_an_ordinary_system_and_refuses_a_doubtful_one(name, rng
     marginal, flags = float(name == DISCRETE), {"has_e": False, "has_s": False, "eps": None}
 
     def by_doubling(*args):
-        filled = System(*args, None, None).filled()
+        filled = System(*(x.astype(float) for x in args), None, None).filled()
         return riccati_by_doubling(*filled, discrete=name == DISCRETE, **flags)[0]
 
     args = system(rng)

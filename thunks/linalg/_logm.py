@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels import native
+from thunks._kernels.branches import repair
 from thunks._kernels.lu import LUFactors
 from thunks._kernels.matrices import identity_like, largest, one_norm, power_of_two, with_diagonal
 from thunks._kernels.native.dense import suits_dense
@@ -41,8 +42,8 @@ def _take_roots(t: Array, e: Array | None) -> tuple[Array, Array, Array | None]:
 
     def is_far(r: Array, count: Array) -> Array:
         z = minus_identity(r, count)
-        z2 = matmul(z, z)
-        return (one_norm(z) > 1) | (one_norm(matmul(z2, z2)) > 4**-4)
+        is_large = one_norm(z) > 1
+        return repair(is_large, ~is_large, lambda: one_norm(matmul(z2 := matmul(z, z), z2)) > 4**-4)
 
     def step(state: State) -> State:
         r, count, e, goes_on = state
