@@ -55,7 +55,8 @@ class Step:
     bodies: list[Scope] = field(default_factory=list)
     is_transparent: bool = False
     is_opaque: bool = False  # the caller means to replace it, so it stays as it is
-    replacement: Callable[..., list[Array]] | None = None  # for a loop that fills an array
+    replacement: Callable[..., list[Array]] | None = None
+    gain: str = "its gradient now takes linear time"  # of the replacement
     exposed: dict[Value, Value] = field(default_factory=dict)  # a body's factors, as more results
     totals: dict[int, Value] = field(default_factory=dict)  # carries that only add, by position
 

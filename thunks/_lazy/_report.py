@@ -16,7 +16,7 @@ def report(
     """Each large product once, where it is made, and not again for each sum or transpose of it."""
     for step in walk(top):
         if step.replacement:
-            yield Replacement(_site(step), True, "its gradient now takes linear time")
+            yield Replacement(_site(step), True, step.gain)
         if not _is_product(step) or (value := step.results[0]).size < LARGE:
             continue
         if value in plan.spared:

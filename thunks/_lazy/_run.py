@@ -16,15 +16,15 @@ class Runner:
     def __init__(self, top: Scope, plan: Plan) -> None:
         self._top, self._plan = top, plan
         self._absent = set(plan.spared)
-        loops = []
+        replaced = []
         for step in walk(top):  # what reads a spared value and has no shortcut is dead code
             if not self._absent.isdisjoint(step.operands):
                 self._absent.update(v for v in step.results if v not in plan.readers)
             if step.replacement:
-                loops.append(step)
-        self.changes_anything = bool(plan.shortcuts or loops)
+                replaced.append(step)
+        self.changes_anything = bool(plan.shortcuts or replaced)
 
-        changed = [*loops, *(v.step for v in (*self._absent, *plan.shortcuts))]
+        changed = [*replaced, *(v.step for v in (*self._absent, *plan.shortcuts))]
         changed += [_hiding(v) for way in plan.shortcuts.values() for v in factors(way)]
         self._opened: set[Step] = set()
         for call in changed:

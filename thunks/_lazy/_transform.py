@@ -11,6 +11,7 @@ from thunks._base.functions import name_of
 from thunks._compat.replay import replay
 from thunks._jaxprs import Equation, TracedCall, trace_call
 from thunks._lazy._analysis import analyze, is_inverse
+from thunks._lazy._columns import choose_subsets, may_be_eigh
 from thunks._lazy._graph import read
 from thunks._lazy._plan import plan
 from thunks._lazy._report import report
@@ -47,15 +48,16 @@ def lazy(f: Callable[P, R]) -> Callable[P, R]:
 
 
 def lazily(
-    call: TracedCall[R], is_claimed: Callable[[Equation], bool] = lambda _: False
+    call: TracedCall[R], is_claimed: Callable[[Equation], bool] = lambda _: False, ties: str = "nan"
 ) -> Runner | None:
     """A function of the call's operands that gives its results, or None if nothing gains.
 
     An equation that `is_claimed` stays as it is, unless it is an inverse that is never formed.
     """
-    top = read(call.jaxpr, call.operands, lambda eqn: is_inverse(eqn) or is_claimed(eqn))
+    top = read(call.jaxpr, call.operands, lambda e: is_inverse(e) or may_be_eigh(e) or is_claimed(e))
     if top is None:
         return None
+    choose_subsets(top, is_claimed, ties)
     forcers = analyze(top)
     chosen = plan(top)
     if is_collecting():
