@@ -28,9 +28,12 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
 
 
 def may_be_eigh(eqn: Equation) -> bool:
-    is_named = eqn.primitive.name == "jit" and eqn.params["name"] in ("eigh", "_eigh")
-    shapes = [v.aval.shape for v in eqn.invars] if is_named else []
-    return len(shapes) == 1 and len(shapes[0]) > 1 and are_few(1, shapes[0][-1])
+    if eqn.primitive.name != "jit" or eqn.params["name"] not in ("eigh", "_eigh"):
+        return False
+    match [v.aval.shape for v in (*eqn.invars, *eqn.outvars)]:
+        case [a, (*_, n) as w, v]:
+            return a == v == (*w, n) and are_few(1, n)
+    return False
 
 
 def choose_subsets(top: Scope, is_claimed: Callable[[Equation], bool], ties: str) -> None:
