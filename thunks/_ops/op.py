@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from thunks._base.flat import Template
@@ -20,7 +21,8 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 Pullback = Callable[[Any], tuple[Any, ...]]
-Check = Callable[[tuple[object, ...], dict[str, object]], None]  # of a call that has failed
+# Of a call that has failed. It may give other arguments to try.
+Check = Callable[[tuple[object, ...], dict[str, object]], inspect.BoundArguments | None]
 
 
 class Op(Generic[P, R]):
@@ -41,8 +43,9 @@ class Op(Generic[P, R]):
         try:
             return self._jitted(*args, **kwargs)
         except (TypeError, ValueError):  # looking first would slow every good call
-            self._check(args, kwargs)
-            raise
+            if (mended := self._check(args, kwargs)) is None:
+                raise
+        return self(*mended.args, **mended.kwargs)
 
     clear_cache = property(lambda self: self._jitted.clear_cache)
     eval_shape = property(lambda self: self._jitted.eval_shape)
@@ -115,12 +118,12 @@ def _check_call(
     static: list[str],
     args: tuple[object, ...],
     kwargs: dict[str, object],
-) -> None:
-    """Raises for the mistakes that `jit` would report in its own terms."""
+) -> inspect.BoundArguments | None:
+    """Raises for the mistakes that `jit` would report in its own terms, or makes a list a tuple."""
     parameters = signature.parameters
     try:
         given = signature.bind_partial(*args, **kwargs).arguments
-        signature.bind(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         keyword = [key for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
         by_position = ", ".join(key for key in parameters if key not in keyword)
@@ -131,6 +134,9 @@ def _check_call(
         if key not in static:
             if any(isinstance(leaf, str) for leaf in jax.tree.leaves(x)):
                 raise TypeError(f"{name}: {key} is {x!r}. Pass an array.") from None
+        elif parameters[key].annotation in _INTEGERS and isinstance(x, list | np.ndarray):
+            bound.arguments[key] = tuple(np.ravel(x).tolist())
+            return bound
         elif isinstance(x, jax.Array) or not isinstance(x, Hashable):
             what = "an array" if hasattr(x, "shape") else f"a {type(x).__name__}"
             default = parameters[key].default
@@ -141,9 +147,11 @@ def _check_call(
                 f"{name}: {key} is {what}, but must be known when the op is compiled. "
                 f"Pass a Python value{example}{other}."
             ) from None
+    return None
 
 
 _ARRAYS = (jax.typing.ArrayLike, jax.typing.ArrayLike | None)
+_INTEGERS = (Sequence[int], Sequence[int] | None)
 
 
 def _explicitly_sharded(fn: Callable[..., R], arrays: list[jax.Array], widest: Aval) -> R:

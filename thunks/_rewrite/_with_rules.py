@@ -57,7 +57,7 @@ def with_rules(
 
     def run(call: TracedCall[R]) -> list[Array]:
         jaxpr, operands = call.jaxpr, call.operands
-        if runner := lazily(call, rewriter.claims):
+        if runner := lazily(call, rewriter.claims, ties):
             jaxpr, operands = trace(lambda: runner(*call.operands), [], prune=False)
 
         def rewritten() -> list[Array]:

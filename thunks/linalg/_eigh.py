@@ -18,7 +18,7 @@ from thunks._kernels.substitution import solve_triangular
 from thunks._ops.op import Pullback, op
 from thunks._rules import custom_vjp, implicit
 from thunks._thunk import CachedThunk, Thunk
-from thunks.linalg import _guard, _ties
+from thunks.linalg import _guard, _subset, _ties
 from thunks.linalg._cholesky import cholesky
 from thunks.linalg._common import add_to_diagonal, hermitian_part, matrices, unread
 from thunks.linalg._decomposed import RULES, decomposed
@@ -192,6 +192,20 @@ def decompose(a: Array, b: Array | None, ties: str, *, vectors: bool) -> Basis:
     return eigenpairs(a, b, (w, v), ties, value=value)
 
 
+def _chosen(
+    name: str, a: Array, b: Array | None, ties: str, subset: Sequence[int] | None, *, vectors: bool
+) -> Basis:
+    ties = _ties.policy(name, ties)
+    every_pair = functools.partial(decompose, b=b, ties=ties, vectors=vectors)
+    if subset is None:
+        return every_pair(a)
+    chosen = _subset.indices(name, subset, n := a.shape[-1])
+    if b is None and a.size and _subset.are_few(chosen.stop - chosen.start, n):
+        return _subset.few_pairs(a, chosen, every_pair, lambda a, x: eigenpairs(a, None, x, ties))
+    w, v = every_pair(a)
+    return w[..., chosen], v[..., chosen]
+
+
 def _read(
     name: str, a: ArrayLike, b: ArrayLike | None, uplo: str | None, symmetrize_input: bool
 ) -> tuple[Array, Array | None]:
@@ -211,6 +225,7 @@ def eigh(
     *,
     b: ArrayLike | None = None,
     ties: str = "nan",
+    subset_by_index: Sequence[int] | None = None,
 ) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix.
 
@@ -225,13 +240,15 @@ def eigh(
         ties: "nan" gives NaN where the terms within a tie matter. "drop" leaves them out, which is
             right only if a symmetry keeps the tie closed. "split" differentiates at a nearby matrix
             without ties, which is right for every smooth loss to about a third of the digits.
+        subset_by_index: `(first, last)`, as in SciPy, for just the pairs from index `first` up to
+            and including `last`. A few pairs of a large matrix take far less time than all.
 
     >>> top = lambda a: thunks.linalg.eigh(a).eigenvectors[:, -1]
     >>> print(jax.grad(lambda a: top(a)[0] * top(a)[2])(jnp.diag(jnp.array([3.0, 3.0, 5.0])))[0, 2])
     0.25
     """
     pencil = _read("eigh", a, b, UPLO, symmetrize_input)
-    return EighResult(*decompose(*pencil, _ties.policy("eigh", ties), vectors=True))
+    return EighResult(*_chosen("eigh", *pencil, ties, subset_by_index, vectors=True))
 
 
 @op
@@ -242,6 +259,7 @@ def eigvalsh(
     symmetrize_input: bool = True,
     b: ArrayLike | None = None,
     ties: str = "nan",
+    subset_by_index: Sequence[int] | None = None,
 ) -> Array:
     """The ascending eigenvalues of a Hermitian matrix.
 
@@ -254,9 +272,10 @@ def eigvalsh(
         symmetrize_input: Whether the matrices are read as `(a + a^H) / 2`.
         b: Positive definite matrices, for the problem `a v = w b v`.
         ties: "nan", "drop" or "split", as in `eigh`.
+        subset_by_index: `(first, last)`, as in `eigh`.
 
     >>> print(thunks.linalg.eigvalsh(jnp.diag(jnp.array([2.0, 1.0])), b=4 * jnp.eye(2)))
     [0.25 0.5 ]
     """
     pencil = _read("eigvalsh", a, b, UPLO, symmetrize_input)
-    return decompose(*pencil, _ties.policy("eigvalsh", ties), vectors=False)[0]
+    return _chosen("eigvalsh", *pencil, ties, subset_by_index, vectors=False)[0]
