@@ -7,7 +7,7 @@ import jax
 
 from thunks._kernels.native.loader import why_unavailable
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def show_config() -> None:
