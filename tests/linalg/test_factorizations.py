@@ -1,5 +1,6 @@
 """Cholesky, LU and least squares: large, singular and rank-deficient input."""
 
+import functools
 import inspect
 import re
 
@@ -108,6 +109,8 @@ def test_all_cotangents_share_one_factorization_and_one_adjoint_solve(name, call
 )
 def test_explain_names_the_op_and_its_arguments(name, rng):
     f, args = getattr(linalg, name), arguments(name, rng)
+    if name == "solve_banded":
+        f = functools.partial(f, (1, len(args[0]) - 2))
     (rule,) = thunks.explain(f, *args, argnums=range(len(args))).rules
     assert rule.name == name
     assert list(rule.cotangents) == list(inspect.signature(f).parameters)[: len(args)]

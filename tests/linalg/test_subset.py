@@ -129,7 +129,9 @@ def test_lazy_chooses_it_for_a_constant_slice(rng, eigh, name):
 
     a = with_values(rng, np.linspace(1.0, 3, 128))
     assert count_primitives(thunks.lazy(loss), a)["thunks_stevx"] == 1
-    for found, expected in zip(jax.jit(thunks.value_and_grad(loss))(a), jax.value_and_grad(loss)(a)):
+    for found, expected in zip(
+        jax.jit(thunks.value_and_grad(loss))(a), jax.value_and_grad(loss)(a)
+    ):
         assert_close(found, expected, 1e-9)
 
 

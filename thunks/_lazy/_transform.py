@@ -54,7 +54,9 @@ def lazily(
 
     An equation that `is_claimed` stays as it is, unless it is an inverse that is never formed.
     """
-    top = read(call.jaxpr, call.operands, lambda e: is_inverse(e) or may_be_eigh(e) or is_claimed(e))
+    top = read(
+        call.jaxpr, call.operands, lambda e: is_inverse(e) or may_be_eigh(e) or is_claimed(e)
+    )
     if top is None:
         return None
     choose_subsets(top, is_claimed, ties)

@@ -11,19 +11,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from thunks._kernels.banded import band_product, gbtrf, gbtrs
-from thunks._ops.op import op, op_of_function
+from thunks._ops.op import op
 from thunks._rules import implicit
 from thunks.linalg._common import matrices
 
 Factors = tuple[Array, Array]
 
 
-def _solve_banded(a: Array, b: Array, *, factors: Factors, lower: int) -> Array:
+def _solve_banded(ab: Array, b: Array, *, factors: Factors, lower: int) -> Array:
     return gbtrs(*factors, b, lower=lower, transpose=False)
 
 
-def _residual(x: Array, a: Array, b: Array, *, lower: int) -> Array:
-    return band_product(a, x, upper=a.shape[-1] - 1 - lower, transpose=False) - b
+def _residual(x: Array, ab: Array, b: Array, *, lower: int) -> Array:
+    return band_product(ab, x, upper=ab.shape[-1] - 1 - lower, transpose=False) - b
 
 
 def _substitute(_: object, b: Array, *, factors: Factors, lower: int, transpose: bool) -> Array:
@@ -41,25 +41,6 @@ def band_and_columns(name: str, ab: ArrayLike, b: ArrayLike) -> list[Array]:
 
 
 @op
-def _compiled(lower: int, upper: int, ab: ArrayLike, b: ArrayLike) -> Array:
-    band, x = band_and_columns("solve_banded", ab, b)
-    width, n = band.shape[-2:]
-    if width != lower + upper + 1:
-        raise ValueError(
-            f"solve_banded: ab has {width} rows, but l_and_u is {(lower, upper)}. Pass one row for "
-            f"each diagonal: l + u + 1 = {lower + upper + 1}."
-        )
-    if n:
-        lower = min(lower, n - 1)  # diagonals beyond that lie outside the matrix
-        band = band[..., max(upper - n + 1, 0) : upper + lower + 1, :]
-        factors = gbtrf(lax.stop_gradient(band), lower=lower)
-        x = _solution(band.mT, x, factors=factors, lower=lower)
-    else:
-        x += band[..., 0, :, None]
-    return x[..., 0] if jnp.asarray(b).ndim == 1 else x
-
-
-@op_of_function(_compiled)  # `op` would refuse a list for `l_and_u`
 def solve_banded(l_and_u: Sequence[int], ab: ArrayLike, b: ArrayLike) -> Array:
     """Solves `a @ x = b` for a banded `a`, by LU factors with partial pivoting.
 
@@ -84,6 +65,18 @@ def solve_banded(l_and_u: Sequence[int], ab: ArrayLike, b: ArrayLike) -> Array:
             f"solve_banded: l_and_u is {l_and_u!r}. Pass the numbers of diagonals below and above "
             "the main one, such as (1, 1)."
         )
-    if ab is None or b is None:
-        raise TypeError(f"solve_banded: {'ab' if ab is None else 'b'} is None. Pass an array.")
-    return _compiled(lower, upper, ab, b)
+    band, x = band_and_columns("solve_banded", ab, b)
+    width, n = band.shape[-2:]
+    if width != lower + upper + 1:
+        raise ValueError(
+            f"solve_banded: ab has {width} rows, but l_and_u is {(lower, upper)}. Pass one row for "
+            f"each diagonal: l + u + 1 = {lower + upper + 1}."
+        )
+    if n:
+        lower = min(lower, n - 1)  # diagonals beyond that lie outside the matrix
+        band = band[..., max(upper - n + 1, 0) : upper + lower + 1, :]
+        factors = gbtrf(lax.stop_gradient(band), lower=lower)
+        x = _solution(band.mT, x, factors=factors, lower=lower)
+    else:
+        x += band[..., 0, :, None]
+    return x[..., 0] if jnp.asarray(b).ndim == 1 else x

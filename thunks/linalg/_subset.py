@@ -61,7 +61,9 @@ def _subspace(u: Array, a: Array, *, start: Basis) -> Array:
     image, overlap = matmul(a, u), matmul(adjoint(start[1]), u)
     gauge = matmul(adjoint(u), u) + overlap - adjoint(overlap)
     gauge = add_to_diagonal(gauge, -jnp.ones_like(gauge[..., 0])) / 2
-    return _outside(start[1], image - matmul(u, matmul(adjoint(u), image))) + matmul(start[1], gauge)
+    return _outside(start[1], image - matmul(u, matmul(adjoint(u), image))) + matmul(
+        start[1], gauge
+    )
 
 
 def _closed(a: Array, basis: Basis, bound: Array) -> Array:
