@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from thunks import blas, linalg
 from thunks._compat import SymbolicZero
@@ -21,9 +20,8 @@ from thunks._kernels.matrices import identity_like, mirror
 from thunks._kernels.portable.lu import take_rows
 from thunks._kernels.products import HIGHEST, matmul
 from thunks._kernels.substitution import solve_triangular
-from thunks._ops.op import Pullback, op, operands
+from thunks._ops.op import Pullback, operands
 from thunks._rules import custom_vjp, implicit
-from thunks.linalg._common import solve_for
 from thunks.linalg._eigh import eigenpairs
 from thunks.linalg._svd import triples
 
@@ -75,23 +73,7 @@ def triangular_solve(
     return blas.trsm(1, a, b, side=side, lower=lower, trans=trans, unit_diagonal=unit_diagonal)
 
 
-@op
-def _solve(a: ArrayLike, b: ArrayLike) -> Array:
-    """A linear solve of JAX's, which keeps its derivative in `a` after it is transposed in `b`."""
-
-    def solver(a: Array, b: Array) -> Array:
-        factors = LUFactors.of(lax.stop_gradient(a))
-        return lax.custom_linear_solve(
-            lambda x: matmul(a, x),
-            jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:]),
-            lambda _, b: factors.solve(b),
-            lambda _, b: factors.solve(b, transpose=True),
-        )
-
-    return solve_for("solve", solver, a, "nn", b)
-
-
-solve = _solve
+solve = linalg.solve
 
 
 @jax.custom_jvp

@@ -5,6 +5,7 @@ dB = A⁻ᵀ dX is one more solve, and of dA = -dB Xᵀ only the band is made.
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,17 +14,22 @@ from jax.typing import ArrayLike
 from thunks._kernels.banded import band_product, gbtrf, gbtrs
 from thunks._ops.op import op
 from thunks._rules import implicit
-from thunks.linalg._common import matrices
+from thunks.linalg._common import linear_solve, matrices
 
 Factors = tuple[Array, Array]
 
 
 def _solve_banded(ab: Array, b: Array, *, factors: Factors, lower: int) -> Array:
-    return gbtrs(*factors, b, lower=lower, transpose=False)
+    divide = partial(gbtrs, *factors, lower=lower)
+    return linear_solve(partial(_times, ab, lower=lower), divide, ab, b)
+
+
+def _times(ab: Array, x: Array, *, lower: int) -> Array:
+    return band_product(ab, x, upper=ab.shape[-1] - 1 - lower, transpose=False)
 
 
 def _residual(x: Array, ab: Array, b: Array, *, lower: int) -> Array:
-    return band_product(ab, x, upper=ab.shape[-1] - 1 - lower, transpose=False) - b
+    return _times(ab, x, lower=lower) - b
 
 
 def _substitute(_: object, b: Array, *, factors: Factors, lower: int, transpose: bool) -> Array:

@@ -6,6 +6,7 @@ gained by sending derivatives past the factor as `Cholesky` does.
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Self
 
 import jax
@@ -19,7 +20,7 @@ from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
 from thunks._rules import implicit
 from thunks.linalg._banded import band_and_columns
-from thunks.linalg._common import matrices
+from thunks.linalg._common import linear_solve, matrices
 from thunks.linalg._factorization import method
 
 
@@ -31,7 +32,8 @@ def _factor(l: Array, ab: Array, *, lower: bool) -> Pullback:
 
 def _divide(l: Array, b: Array, *, fixed: Array, transposed: bool) -> Array:
     """L⁻¹ B or L⁻ᵀ B. `fixed` is L as a constant."""
-    return tbtrs(fixed, b, transpose=transposed)
+    times = partial(band_product, l, upper=0, transpose=transposed)
+    return linear_solve(times, partial(_substitute, None, fixed=fixed, transposed=transposed), l, b)
 
 
 def _residual(x: Array, l: Array, b: Array, *, transposed: bool) -> Array:

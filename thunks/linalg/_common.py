@@ -7,10 +7,12 @@ which a change in the loss is Re tr(Gᴴ Ẋ). Derivations here write G for the 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._compat import vary_as
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import plus_adjoint
 from thunks._ops.op import operands
@@ -41,6 +43,23 @@ def solve_for(
         matrix, vector = matrices(name, a=(a, axes), b=(b, axes[0]))
         return solver(matrix, vector[..., None])[..., 0]
     return solver(*matrices(name, a=(a, axes), b=(b, axes[0] + "k")))
+
+
+def linear_solve(
+    times: Callable[[Array], Array], divide: Callable[..., Array], a: Array, b: Array
+) -> Array:
+    """`divide(b, transpose=False)`, which undoes `times`, the product with `a`.
+
+    `jax.linear_transpose` drops a function's rule, and sees only the constant factors that it
+    divides by. A linear solve of JAX's keeps its derivative in `a` even then.
+    """
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return lax.custom_linear_solve(
+        times,
+        vary_as(jnp.broadcast_to(b, batch + b.shape[-2:]), jax.typeof(a)),
+        lambda _, b: divide(b, transpose=False),
+        lambda _, b: divide(b, transpose=True),
+    )
 
 
 def hermitian_part(a: Array) -> Array:

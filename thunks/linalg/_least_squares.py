@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
+from typing import NoReturn
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -72,10 +74,24 @@ def _products(a: Array, factors: Pseudoinverse, transposed: bool) -> tuple[Produ
     )
 
 
+@jax.custom_jvp
+def _only_by_rule(factor: Array, a: Array) -> Array:
+    """`jax.linear_transpose` drops the rule below, after which the derivative would be zero."""
+    return factor
+
+
+@_only_by_rule.defjvp
+def _(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "least_squares: once it is transposed in b, it has no derivative in a. Use jax.vjp in "
+        "place of jax.linear_transpose, or multiply by pinv(a)."
+    )
+
+
 @custom_vjp
 def _solve(a: Array, b: Array, *, factors: Pseudoinverse, transposed: bool) -> Array:
     """A⁺ B. With `transposed`, the factors are those of Aᵀ."""
-    return factors.apply(b, transposed)
+    return factors._replace(left=_only_by_rule(factors.left, a)).apply(b, transposed)
 
 
 # At fixed rank (Golub and Pereyra, 1973), with R = B - A X and dB = A⁺ᵀ dX:

@@ -8,6 +8,7 @@ own, so it holds at every order, and nothing is factorized twice.
 matrix derivative results for forward and reverse mode algorithmic differentiation" (2008).
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from thunks._kernels.products import matmul
 from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
 from thunks._rules import implicit
-from thunks.linalg._common import solve_for, square
+from thunks.linalg._common import linear_solve, solve_for, square
 
 Factors = LUFactors | CholeskyFactors
 
@@ -36,7 +37,8 @@ def factorize(a: Array) -> LUFactors:
 
 def _solve(a: Array, b: Array, *, factors: Factors, transposed: bool = False) -> Array:
     """A⁻¹ B, from the factors of A, or from those of Aᵀ if `transposed`."""
-    return factors.solve(b, transpose=transposed)
+    divide = partial(substitute, None, factors=factors, transposed=transposed)
+    return linear_solve(partial(matmul, a), divide, a, b)
 
 
 def residual(x: Array, a: Array, b: Array) -> Array:

@@ -138,8 +138,7 @@ def _factorized(name: str, a: ArrayLike) -> tuple[Array, Basis]:
 def funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = None) -> Array:
     """The matrix function that applies `f(eigenvalues, *params)` to a Hermitian matrix.
 
-    First and second derivatives are accurate at and near tied eigenvalues, in n² memory. Third
-    derivatives are NaN at ties.
+    Derivatives of every order are accurate at and near tied eigenvalues, in n² memory.
 
     Args:
         f: Maps the ascending eigenvalues, along the last axis, to as many real or complex values.
@@ -159,7 +158,7 @@ def funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = N
 
 @op_of_function(_factorize)
 def trace_funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = None) -> Array:
-    """`sum(f(eigenvalues, *params))`, with first and second derivatives that are right at ties.
+    """`sum(f(eigenvalues, *params))`, with derivatives of every order that are right at ties.
 
     Args:
         f: As in `funmh`.
@@ -197,7 +196,7 @@ def _power(p: Array, w: Array) -> Array:
 def _smooth_power(is_zero: Array, p: Array, w: Array) -> Array:
     """A whole positive power has derivatives at zero too, where those of `w ** p` are 0 · inf."""
     x = jnp.where(is_zero, w, 0).astype(p.dtype)
-    at_zero = jnp.where(p == 1, x, jnp.where(p == 2, x**2, jnp.where(p == 3, x**3, 0)))
+    at_zero = sum(jnp.where(p == k, x**k, 0) for k in range(1, 7))
     return on_range(Partial(_power), is_zero)(p, w) + at_zero
 
 
@@ -219,12 +218,14 @@ def logmh(a: ArrayLike) -> Array:
     """The logarithm of a positive definite matrix.
 
     Args:
-        a: Positive definite matrices.
+        a: Positive definite matrices. One that is singular to within rounding gives NaN.
 
     >>> print(jax.grad(lambda a: thunks.linalg.logmh(a).trace())(4 * jnp.eye(2))[0, 0])
     0.25
     """
-    return _fixed("logmh", jnp.log, a)
+    matrix, (w, v) = _factorized("logmh", a)
+    w = jnp.where(within_rounding(matrix, (w, v), semidefinite=False), jnp.nan, w)
+    return matrix_function(matrix, (), f=Partial(lambda _, w: jnp.log(w)), basis=(w, v))
 
 
 @op
