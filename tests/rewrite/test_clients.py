@@ -1,5 +1,6 @@
 """Unchanged libraries."""
 
+import importlib.util
 import warnings
 
 import jax
@@ -94,6 +95,8 @@ def test_explain_names_what_to_wrap_in_blackjax(at_any_size):
 def test_a_kalman_filter(name):
     from benchmarks.suites import kalman
 
+    if name == "in_dynamax" and not importlib.util.find_spec("dynamax"):
+        pytest.skip("dynamax needs a nightly build of another package, so no extra installs it")
     f, ((a, *rest), ys) = getattr(kalman, name), jax.device_put(kalman.model(4, 5))
     with warnings.catch_warnings(action="ignore"):  # the libraries' own, as they are imported
         jax.eval_shape(f, (a, *rest), ys)

@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg as sl
 
 from tests.helpers import assert_close, normal
-from thunks import with_rules
+from thunks import linalg, with_rules
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +91,27 @@ def test_a_square_root_filter_from_a_known_start(form, dtype, rng):
         args = [f, normal(rng, (p, n)), w, np.eye(p), u, ys]
         for got, expected in zip(ours(*(x.astype(dtype) for x in args)), truth(*args)):
             np.testing.assert_allclose(got, expected, atol=1e4 * eps * max(1, abs(expected).max()))
+
+
+MASKED = {
+    "triu": lambda a: jnp.triu(jnp.linalg.qr(a, mode="r")),
+    "tril of a block": lambda a: jnp.tril(jsl.qr(a)[1][:2].T).T,
+    "ours": lambda a: jnp.triu(linalg.qr(a).R),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+def test_a_mask_on_r_spoils_nothing_at_deficient_rank(name, derivative):
+    a = jnp.array([[0.0, 1], [0, 2], [0, 3]])
+    gram = with_rules(lambda a: (MASKED[name](a).T @ MASKED[name](a))[0, 1])
+    assert_close(derivative(gram)(a), a[:, ::-1])
+
+
+def test_a_mask_that_removes_entries_stays(rng):
+    def masks(a):
+        q, r = jnp.linalg.qr(a)
+        return jnp.triu(q), jnp.tril(r), jnp.triu(r, 1), jnp.triu(r[:, 1:]), jnp.triu(r.T)
+
+    a = normal(rng, (4, 4))
+    jax.tree.map(assert_close, with_rules(masks)(a), masks(a))

@@ -46,6 +46,7 @@ def choose_subsets(top: Scope, is_claimed: Callable[[Equation], bool], ties: str
             map(is_claimed, inside)
         ):
             theirs = functools.partial(subset, ties=ties)
+            spellings: list[tuple[jaxprs.Function, jaxprs.Function]]
             spellings = [(jnp.linalg.eigh, theirs), (jsl.eigh, theirs), (eigh, subset)]
             step.replacement = jaxprs.match(step.eqn, spellings, rank=2)
             step.gain = f"only the pairs from {first} to {last} are read"

@@ -29,7 +29,7 @@ from thunks._rewrite._patterns import (
     unsymmetrized,
 )
 from thunks._rewrite._pinv import pinv
-from thunks._rewrite._qr import qr
+from thunks._rewrite._qr import qr, unmasked
 from thunks._rewrite._rule import Producers, Rule, Trait, Verdict
 
 # Without the native kernels for small matrices, a rule gains only from these sizes.
@@ -141,6 +141,8 @@ class Shipped:
             return None
         if traced_name == "diagonal":
             return _diagonal(eqn)
+        if traced_name in ("triu", "tril"):
+            return unmasked(eqn, producers, traced_name)
         if traced_name not in self._functions or "linalg" not in place:
             return None
         gain, pairs = self._functions[traced_name]

@@ -23,7 +23,7 @@ def capture(call: BoundCall, read: Sequence[Tracer] = ()) -> BoundCall:
     A tracer that is being differentiated is left where it is. If a rule uses it, JAX raises.
     """
     closure, known = [*read], {*map(id, read)}
-    for x in tracers_in(*_roots(call)):
+    for x in tracers_in(_roots(call)):
         if id(x) in known or not is_open(x) or is_ref(jax.typeof(x)) or _is_differentiated(x):
             continue
         closure.append(x)
@@ -54,13 +54,11 @@ def stage(call: BoundCall, evaluate: Flat) -> tuple[BoundCall, Flat, Jaxpr]:
 
 
 def differentiated_in_closure(call: BoundCall) -> Tracer | None:
-    return next(
-        (x for x in tracers_in(*_roots(call)) if is_open(x) and _is_differentiated(x)), None
-    )
+    return next((x for x in tracers_in(_roots(call)) if is_open(x) and _is_differentiated(x)), None)
 
 
 def closure_error(call: BoundCall, tracer: Tracer) -> TypeError:
-    name = variable_of(tracer, *_roots(call))
+    name = variable_of(tracer, _roots(call))
     value = f"`{name}`" if name else f"a value of type {jax.typeof(tracer).str_short()}"
     return TypeError(
         f"{call.name} closes over {value}, which is being differentiated, and its rule cannot give "

@@ -6,7 +6,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 
@@ -20,19 +20,19 @@ class HoldsFunctions:
     """An object whose attributes `tracers_in` searches, although it is no pytree."""
 
 
-def tracers_in(*roots: object) -> list[Tracer]:
+def tracers_in(root: object) -> list[Tracer]:
     """The tracers in closures, partials and pytrees.
 
     Other objects are not searched: through them nearly everything is in reach.
     """
-    return [x for x in walk(roots, _visible) if isinstance(x, Tracer)]
+    return [x for x in walk(root, _visible) if isinstance(x, Tracer)]
 
 
-def variable_of(tracer: Tracer, *roots: object) -> str | None:
+def variable_of(tracer: Tracer, root: object) -> str | None:
     """The name of the innermost variable through which `tracers_in` finds it."""
     names = [
         name
-        for fn in walk(roots, _visible)
+        for fn in walk(root, _visible)
         if isinstance(fn, FunctionType)
         for name, value in closure_of(fn).items()
         if any(x is tracer for x in tracers_in(value))
@@ -69,9 +69,9 @@ def substitute(root: T, replacements: Mapping[int, object]) -> T:
             holders[id(x)].append(holder)
         return held
 
-    objects = {id(x): x for x in walk(root, parts)}
-    holders[id(replacements)] = [x for key in replacements for x in holders[key]]
-    _, *stale = walk(replacements, lambda x: holders[id(x)])
+    objects = {id(x): x for x in walk(cast(object, root), parts)}
+    holders[id(start := object())] = [x for key in replacements for x in holders[key]]
+    _, *stale = walk(start, lambda x: holders[id(x)])
     for x in stale:
         del objects[id(x)]
 
