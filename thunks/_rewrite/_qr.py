@@ -49,5 +49,5 @@ def _is_factor(atom: Atom, producers: Producers, transposed: bool) -> bool:
         ours = (partial(linalg.qr, mode=mode) for mode in ("r", "reduced", "complete"))
         is_r = params["name"] == "qr" and position == len(eqn.outvars) - 1 and not transposed
         return is_r and any(jaxprs.is_call_of(eqn, f, 2) for f in ours)
-    inside = {v: inner for inner in body.eqns for v in inner.outvars}
+    inside: Producers = {v: inner for inner in body.eqns for v in inner.outvars}
     return _is_factor(body.outvars[position], inside, transposed)
