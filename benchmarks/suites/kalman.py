@@ -4,6 +4,7 @@ A row is the likelihood with its gradient in all of the model's matrices. A mode
 observations as states, and at least two. The fit is checked against statsmodels.
 """
 
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,13 +108,20 @@ def _row(name: str, ours: Function, plain: Function, args: list[Any], target: fl
     return Case(name, gradient(ours), {"unwrapped": gradient(plain)}, args, target)
 
 
-def _filters(quick: bool) -> Iterator[Case]:
+def _filters(quick: bool) -> Iterator[Case | str]:
     steps = 5 if quick else 1000
-    for name, f in {"dynamax": in_dynamax, "cuthbert": in_cuthbert, "By hand": by_hand}.items():
+    filters = {"dynamax": in_dynamax, "cuthbert": in_cuthbert, "By hand": by_hand}
+    for name in "dynamax", "cuthbert":
+        if not importlib.util.find_spec(name):
+            del filters[name]
+            yield f"For the rows through {name}, install it with: pip install {name}"
+    for name, f in filters.items():
         for n in [4] if quick else [4, 8, 16, 30]:
             target = 2.0 if n == 4 else 1.5
             yield _row(f"{name}, {n} states", with_rules(f), f, model(n, steps), target)
 
+    if "dynamax" not in filters:
+        return
     # JAX would keep 3 GB for the backward pass at 16 states, and 12 GB at 30.
     count, wrapped = 5 if quick else 256, with_rules(in_dynamax)
     for n, length in [(4, steps)] if quick else [(4, 1000), (8, 1000), (16, 100), (30, 30)]:
@@ -138,7 +146,7 @@ def _nile() -> Iterator[Case | str]:
     level = UnobservedComponents(ys, "llevel", loglikelihood_burn=0)
     level.ssm.initialize_known(*PRIOR)
     start = log_likelihood(START, ys)
-    require_agreement("thunks and statslevels", level.loglike(np.exp(START)), start, 1e-9)
+    require_agreement("thunks and statsmodels", level.loglike(np.exp(START)), start, 1e-9)
 
     loss = jax.jit(jax.value_and_grad(lambda theta: -log_likelihood(theta, ys)))
     result = scipy.optimize.minimize(loss, np.log([1e3, 1e3]), jac=True, tol=1e-8)
@@ -146,7 +154,7 @@ def _nile() -> Iterator[Case | str]:
     error = require_agreement("The two fits", theirs, np.exp(result.x), 1e-4)
     yield (
         f"The log likelihood at the textbook variances is {start:.6f}. The fitted variances, "
-        f"{np.exp(result.x).round(1)}, match statslevels to {error:.0e}."
+        f"{np.exp(result.x).round(1)}, match statsmodels to {error:.0e}."
     )
     baselines = {"matrices": jax.value_and_grad(_plain), "scalars": jax.value_and_grad(_scalar)}
     yield Case("Nile likelihood", jax.value_and_grad(log_likelihood), baselines, [START, ys], 0.95)
