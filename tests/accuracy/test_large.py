@@ -23,7 +23,7 @@ SQUARE = [
 TALL = "least_squares", "pinv", "svdvals", "polar", "qr"
 LONG = "dot", "nrm2", "asum"
 MANY = 100_000
-DRAWS = 3  # on one, the errors of two equally good methods can differ by a factor of 30
+DRAWS = 6  # on one, the errors of two equally good methods can differ by a factor of 30
 
 
 def step(name, a, da):

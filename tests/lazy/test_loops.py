@@ -274,8 +274,8 @@ def random_loop(rng):
             return lax.dynamic_update_slice_in_dim(
                 y, rows, i + shift, 0, allow_negative_indices=False
             )
-        at, row = (y.at[i + shift, 5], row[0]) if size == 2 else (y.at[i + shift], row)
-        mode = "clip" if kind == 3 else mode  # JAX's derivative of a dropped `min` is NaN
+        i = jnp.clip(i + shift, 0, N - 1) if kind == 3 else i + shift  # else JAX's slope is NaN
+        at, row = (y.at[i, 5], row[0]) if size == 2 else (y.at[i], row)
         return [at.set, at.set, at.add, at.min][kind](row, mode=mode, wrap_negative_indices=False)
 
     lines = [

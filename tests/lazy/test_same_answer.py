@@ -206,7 +206,7 @@ def random_program(rng):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", mostly_slow(range(40), *range(4)))
 def test_random_programs(seed, monkeypatch):
-    monkeypatch.setattr("thunks._lazy._plan.MARGIN", 0)  # so that every shortcut is taken
+    monkeypatch.setattr("thunks._lazy._plan.MARGIN", 1e-30)  # so that every shortcut is taken
     rng = np.random.default_rng(seed)
     program, arrays = random_program(rng)
     if seed % 4 == 3:

@@ -72,32 +72,15 @@ def analyze(top: Scope) -> dict[Value, Step | None]:
 def _certainly_formed(top: Scope, steps: list[Step]) -> dict[Value, Step | None]:
     """Values whose entries are needed whatever is decided, with the step that needs them."""
     formed: dict[Value, Step | None] = dict.fromkeys(top.outputs)
-    least = _least_factors(steps)
     read = {*top.outputs, *(v for step in steps for v in step.operands)}
     for step in reversed(steps):
         if step.name == "abs" and step.results[0] not in read:
             continue
         if step.name not in RULES or step.name in OF_BROADCASTS:
             formed |= dict.fromkeys(step.operands, step)
-        elif step.name in MATRIX_PRODUCTS:  # as `_passes_on` would find, once the forms are made
-            for v in step.operands:
-                if v.size < 2 * min(least.get(v, v.size), step.results[0].size):
-                    formed.setdefault(v, step)
         elif step.results[0] in formed and step.name not in SHRINKING:
             formed |= dict.fromkeys(step.operands, formed[step.results[0]])
     return formed
-
-
-def _least_factors(steps: list[Step]) -> dict[Value, int]:
-    """A size that the factors in each value's form will reach, found without making the forms."""
-    least: dict[Value, int] = {}
-    for step in steps:
-        if step.bodies or step.name in ("slice", "gather"):
-            least |= dict.fromkeys(step.results, 0)
-        elif step.name in RULES:
-            sizes = (least.get(v, v.size) for v in step.operands)
-            least[step.results[0]] = min(step.results[0].size, max(sizes, default=0))
-    return least
 
 
 def _as_it_is(value: Value) -> Form:

@@ -20,8 +20,8 @@ Factors = tuple[Array, Array]
 
 
 def _solve_banded(ab: Array, b: Array, *, factors: Factors, lower: int) -> Array:
-    divide = partial(gbtrs, *factors, lower=lower)
-    return linear_solve(partial(_times, ab, lower=lower), divide, ab, b)
+    times, substitute = (partial(f, lower=lower) for f in (_times, _substitute))
+    return linear_solve(times, substitute, ab, b, factors)
 
 
 def _times(ab: Array, x: Array, *, lower: int) -> Array:

@@ -30,18 +30,18 @@ def _factor(l: Array, ab: Array, *, lower: bool) -> Pullback:
     return lambda dl: (pbtrf_pullback(l.conj(), dl, lower=lower),)
 
 
-def _divide(l: Array, b: Array, *, fixed: Array, transposed: bool) -> Array:
-    """L⁻¹ B or L⁻ᵀ B. `fixed` is L as a constant."""
-    times = partial(band_product, l, upper=0, transpose=transposed)
-    return linear_solve(times, partial(_substitute, None, fixed=fixed, transposed=transposed), l, b)
+def _divide(l: Array, b: Array, *, factors: Array, transposed: bool) -> Array:
+    """L⁻¹ B or L⁻ᵀ B. `factors` is L as a constant."""
+    times = partial(band_product, upper=0, transpose=transposed)
+    return linear_solve(times, partial(_substitute, transposed=transposed), l, b, factors)
 
 
 def _residual(x: Array, l: Array, b: Array, *, transposed: bool) -> Array:
     return band_product(l, x, upper=0, transpose=transposed) - b
 
 
-def _substitute(_: object, b: Array, *, fixed: Array, transposed: bool, transpose: bool) -> Array:
-    return tbtrs(fixed, b, transpose=transpose != transposed)
+def _substitute(_: object, b: Array, *, factors: Array, transposed: bool, transpose: bool) -> Array:
+    return tbtrs(factors, b, transpose=transpose != transposed)
 
 
 _quotient = implicit(
@@ -50,7 +50,7 @@ _quotient = implicit(
 
 
 def _by_factor(l: Array, b: Array, transposed: bool = False) -> Array:
-    return _quotient(l, b, fixed=lax.stop_gradient(l), transposed=transposed)
+    return _quotient(l, b, factors=lax.stop_gradient(l), transposed=transposed)
 
 
 @op

@@ -5,6 +5,7 @@ which a change in the loss is Re tr(Gᴴ Ẋ). Derivations here write G for the 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from thunks._base.flat import PyTree
 from thunks._compat import vary_as
 from thunks._kernels.matrices import identity_like
 from thunks._kernels.products import plus_adjoint
@@ -46,19 +48,25 @@ def solve_for(
 
 
 def linear_solve(
-    times: Callable[[Array], Array], divide: Callable[..., Array], a: Array, b: Array
+    times: Callable[[Array, Array], Array],
+    substitute: Callable[..., Array],
+    a: Array,
+    b: Array,
+    factors: PyTree,
 ) -> Array:
-    """`divide(b, transpose=False)`, which undoes `times`, the product with `a`.
+    """The x with `times(a, x) = b`, by a `substitute` that suits `implicit` too.
 
     `jax.linear_transpose` drops a function's rule, and sees only the constant factors that it
     divides by. A linear solve of JAX's keeps its derivative in `a` even then.
     """
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    types = jax.typeof(a), jax.typeof(b)  # in shard_map, all its operands must vary alike
+    a, b, factors = jax.tree.map(lambda x: vary_as(x, *types), (a, b, factors))
     return lax.custom_linear_solve(
-        times,
-        vary_as(jnp.broadcast_to(b, batch + b.shape[-2:]), jax.typeof(a)),
-        lambda _, b: divide(b, transpose=False),
-        lambda _, b: divide(b, transpose=True),
+        lambda x: times(a, x),
+        jnp.broadcast_to(b, batch + b.shape[-2:]),
+        partial(substitute, factors=factors, transpose=False),
+        partial(substitute, factors=factors, transpose=True),
     )
 
 

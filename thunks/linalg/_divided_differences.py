@@ -31,9 +31,9 @@ Elementwise = Callable[[Array], Array]
 Estimate = tuple[Array, Array]  # a value and its error
 
 
-def through(fn: Callable[[X], Y], x: X, dy: Y) -> Thunk[X]:
+def through(fn: Callable[[X], Y], x: X, dy: Y) -> X:
     """The cotangent of `x`, by JAX's own derivative of `fn`."""
-    return Thunk(lambda: jax.vjp(fn, x)[1](dy)[0])
+    return jax.vjp(fn, x)[1](dy)[0]
 
 
 def _derivatives(f: Elementwise, w: Array, order: int) -> list[Array]:
@@ -192,7 +192,7 @@ def _differences_rule(
         return _table(both, jnp.stack([w, w]), lambda votes: votes[1:], offsets)[0]
 
     value = differences(params, f=f, w=w, offsets=offsets)
-    return value, lambda dy: (through(guided, params, dy),)
+    return value, lambda dy: (Thunk(lambda: through(guided, params, dy)),)
 
 
 def derivative(params: Params, w: Array, f: Partial, xs: Sequence[Array]) -> Array:

@@ -126,18 +126,18 @@ def _along_last(series: Partial, das: Sequence[Array], *args: Any) -> Any:
 
 
 def _pull_change(series: Partial, zero: Array, das: Sequence[Array], *args: Any) -> Array:
-    return through(lambda da: series((*das, da), *args[:-1]), zero, args[-1])()
+    return through(lambda da: series((*das, da), *args[:-1]), zero, args[-1])
 
 
 def _pull_argument(i: int, series: Partial, das: Sequence[Array], *args: Any) -> Any:
-    return through(lambda x: series(das, *args[:i], x, *args[i + 1 : -1]), args[i], args[-1])()
+    return through(lambda x: series(das, *args[:i], x, *args[i + 1 : -1]), args[i], args[-1])
 
 
 def _trace_to_params(
     f: Partial, basis: Basis, das: Sequence[Array], params: Params, dy: Array
 ) -> Params:
     if not das:
-        return through(lambda params: f(params, basis[0]).sum(-1), params, dy)()
+        return through(lambda params: f(params, basis[0]).sum(-1), params, dy)
     eye = identity_like(basis[1].real).astype(dy.dtype)
     return _to_params(f, basis, das, params, dy[..., None, None] * eye)
 

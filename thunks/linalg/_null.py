@@ -70,7 +70,9 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
         return is_small() & (abs(w) <= errors + 2 * noise)
 
     # Each branch computes all that it needs, since in a loop every operand would cost a kernel.
-    return lax.cond(any_in_batch(is_small()), is_zero, lambda: jnp.zeros_like(w, bool))
+    return lax.cond(
+        any_in_batch(is_small()), is_zero, lambda: jnp.zeros_like(w, bool) & semidefinite
+    )
 
 
 def on_range(f: Partial, is_zero: Array) -> Partial:

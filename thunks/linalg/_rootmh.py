@@ -65,7 +65,7 @@ def _pull_rule(a: Array, dy: Array, *, spectrum: Spectrum, inverse: bool) -> tup
         return from_basis(v, *pullback(pull_into_basis(v, dy)))
 
     return pull(a, dy), lambda e: (
-        through(by_equations, a, e),
+        Thunk(lambda: through(by_equations, a, e)),
         Thunk(lambda: pull(a, e.conj()).conj()),
     )
 

@@ -37,8 +37,7 @@ def factorize(a: Array) -> LUFactors:
 
 def _solve(a: Array, b: Array, *, factors: Factors, transposed: bool = False) -> Array:
     """A⁻¹ B, from the factors of A, or from those of Aᵀ if `transposed`."""
-    divide = partial(substitute, None, factors=factors, transposed=transposed)
-    return linear_solve(partial(matmul, a), divide, a, b)
+    return linear_solve(matmul, partial(substitute, transposed=transposed), a, b, factors)
 
 
 def residual(x: Array, a: Array, b: Array) -> Array:
