@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import thunks
+from tests.helpers import count_primitives
 from tests.lazy.helpers import assert_same, weights
 
 X = jax.ShapeDtypeStruct((64, 256), np.float32)
@@ -87,3 +88,17 @@ def test_a_long_program_with_nothing_to_gain_is_not_traced_twice(rng):
     assert len(ours.eqns) == 1 and ours.out_avals == plain.out_avals
     for transform in lambda f: f, lambda f: jax.grad(lambda *xs: f(*xs)[0].sum()):
         assert_same(jax.jit(transform(thunks.lazy(layers)))(*args), transform(layers)(*args))
+
+
+def test_distances_between_points_stay_as_written(rng):
+    def f(x):
+        return ((x[:, None] - x[None]) ** 2).sum(-1)
+
+    x = weights(rng, 500, 32)
+    assert count_primitives(thunks.lazy(f), x) == count_primitives(f, x)
+
+
+@pytest.mark.slow
+def test_explain_of_a_gradient_lists_nothing_that_lazy_wrote():
+    report = thunks.explain(thunks.grad(lambda x, dy: squared_norms(x, dy).sum()), X, X)
+    assert len(report.arrays) == 1 and not report.replacements

@@ -104,6 +104,11 @@ def source_line(eqn: Equation) -> str:
     return ""
 
 
+def scope_names(eqn: Equation) -> str:
+    """The `jax.named_scope`s around it, within its own jaxpr."""
+    return str(eqn.source_info.name_stack)
+
+
 @contextlib.contextmanager
 def context(eqn: Equation) -> Iterator[None]:
     """What is bound inside has the equation's mesh, metadata, name stack and traceback."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from thunks._compat.programs import scope_names
 from thunks._jaxprs import source_line
 from thunks._lazy._analysis import has_product, is_inverse
 from thunks._lazy._graph import LARGE, Scope, Step, Value, walk
 from thunks._lazy._plan import Plan
 from thunks._lazy._primitives import MATRIX_PRODUCTS, RULES, SHRINKING
+from thunks._lazy._shortcut import SCOPE
 from thunks._rules.linear._record import LargeArray, Replacement
 
 
@@ -15,6 +17,8 @@ def report(
 ) -> Iterator[LargeArray | Replacement]:
     """Each large product once, where it is made, and not again for each sum or transpose of it."""
     for step in walk(top):
+        if _is_generated(step):
+            continue
         if step.replacement:
             yield Replacement(_site(step), True, step.gain)
         if not _is_product(step) or (value := step.results[0]).size < LARGE:
@@ -29,6 +33,10 @@ def report(
             reason = _site(_forcer(value, plan))
         nbytes = value.size * value.aval.dtype.itemsize * step.scope.repeats
         yield LargeArray(value.aval.shape, str(value.aval.dtype), nbytes, _site(step), reason)
+
+
+def _is_generated(step: Step | None) -> bool:
+    return step is not None and (SCOPE in scope_names(step.eqn) or _is_generated(step.scope.caller))
 
 
 def _is_product(step: Step) -> bool:

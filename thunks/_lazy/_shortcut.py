@@ -48,6 +48,7 @@ from thunks._lazy._tensors import MOVE, Reader, Tensor, as_written, contract, en
 Arrays = Mapping[Hashable, Array]
 R = TypeVar("R")
 
+SCOPE = "thunks_shortcut"  # by which a later pass knows this code from the user's
 MOST_TERMS = 32  # for each block of an operand
 BRANCHING = 2**19  # the cost of the checks' branches, as measured in _tensors.py
 
@@ -74,6 +75,7 @@ class Shortcut:
     def __call__(self, *operands: Array) -> Array:
         """Takes the arrays for `sources`."""
 
+        @jax.named_scope(SCOPE)
         def run(*operands: Array) -> Array:
             parts = [block(dict(zip(self.sources, operands))) for block in self._blocks]
             return lax.concatenate(parts, self._axis) if parts[1:] else parts[0]
@@ -277,6 +279,9 @@ def _square(blocks: Sequence[Expr], kept: Labels) -> Tensor:
     together: list[Term] = []
     for expr in blocks:
         rest = tuple(label for label in expr.labels if label not in kept)
+        spans = [{*kept} & {*union(*(f.labels for f in t.factors))} for t in terms(expr)]
+        if any(x - y and y - x for x in spans for y in spans):
+            raise NotLazy  # as in the distances between points, of which some pair will be near
         together += terms(times(expr, expr, over=rest))
         for scale, factors in terms(expr):
             repeats = size_of(set(rest).difference(*(f.labels for f in factors)))

@@ -101,7 +101,12 @@ def _expanded(a: Array, *args: Any, series: Partial, is_gradient: bool) -> Any:
     JAX can differentiate `series` in all but A. Each cotangent of g is such a function again, so
     every order comes from the expansion. `is_gradient` says that g is a gradient in A.
     """
-    return series((), *args)
+    result = series((), *args)
+    if is_gradient:
+        return result
+    # JAX 0.10 cannot transpose a call of which some result ignores the cotangent.
+    zero = jnp.where(False, sum(x.real.sum() for x in jax.tree.leaves(args[-1])), 0)
+    return jax.tree.map(lambda y: y + zero.astype(y.dtype), result)
 
 
 @_expanded.defrule
