@@ -86,6 +86,8 @@ def test_a_long_program_with_nothing_to_gain_is_not_traced_twice(rng):
     args = weights(rng, 128, 128), weights(rng, 128, 128)
     ours, plain = (jax.make_jaxpr(f)(*args) for f in (thunks.lazy(layers), layers))
     assert len(ours.eqns) == 1 and ours.out_avals == plain.out_avals
+    with jax.disable_jit():
+        assert jax.make_jaxpr(thunks.lazy(layers))(*args).out_avals == plain.out_avals
     for transform in lambda f: f, lambda f: jax.grad(lambda *xs: f(*xs)[0].sum()):
         assert_same(jax.jit(transform(thunks.lazy(layers)))(*args), transform(layers)(*args))
 

@@ -17,13 +17,14 @@ def replay(jaxpr: Jaxpr, operands: Sequence[Array]) -> list[Array]:
 
     `jax.jit` would bind each equation again, so it only lends the parameters of an empty call.
     """
-    if len(jaxpr.eqns) <= SHORT or jaxpr.effects or not is_staging():
+    if len(jaxpr.eqns) <= SHORT or jaxpr.effects or not jaxpr.outvars or not is_staging():
         return eval_jaxpr(jaxpr, (), *operands)
 
     @jax.jit
     def lazy(*xs: Array) -> list[Array]:
         return [jax.numpy.zeros(())] * len(jaxpr.outvars)
 
-    call = jax.make_jaxpr(lazy)(*operands).eqns[-1]
+    with jax.disable_jit(False):
+        call = jax.make_jaxpr(lazy)(*operands).eqns[-1]
     params = call.params | {"jaxpr": closed_like(call.params["jaxpr"], jaxpr, [])}
     return bind(call.replace(params=params), operands)
