@@ -231,7 +231,7 @@ def run(quick: bool) -> Iterator[Row | str]:
     }
     for key, program in programs.items():
         yield Row(f"No gain, {key}", no_gain, program)
-    for count in [100] if quick else [1000, 10_000, 100_000]:
+    for count in [100] if quick else [1000, 10_000]:
         programs[f"{count} equations"] = partial(_chain, count)
     for key, program in programs.items():
         yield Row(f"Tracing, {key}", tracing, program)

@@ -72,7 +72,7 @@ def run(quick: bool) -> Iterator[Case | str]:
                 {"the same": functools.partial(gradient, x, z)},
                 [],
                 jit=False,
-                floors={"no tie": lambda f=gradient, y=y, z=z: f(y, z)},  # type: ignore[misc]
+                floors={"no tie": lambda f=gradient, xs=(y, z): jax.block_until_ready(f(*xs))},
                 floor_target=0.5,
             )
         baselines = {"guarded": guarded(top_vector)}
