@@ -1,8 +1,9 @@
-"""Differentiable BLAS.
+"""The BLAS routines, as JAX functions that you can differentiate.
 
-Nothing is overwritten, and leading axes are batch axes that broadcast; those of `alpha` and `beta`
-too. Only the named triangle of a symmetric, Hermitian or triangular input is read, and its
-cotangent is zero elsewhere. (`thunks.linalg` reads both triangles.)
+Every op returns a new array. Leading axes are batch axes, and they broadcast. So do all the axes of
+`alpha` and `beta`. Only one triangle of a symmetric, Hermitian or triangular input is read, so its
+gradient is zero in the other. (`thunks.linalg` reads both triangles.) `a^H` stands for the
+conjugate transpose of `a`.
 """
 
 from thunks.blas._general import gemm, gemv, ger, gerc

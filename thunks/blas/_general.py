@@ -123,16 +123,16 @@ def gemm(
     trans_b: str = "N",
     precision: Precision = None,
 ) -> Array:
-    """`alpha * op(a) @ op(b) + beta * c`, where op is chosen by "N", "T" or "C".
+    """Multiplies two matrices: `alpha * op(a) @ op(b) + beta * c`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: op(a) has shape (..., m, k).
-        b: op(b) has shape (..., k, n).
-        beta: Like `alpha`.
-        c: Shape (..., m, n), or None for zero.
-        trans_a: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
-        trans_b: The same for `b`.
+        a: A matrix for which op(a) has shape (..., m, k).
+        b: A matrix for which op(b) has shape (..., k, n).
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The matrix to add, of shape (..., m, n), or None for zero.
+        trans_a: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+        trans_b: The same for op(b).
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.gemm(2.0, jnp.array([[1.0, 2.0]]), jnp.array([[3.0, 4.0]]), trans_b="T"))
@@ -162,15 +162,15 @@ def gemv(
     trans: str = "N",
     precision: Precision = None,
 ) -> Array:
-    """`alpha * op(a) @ x + beta * y`.
+    """Multiplies a matrix by a vector: `alpha * op(a) @ x + beta * y`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: op(a) has shape (..., m, n).
-        x: Shape (..., n).
-        beta: Like `alpha`.
-        y: Shape (..., m), or None for zero.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        a: A matrix for which op(a) has shape (..., m, n).
+        x: A vector of shape (..., n).
+        beta: The factor of `y`: a scalar, or one for each element of the batch.
+        y: The vector to add, of shape (..., m), or None for zero.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.gemv(1.0, jnp.array([[1.0, 2.0]]), jnp.array([3.0, 4.0])))
@@ -210,13 +210,13 @@ def ger(
     *,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * outer(x, y) + a`.
+    """Adds an outer product to a matrix: `alpha * outer(x, y) + a`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        x: Shape (..., m).
-        y: Shape (..., n).
-        a: Shape (..., m, n), or None for zero.
+        x: A vector of shape (..., m).
+        y: A vector of shape (..., n).
+        a: The matrix to add, of shape (..., m, n), or None for zero.
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.ger(2.0, jnp.array([1.0]), jnp.array([3.0, 4.0])))
@@ -234,13 +234,13 @@ def gerc(
     *,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * outer(x, conj(y)) + a`.
+    """Adds an outer product to a matrix, conjugating `y`: `alpha * outer(x, conj(y)) + a`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        x: Shape (..., m).
-        y: Shape (..., n).
-        a: Shape (..., m, n), or None for zero.
+        x: A vector of shape (..., m).
+        y: A vector of shape (..., n).
+        a: The matrix to add, of shape (..., m, n), or None for zero.
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.gerc(1.0, jnp.array([1.0]), jnp.array([2 + 1j])))

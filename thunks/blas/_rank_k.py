@@ -133,14 +133,16 @@ def syrk(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * op(a) @ op(a).T + beta * c` for symmetric `c`, as a full matrix.
+    """Multiplies a matrix by its transpose: `alpha * op(a) @ op(a).T + beta * c`.
+
+    The result is symmetric, and both its triangles are filled.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: op(a) has shape (..., n, k).
-        beta: Like `alpha`.
-        c: Shape (..., n, n), or None for zero.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        a: A matrix for which op(a) has shape (..., n, k).
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The symmetric matrix to add, of shape (..., n, n), or None for zero.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
         lower: Whether the lower triangle of `c` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 
@@ -161,14 +163,16 @@ def herk(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * op(a) @ op(a)^H + beta * c` for Hermitian `c` and real scalars, as a full matrix.
+    """Multiplies a matrix by its conjugate transpose: `alpha * op(a) @ op(a)^H + beta * c`.
+
+    The result is Hermitian, and both its triangles are filled. `alpha` and `beta` must be real.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: op(a) has shape (..., n, k).
-        beta: Like `alpha`.
-        c: Shape (..., n, n), or None for zero.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        a: A matrix for which op(a) has shape (..., n, k).
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The Hermitian matrix to add, of shape (..., n, n), or None for zero.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
         lower: Whether the lower triangle of `c` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 
@@ -190,15 +194,19 @@ def syr2k(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`p + p.T + beta * c` with `p = alpha * op(a) @ op(b).T`, as a full matrix.
+    """Adds a product `p` of two matrices to its own transpose: `p + p.T + beta * c`.
+
+    The product is `p = alpha * op(a) @ op(b).T`. The result is symmetric, and both its triangles
+    are filled.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: op(a) has shape (..., n, k).
-        b: Shaped like `a`.
-        beta: Like `alpha`.
-        c: Shape (..., n, n), or None for zero.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        a: A matrix for which op(a) has shape (..., n, k).
+        b: A matrix shaped like `a`.
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The symmetric matrix to add, of shape (..., n, n), or None for zero.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+            It applies to `b` too.
         lower: Whether the lower triangle of `c` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 
@@ -220,15 +228,19 @@ def her2k(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`p + p^H + beta * c` with `p = alpha * op(a) @ op(b)^H` and real `beta`, as a full matrix.
+    """Adds a product `p` of two matrices to its own conjugate transpose: `p + p^H + beta * c`.
+
+    The product is `p = alpha * op(a) @ op(b)^H`. The result is Hermitian, and both its triangles
+    are filled. `beta` must be real.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: op(a) has shape (..., n, k).
-        b: Shaped like `a`.
-        beta: Like `alpha`.
-        c: Shape (..., n, n), or None for zero.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
+        a: A matrix for which op(a) has shape (..., n, k).
+        b: A matrix shaped like `a`.
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The Hermitian matrix to add, of shape (..., n, n), or None for zero.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+            It applies to `b` too.
         lower: Whether the lower triangle of `c` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 

@@ -101,15 +101,15 @@ def symm(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * a @ b + beta * c` for symmetric `a`, or with `b @ a` if `side` is "R".
+    """Multiplies a symmetric matrix by another matrix: `alpha * a @ b + beta * c`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: Shape (..., m, m), or (..., n, n) on the right.
-        b: Shape (..., m, n).
-        beta: Like `alpha`.
-        c: Shape (..., m, n), or None for zero.
-        side: "L" or "R", the side on which `a` stands.
+        a: The symmetric matrix, of shape (..., m, m), or (..., n, n) if `side` is "R".
+        b: A matrix of shape (..., m, n).
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The matrix to add, of shape (..., m, n), or None for zero.
+        side: "L" for the product `a @ b`, or "R" for `b @ a`.
         lower: Whether the lower triangle of `a` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 
@@ -131,15 +131,15 @@ def hemm(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * a @ b + beta * c` for Hermitian `a`, or with `b @ a` if `side` is "R".
+    """Multiplies a Hermitian matrix by another matrix: `alpha * a @ b + beta * c`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: Shape (..., m, m), or (..., n, n) on the right.
-        b: Shape (..., m, n).
-        beta: Like `alpha`.
-        c: Shape (..., m, n), or None for zero.
-        side: "L" or "R", the side on which `a` stands.
+        a: The Hermitian matrix, of shape (..., m, m), or (..., n, n) if `side` is "R".
+        b: A matrix of shape (..., m, n).
+        beta: The factor of `c`: a scalar, or one for each element of the batch.
+        c: The matrix to add, of shape (..., m, n), or None for zero.
+        side: "L" for the product `a @ b`, or "R" for `b @ a`.
         lower: Whether the lower triangle of `a` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 
@@ -160,14 +160,14 @@ def symv(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * a @ x + beta * y` for symmetric `a`.
+    """Multiplies a symmetric matrix by a vector: `alpha * a @ x + beta * y`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: Shape (..., n, n).
-        x: Shape (..., n).
-        beta: Like `alpha`.
-        y: Shape (..., n), or None for zero.
+        a: The symmetric matrix, of shape (..., n, n).
+        x: A vector of shape (..., n).
+        beta: The factor of `y`: a scalar, or one for each element of the batch.
+        y: The vector to add, of shape (..., n), or None for zero.
         lower: Whether the lower triangle of `a` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 
@@ -188,14 +188,14 @@ def hemv(
     lower: bool = True,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * a @ x + beta * y` for Hermitian `a`.
+    """Multiplies a Hermitian matrix by a vector: `alpha * a @ x + beta * y`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: Shape (..., n, n).
-        x: Shape (..., n).
-        beta: Like `alpha`.
-        y: Shape (..., n), or None for zero.
+        a: The Hermitian matrix, of shape (..., n, n).
+        x: A vector of shape (..., n).
+        beta: The factor of `y`: a scalar, or one for each element of the batch.
+        y: The vector to add, of shape (..., n), or None for zero.
         lower: Whether the lower triangle of `a` is read, or the upper.
         precision: As in `jax.numpy.matmul`.
 

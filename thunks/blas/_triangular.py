@@ -118,16 +118,16 @@ def trmm(
     unit_diagonal: bool = False,
     precision: Precision = None,
 ) -> Array:
-    """`alpha * op(a) @ b` for triangular `a`, or with `b @ op(a)` if `side` is "R".
+    """Multiplies a triangular matrix by another matrix: `alpha * op(a) @ b`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: Shape (..., m, m), or (..., n, n) on the right.
-        b: Shape (..., m, n).
-        side: "L" or "R", the side on which `a` stands.
+        a: The triangular matrix, of shape (..., m, m), or (..., n, n) if `side` is "R".
+        b: A matrix of shape (..., m, n).
+        side: "L" for the product `op(a) @ b`, or "R" for `b @ op(a)`.
         lower: Whether the lower triangle of `a` is read, or the upper.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
-        unit_diagonal: Whether to take the diagonal of `a` for ones.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+        unit_diagonal: Whether to use ones in place of the diagonal of `a`.
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.trmm(2.0, jnp.ones((2, 2)), jnp.ones((1, 2)), side="R"))
@@ -149,16 +149,16 @@ def trsm(
     trans: str = "N",
     unit_diagonal: bool = False,
 ) -> Array:
-    """Solves `op(a) @ x = alpha * b` for triangular `a`, or `x @ op(a)` if `side` is "R".
+    """Solves the triangular system `op(a) @ x = alpha * b` for the matrix `x`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        a: Shape (..., m, m), or (..., n, n) on the right.
-        b: Shape (..., m, n).
-        side: "L" or "R", the side on which `a` stands.
+        a: The triangular matrix, of shape (..., m, m), or (..., n, n) if `side` is "R".
+        b: The right-hand side, of shape (..., m, n).
+        side: "L" for the system above, or "R" for `x @ op(a) = alpha * b`.
         lower: Whether the lower triangle of `a` is read, or the upper.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
-        unit_diagonal: Whether to take the diagonal of `a` for ones.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+        unit_diagonal: Whether to use ones in place of the diagonal of `a`.
 
     >>> print(thunks.blas.trsm(1.0, jnp.ones((2, 2)), jnp.array([[4.0, 1.0]]), side="R"))
     [[3. 1.]]
@@ -178,14 +178,14 @@ def trmv(
     unit_diagonal: bool = False,
     precision: Precision = None,
 ) -> Array:
-    """`op(a) @ x` for triangular `a`.
+    """Multiplies a triangular matrix by a vector: `op(a) @ x`.
 
     Args:
-        a: Shape (..., n, n).
-        x: Shape (..., n).
+        a: The triangular matrix, of shape (..., n, n).
+        x: A vector of shape (..., n).
         lower: Whether the lower triangle of `a` is read, or the upper.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
-        unit_diagonal: Whether to take the diagonal of `a` for ones.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+        unit_diagonal: Whether to use ones in place of the diagonal of `a`.
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.trmv(jnp.ones((2, 2)), jnp.array([1.0, 2.0])))
@@ -200,14 +200,14 @@ def trmv(
 def trsv(
     a: ArrayLike, x: ArrayLike, *, lower: bool = True, trans: str = "N", unit_diagonal: bool = False
 ) -> Array:
-    """Solves `op(a) @ y = x` for triangular `a`.
+    """Solves the triangular system `op(a) @ y = x` for the vector `y`.
 
     Args:
-        a: Shape (..., n, n).
-        x: Shape (..., n).
+        a: The triangular matrix, of shape (..., n, n).
+        x: The right-hand side, of shape (..., n).
         lower: Whether the lower triangle of `a` is read, or the upper.
-        trans: "N", "T" or "C": op is nothing, the transpose or the conjugate transpose.
-        unit_diagonal: Whether to take the diagonal of `a` for ones.
+        trans: op(a) is `a` for "N", its transpose for "T", and its conjugate transpose for "C".
+        unit_diagonal: Whether to use ones in place of the diagonal of `a`.
 
     >>> print(thunks.blas.trsv(jnp.ones((2, 2)), jnp.array([1.0, 3.0])))
     [1. 2.]

@@ -98,11 +98,11 @@ def _asum_rule(x: Array) -> Ruled:
 
 @op
 def dot(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
-    """`sum(x * y)`, with no conjugate.
+    """The dot product of two vectors, `sum(x * y)`. Neither is conjugated.
 
     Args:
-        x: Shape (..., n).
-        y: Shape (..., n).
+        x: A vector of shape (..., n).
+        y: A vector of shape (..., n).
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.dot(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
@@ -114,11 +114,11 @@ def dot(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
 
 @op
 def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
-    """`sum(conj(x) * y)`.
+    """The dot product of two vectors with the first conjugated, `sum(conj(x) * y)`.
 
     Args:
-        x: Shape (..., n).
-        y: Shape (..., n).
+        x: A vector of shape (..., n).
+        y: A vector of shape (..., n).
         precision: As in `jax.numpy.matmul`.
 
     >>> print(thunks.blas.dotc(jnp.array([1j]), jnp.array([2j])))
@@ -130,12 +130,13 @@ def dotc(x: ArrayLike, y: ArrayLike, *, precision: Precision = None) -> Array:
 
 @op
 def nrm2(x: ArrayLike) -> Array:
-    """The Euclidean norm, without overflow or underflow.
+    """The Euclidean norm of a vector, computed without overflow or underflow.
 
-    At the zero vector its gradient is zero, and second derivatives are NaN.
+    At the zero vector its gradient is zero, and its second derivatives are NaN. For a squared norm
+    that is smooth there, use `dotc(x, x)`.
 
     Args:
-        x: Shape (..., n).
+        x: A vector of shape (..., n).
 
     >>> print(jax.grad(thunks.blas.nrm2)(jnp.zeros(2)))
     [0. 0.]
@@ -146,12 +147,12 @@ def nrm2(x: ArrayLike) -> Array:
 
 @op
 def asum(x: ArrayLike) -> Array:
-    """`sum(|Re x| + |Im x|)`.
+    """The sum of a vector's absolute values. A complex entry counts as `|Re x| + |Im x|`.
 
-    Its gradient at a zero entry is zero. At the zero vector, second derivatives are NaN.
+    The gradient for an entry that is zero is zero. At the zero vector, second derivatives are NaN.
 
     Args:
-        x: Shape (..., n).
+        x: A vector of shape (..., n).
 
     >>> print(thunks.blas.asum(jnp.array([3 - 4j])))
     7.0
@@ -161,11 +162,11 @@ def asum(x: ArrayLike) -> Array:
 
 @op
 def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
-    """`alpha * x`.
+    """Scales a vector: `alpha * x`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        x: Shape (..., n).
+        x: A vector of shape (..., n).
 
     >>> print(thunks.blas.scal(2.0, jnp.array([1.0, 2.0])))
     [2. 4.]
@@ -175,12 +176,12 @@ def scal(alpha: ArrayLike, x: ArrayLike) -> Array:
 
 @op
 def axpy(alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
-    """`alpha * x + y`.
+    """Adds a multiple of one vector to another: `alpha * x + y`.
 
     Args:
         alpha: A scalar, or one for each element of the batch.
-        x: Shape (..., n).
-        y: Shape (..., n).
+        x: A vector of shape (..., n).
+        y: A vector of shape (..., n).
 
     >>> print(thunks.blas.axpy(2.0, jnp.array([1.0, 2.0]), jnp.ones(2)))
     [3. 5.]

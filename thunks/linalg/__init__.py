@@ -1,7 +1,9 @@
-"""Linear algebra whose derivatives are right at ties and singular points, and fast.
+"""Linear algebra with fast derivatives, which stay right where JAX's fail.
 
-Leading axes are batch axes. A Hermitian input is read as `(a + a^H) / 2`, so its cotangent is
-Hermitian. (`thunks.blas` reads one triangle.) Input outside an op's domain gives NaN.
+Leading axes are batch axes, and they broadcast. `a^H` stands for the conjugate transpose of `a`.
+A Hermitian input, which for real numbers is a symmetric one, is read as `(a + a^H) / 2`, so its
+gradient is Hermitian too. (`thunks.blas` reads one triangle.) Input outside an op's domain gives
+NaN. A tie is a group of eigenvalues or singular values that are equal to within rounding.
 """
 
 from thunks.linalg._banded import solve_banded

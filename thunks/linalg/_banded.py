@@ -48,14 +48,16 @@ def band_and_columns(name: str, ab: ArrayLike, b: ArrayLike) -> list[Array]:
 
 @op
 def solve_banded(l_and_u: Sequence[int], ab: ArrayLike, b: ArrayLike) -> Array:
-    """Solves `a @ x = b` for a banded `a`, by LU factors with partial pivoting.
+    """Solves `a @ x = b` for a banded `a`, given its diagonals as in `scipy.linalg.solve_banded`.
 
-    Time and memory are linear in n, for the gradient too. At a zero pivot, `x` is not finite.
+    Time and memory are linear in n, for the gradient too. It uses LU factors with partial pivoting.
+    If `a` is singular so that a pivot is zero, `x` is not finite.
 
     Args:
         l_and_u: The numbers of diagonals below and above the main one, `(l, u)`.
-        ab: The band, of shape (..., l + u + 1, n), with `a[i, j]` at `ab[u + i - j, j]`. Entries
-            that lie outside the matrix are never read, and their cotangent is zero.
+        ab: The diagonals of `a` as rows, from the highest to the lowest, in the shape
+            (..., l + u + 1, n). So `a[i, j]` is at `ab[u + i - j, j]`. Entries that lie outside the
+            matrix are never read, and their gradient is zero.
         b: A vector of shape (n,), or matrices of shape (..., n, k).
 
     >>> ab = jnp.array([[0.0, 1.0, 1.0], [0.0, 0.0, 1.0], [2.0, 4.0, 0.0]])

@@ -26,13 +26,16 @@ def _updated_rule(l: Array, x: Array, *, sign: int) -> tuple[Array, Pullback]:
 
 @op
 def cholesky_update(l: ArrayLike, x: ArrayLike, *, downdate: bool = False) -> Array:
-    """The lower Cholesky factor of `l @ l^H + x @ x^H`, in k n² steps, as is its gradient.
+    """Updates a Cholesky factor: it returns the lower factor of `l @ l^H + x @ x^H`.
+
+    For k vectors, the value and the gradient each take about k n² steps, where factorizing again
+    takes n³.
 
     Args:
-        l: Matrices of shape (..., n, n). Only the lower triangle is read. It may be singular, and
-            its diagonal need not be positive.
-        x: Vectors of shape (..., n) if it has fewer axes than `l`, and otherwise matrices of
-            shape (..., n, k).
+        l: The factor to update, of shape (..., n, n). Only the lower triangle is read. It may be
+            singular, and its diagonal need not be positive.
+        x: One vector, of shape (..., n), or k vectors as columns, of shape (..., n, k). It is read
+            as one vector if it has fewer axes than `l`.
         downdate: Whether to subtract `x @ x^H`. If what remains is not positive definite, the
             factor is NaN.
 

@@ -122,7 +122,10 @@ def _near_diagonal(d: Array, b: Array) -> Array:
 
 @op
 def det(a: ArrayLike) -> Array:
-    """The determinant of `a`. Its first three derivatives are right at any rank.
+    """The determinant of `a`.
+
+    Its first three derivatives are right even if `a` is singular, whatever its rank. For a large
+    matrix, `slogdet` is faster to differentiate twice, and does not overflow.
 
     Args:
         a: Matrices of shape (..., n, n).

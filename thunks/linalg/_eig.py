@@ -190,16 +190,14 @@ def _decompose(a: Array, *, vectors: bool) -> Pair:
 
 @op
 def eig(a: ArrayLike) -> EigResult:
-    """The eigenvalues and right eigenvectors of a square matrix, complex and in no set order.
+    """The eigenvalues and right eigenvectors of a general square matrix.
 
-    A derivative that involves a repeated eigenvalue or its vector is NaN.
+    It returns the named pair `(eigenvalues, eigenvectors)`, always complex and in no set order.
+    Each vector is a column of length 1 whose largest entry is real, and derivatives keep that
+    normalization. A derivative that involves a repeated eigenvalue or its vector is NaN.
 
     Args:
-        a: Shape (..., n, n). For a Hermitian matrix, `eigh` is faster.
-
-    Returns:
-        `(eigenvalues, eigenvectors)`. Each vector is a column of length 1, whose largest entry is
-        real. Derivatives keep that normalization.
+        a: Matrices of shape (..., n, n). For a Hermitian matrix, `eigh` is faster.
 
     >>> slope = lambda a: (lambda v: (v[0, 1] / v[1, 1]).real)(thunks.linalg.eig(a).eigenvectors)
     >>> print(jax.grad(slope)(jnp.diag(jnp.array([1.0, 5.0])))[0, 1])
@@ -213,14 +211,17 @@ def eig(a: ArrayLike) -> EigResult:
 
 @op
 def eigvals(a: ArrayLike) -> Array:
-    """The eigenvalues of a square matrix, complex and in no set order.
+    """The eigenvalues of a general square matrix, always complex and in no set order.
 
-    At a repeated eigenvalue with a full set of vectors, the gradient is right for a loss that
-    treats the copies alike, and second derivatives are NaN. At a defective one, the gradient is NaN
-    unless rounding has split it far enough to leave at least a third of the digits.
+    If a repeated eigenvalue has a full set of eigenvectors, the gradient is right for a loss that
+    treats its copies alike, such as their sum. Second derivatives are NaN there.
+
+    If it lacks some, the matrix is defective and the gradient is NaN. But rounding may move the
+    copies so far apart that at least a third of the gradient's digits are right, and then it is
+    returned.
 
     Args:
-        a: Shape (..., n, n). For a Hermitian matrix, `eigvalsh` is faster.
+        a: Matrices of shape (..., n, n). For a Hermitian matrix, `eigvalsh` is faster.
 
     >>> radius = lambda a: abs(thunks.linalg.eigvals(a)).max()
     >>> print(jax.grad(radius)(jnp.array([[1.0, 2.0], [0.0, 3.0]]))[1].round(3))

@@ -132,13 +132,13 @@ def _unless_singular(a: Array) -> Array:
 
 @op
 def logm(A: ArrayLike) -> Array:
-    """The principal logarithm of a square matrix, in the matrix's own dtype.
+    """The principal logarithm of a square matrix. That of a real matrix is real.
 
-    For a positive definite matrix, `logmh` is faster.
+    The result is NaN if `A` is singular to within rounding. It is also NaN if `A` is real and has a
+    negative eigenvalue: pass such a matrix as complex.
 
     Args:
-        A: Shape (..., n, n). A matrix that is singular to within rounding gives NaN. So does a real
-            one with a negative eigenvalue, whose logarithm is not real: pass it as complex.
+        A: Matrices of shape (..., n, n). For a positive definite matrix, `logmh` is faster.
 
     >>> print(thunks.linalg.logm(jnp.array([[1.0, 3.0], [0.0, 1.0]])).round(3)[0])
     [0. 3.]

@@ -99,18 +99,19 @@ def _factors(a: Array, svd: Factors, left: bool, proper: bool) -> tuple[Array, A
 
 @op
 def polar(a: ArrayLike, side: str = "right", *, proper: bool = False) -> tuple[Array, Array]:
-    """`(u, p)` with `a = u @ p`, as `scipy.linalg.polar`.
+    """The polar decomposition `a = u @ p`, as the pair `(u, p)` that `scipy.linalg.polar` gives.
 
-    `u` has orthonormal columns or rows, and `p` is positive semi-definite. Derivatives exist
-    wherever `a` has full rank, tied singular values included. Where a lower rank leaves `u` free by
-    more than a sign, its derivatives are NaN.
+    `u` is the nearest matrix to `a` that has orthonormal columns or rows, and `p` is positive
+    semi-definite. Derivatives are right wherever `a` has full rank, even at tied singular values.
+    At a lower rank `u` is not unique, and its derivatives are NaN unless only a sign is left open.
 
     Args:
         a: Matrices of any shape.
-        side: With "left", `a = p @ u` instead.
-        proper: Makes `u` the rotation nearest to a real square `a`, with determinant 1. Then `p`
-            has a negative eigenvalue if the determinant of `a` is negative. Derivatives exist
-            wherever that rotation is unique, as for a planar point set, and are NaN elsewhere.
+        side: "right" for `a = u @ p`, or "left" for `a = p @ u`.
+        proper: Whether `u` must be a rotation, with determinant 1. `a` must then be real and
+            square. If its determinant is negative, `p` has a negative eigenvalue. Derivatives are
+            right wherever the nearest rotation is unique, as when aligning points that lie in a
+            plane, and are NaN elsewhere.
 
     >>> print(jax.grad(lambda a: thunks.linalg.polar(a)[0][0, 1])(2 * jnp.eye(2))[0, 1])
     0.25

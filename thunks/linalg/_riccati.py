@@ -129,19 +129,22 @@ def solve_continuous_are(
     s: ArrayLike | None = None,
     balanced: bool = True,
 ) -> Array:
-    """The stabilizing solution of Aᴴ X E + Eᴴ X A - (Eᴴ X B + S) R⁻¹ (Bᴴ X E + Sᴴ) + Q = 0.
+    """Solves the continuous algebraic Riccati equation, as for a linear-quadratic regulator.
+
+    For the system E ẋ = A x + B u, the equation is Aᴴ X E + Eᴴ X A - (Eᴴ X B + S) K + Q = 0, with
+    the gain K = R⁻¹ (Bᴴ X E + Sᴴ).
+
+    It returns the Hermitian solution X for which the control u = -K x makes the system stable, or
+    NaN if there is none. Only the Hermitian parts of `q` and `r` are read.
 
     Args:
-        a: The dynamics, in E ẋ = A x + B u. Shape (..., n, n).
-        b: Shape (..., n, m).
-        q: The cost of the state, of shape (..., n, n). Its Hermitian part is read.
-        r: The cost of the input, of shape (..., m, m) and not singular. Its Hermitian part is read.
-        e: Shape (..., n, n) and not singular. By default, the identity.
-        s: The cross term of the cost, of shape (..., n, m). By default, zero.
+        a: The matrix of the state, of shape (..., n, n).
+        b: The matrix of the input, of shape (..., n, m).
+        q: The cost of the state, of shape (..., n, n).
+        r: The cost of the input, of shape (..., m, m). It must be invertible.
+        e: An invertible matrix of shape (..., n, n). The default is the identity.
+        s: The cross term of the cost, of shape (..., n, m). The default is zero.
         balanced: Whether to rescale the system first, which makes the result independent of units.
-
-    Returns:
-        The Hermitian X for which u = -R⁻¹ (Bᴴ X E + Sᴴ) x is stable, or NaN if there is none.
 
     >>> print(thunks.linalg.solve_continuous_are([[3.0]], [[1.0]], [[16.0]], [[1.0]]).round(3))
     [[8.]]
@@ -159,21 +162,22 @@ def solve_discrete_are(
     s: ArrayLike | None = None,
     balanced: bool = True,
 ) -> Array:
-    """The stabilizing solution of Aᴴ X A - Eᴴ X E - (Aᴴ X B + S) K + Q = 0.
+    """Solves the discrete algebraic Riccati equation, as for a regulator or a steady Kalman filter.
 
-    The gain is K = (R + Bᴴ X B)⁻¹ (Bᴴ X A + Sᴴ).
+    For the system E xₖ₊₁ = A xₖ + B uₖ, the equation is Aᴴ X A - Eᴴ X E - (Aᴴ X B + S) K + Q = 0,
+    with the gain K = (R + Bᴴ X B)⁻¹ (Bᴴ X A + Sᴴ).
+
+    It returns the Hermitian solution X for which the control u = -K x makes the system stable, or
+    NaN if there is none. Only the Hermitian parts of `q` and `r` are read.
 
     Args:
-        a: The dynamics, in E xₖ₊₁ = A xₖ + B uₖ. Shape (..., n, n). It may be singular.
-        b: Shape (..., n, m).
-        q: The cost of the state, of shape (..., n, n). Its Hermitian part is read.
-        r: The cost of the input, of shape (..., m, m), maybe singular. Its Hermitian part is read.
-        e: Shape (..., n, n) and not singular. By default, the identity.
-        s: The cross term of the cost, of shape (..., n, m). By default, zero.
+        a: The matrix of the state, of shape (..., n, n). It may be singular.
+        b: The matrix of the input, of shape (..., n, m).
+        q: The cost of the state, of shape (..., n, n).
+        r: The cost of the input, of shape (..., m, m). It may be singular.
+        e: An invertible matrix of shape (..., n, n). The default is the identity.
+        s: The cross term of the cost, of shape (..., n, m). The default is zero.
         balanced: Whether to rescale the system first, which makes the result independent of units.
-
-    Returns:
-        The Hermitian X for which u = -K x is stable, or NaN if there is none.
 
     >>> print(thunks.linalg.solve_discrete_are([[2.0]], [[1.0]], [[0.0]], [[1.0]]).round(3))
     [[3.]]

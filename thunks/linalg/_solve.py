@@ -95,7 +95,7 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
 
 @op
 def inv(a: ArrayLike) -> Array:
-    """The inverse of `a`. That of a matrix with a zero pivot is not finite.
+    """The inverse of `a`. If `a` is singular so that a pivot is zero, the result is not finite.
 
     Args:
         a: Matrices of shape (..., n, n).
@@ -109,11 +109,13 @@ def inv(a: ArrayLike) -> Array:
 
 @op
 def slogdet(a: ArrayLike, *, method: str | None = None) -> SlogdetResult:
-    """The named pair `(sign, logabsdet)`, with `det(a) = sign * exp(logabsdet)`.
+    """The sign of the determinant of `a`, and the logarithm of its absolute value.
+
+    It returns the named pair `(sign, logabsdet)`, with `det(a) = sign * exp(logabsdet)`.
 
     Args:
         a: Matrices of shape (..., n, n). A singular one gives `(0, -inf)`.
-        method: None, "lu" or "qr", as in JAX. It changes nothing.
+        method: None, "lu" or "qr". It is accepted because JAX accepts it, and changes nothing.
 
     >>> print(*thunks.linalg.slogdet(jnp.array([[0.0, 1.0], [1.0, 0.0]])))
     -1.0 0.0

@@ -92,14 +92,14 @@ def _sqrtm(x: Array, A: Array) -> Array:
 
 @op
 def sqrtm(A: ArrayLike) -> Array:
-    """The principal square root of a square matrix, in the matrix's own dtype.
+    """The principal square root of a square matrix. That of a real matrix is real.
 
-    For a positive semi-definite matrix, `sqrtmh` is faster, and differentiable when singular.
+    The result is NaN if `A` is real and has a negative eigenvalue: pass such a matrix as complex.
+    It is also NaN if `A` has a root only because of rounding errors, as a nilpotent matrix may.
 
     Args:
-        A: Shape (..., n, n). A real matrix with a negative eigenvalue has no real root, and gives
-            NaN: pass it as complex. A matrix that only rounding errors give a root, such as a
-            nilpotent one, gives NaN too.
+        A: Matrices of shape (..., n, n). For a positive semi-definite matrix, `sqrtmh` is faster,
+            and it has derivatives at a singular one too.
 
     >>> print(jax.grad(lambda a: thunks.linalg.sqrtm(a).sum())(jnp.array([[4.0]])))
     [[0.25]]

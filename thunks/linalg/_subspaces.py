@@ -119,14 +119,16 @@ def project(name: str, a: Array, basis: Basis, k: int, largest: bool) -> Array:
 
 @op
 def projector(a: ArrayLike, k: int, *, largest: bool = False) -> Array:
-    """The orthogonal projector on the eigenvectors of the `k` smallest eigenvalues.
+    """The orthogonal projector onto the eigenvectors of the `k` smallest eigenvalues.
 
-    Derivatives of every order are right at any tie that the cut does not split, and NaN if it does.
+    That is `v[:, :k] @ v[:, :k]^H`, for the eigenvectors `v` from `eigh`. Derivatives of every
+    order are right at tied eigenvalues too, unless one that is kept is tied with one that is left
+    out. Then they are NaN.
 
     Args:
         a: Hermitian matrices.
-        k: How many eigenvectors, as a Python integer.
-        largest: Takes the `k` largest eigenvalues instead.
+        k: How many eigenvectors to keep, as a Python integer.
+        largest: Whether to take the `k` largest eigenvalues instead.
 
     >>> a = jnp.diag(jnp.array([1.0, 1.0, 3.0]))
     >>> print(jax.grad(lambda a: thunks.linalg.projector(a, 2)[0, 2])(a)[0, 2])
@@ -138,9 +140,11 @@ def projector(a: ArrayLike, k: int, *, largest: bool = False) -> Array:
 
 @op
 def low_rank(a: ArrayLike, k: int) -> Array:
-    """The best approximation of rank at most `k`: the truncated SVD, multiplied out.
+    """The best approximation of `a` whose rank is at most `k`.
 
-    Derivatives of every order are right at any tie that the cut does not split, and NaN if it does.
+    That is `(u[:, :k] * s[:k]) @ vh[:k]`, for the factors from `svd`. Derivatives of every order
+    are right at tied singular values too, unless one that is kept is tied with one that is left
+    out. Then they are NaN.
 
     Args:
         a: Matrices of any shape.
