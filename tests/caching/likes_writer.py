@@ -1,10 +1,12 @@
 """Pairs of functions that look alike. `likes/<commit>` has what each release stored for the first.
 
-Entries are never written again. To add a pair or a version of JAX, run this with each commit:
+Entries are never written again. To add a pair, or a version of JAX or Python, run this from the
+root of the repository with each commit:
 
-    PYTHONPATH=<a checkout of the commit> python tests/caching/likes_writer.py <commit>
+    PYTHONPATH=<a checkout of the commit>:. python -P -m tests.caching.likes_writer <commit>
 
-For the second, that also stores the calls of `released_writer.py`.
+For the second, that also stores the calls of `released_writer.py`. The third keys on bytecode, so
+an edit to a function here loses its entry.
 """
 
 import dataclasses
@@ -18,7 +20,8 @@ import numpy as np
 import thunks
 
 FOLDER = Path(__file__).with_name("likes")
-COMMITS = FIRST, SECOND = "224a63d", "8e0e4cc"
+COMMITS = FIRST, SECOND, THIRD = "224a63d", "8e0e4cc", "edc5d3d"
+PYTHONS = (3, 11), (3, 12)  # whose bytecode the third has stored
 SCALAR = jax.ShapeDtypeStruct((), np.float32)
 HOST, TRACED = {"result_shape": SCALAR, "version": 1}, {"version": 1}
 
@@ -150,26 +153,27 @@ def local_class(k):
 LIKES = {
     "number": (number, HOST, SECOND),
     "array": (array, HOST, SECOND),
-    "dictionary": (dictionary, HOST, None),
-    "function": (function, HOST, None),
+    "dictionary": (dictionary, HOST, THIRD),
+    "function": (function, HOST, THIRD),
     "log": (logging, HOST, SECOND),
     "default": (default, HOST, SECOND),
     "literal default": (literal, HOST, FIRST),
-    "lambda": (lambda k: (lambda x: 2 * x) if k == 2 else (lambda x: 3 * x), HOST, None),
-    "two defs": (branch, HOST, None),
+    "lambda": (lambda k: (lambda x: 2 * x) if k == 2 else (lambda x: 3 * x), HOST, THIRD),
+    "two defs": (branch, HOST, THIRD),
     "callback": (calling_back, TRACED, SECOND),
     "caller": (caller, TRACED, SECOND),
-    "wrapper": (lambda k: times(k)(plain), HOST, None),
+    "wrapper": (lambda k: times(k)(plain), HOST, THIRD),
     "decorator": (lambda k: decorated if k == 2 else times(k)(decorated.__wrapped__), HOST, FIRST),
     "method": (lambda k: Model(k).predict, HOST, SECOND),
-    "local class": (local_class, HOST, None),
+    "local class": (local_class, HOST, THIRD),
 }
 
 if __name__ == "__main__":
-    import released_writer as writer
+    from tests.caching import likes_writer as likes  # by the name that the tests know it by
+    from tests.caching import released_writer as writer
 
     folder = FOLDER / sys.argv[1]
-    for make, options, _ in LIKES.values():
+    for make, options, _ in likes.LIKES.values():
         assert writer.memoized(make(2), folder, options)(writer.X) == 1
     if sys.argv[1] == SECOND:
         for fn, options, use, expected in writer.CALLS.values():

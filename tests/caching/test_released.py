@@ -1,6 +1,7 @@
 """Folders that the released versions wrote."""
 
 import shutil
+import sys
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from tests.caching import released_writer as writer
 from tests.caching.helpers import assert_served
 
 
-@pytest.fixture(params=likes.COMMITS)
+@pytest.fixture(params=[likes.FIRST, likes.SECOND])
 def commit(request):
     return request.param
 
@@ -50,12 +51,15 @@ def test_an_entry_is_not_served_under_another_setting(folder, name):
 
 
 @pytest.mark.parametrize("name", likes.LIKES)
+@pytest.mark.parametrize("commit", likes.COMMITS)
 def test_an_entry_opens_if_it_was_certainly_its_own_and_never_for_another(folder, commit, name):
     make, options, certain_from = likes.LIKES[name]
     other, own = (writer.memoized(make(k), folder, options) for k in (3, 2))
     assert (other(writer.X), other.cache_info().hits) == (1.5, 0)
     assert own(writer.X) == 1
-    if certain_from and likes.COMMITS.index(commit) >= likes.COMMITS.index(certain_from):
+    if commit == likes.THIRD and sys.version_info[:2] not in likes.PYTHONS:
+        pytest.skip("no stored entry has this Python's bytecode: run the writer")
+    if likes.COMMITS.index(commit) >= likes.COMMITS.index(certain_from):
         assert_served(own, is_traced="result_shape" not in options)
     else:
         assert not own.cache_info().hits

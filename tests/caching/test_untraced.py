@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
+import operator
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import ModuleType
 
 import jax
 import numpy as np
 import pytest
 
-from thunks import memoize
+from thunks import custom_vjp, memoize
 
 SCALAR = jax.ShapeDtypeStruct((), np.float64)
 
@@ -117,6 +119,43 @@ def from_script(source, **variables):
     return space["f"]
 
 
+def with_attribute(x, k):
+    x.k = k
+    return x
+
+
+def reading_its_attribute(k):
+    def run(x):
+        return run.k * x
+
+    return with_attribute(run, k)
+
+
+def calling(fn):
+    return lambda x: fn(x)
+
+
+def named_partial(k):
+    return functools.update_wrapper(functools.partial(scale, k), scale)
+
+
+class Forgetful:
+    def __init__(self, k):
+        self.k = lambda: k
+
+    def __getstate__(self):
+        return {}
+
+    def __call__(self, x):
+        return self.k() * x
+
+
+def differentiating(k):
+    f = custom_vjp(lambda x: x)
+    f.defrule(lambda x: (x, lambda dy: (k * dy,)))
+    return lambda x: jax.grad(f)(1.0) * x
+
+
 LIKES = {
     "lambda": lambda k: (lambda x: 2.0 * x) if k == 2 else (lambda x: (2 + 1e-10) * x),
     "def of the same name": lambda k: from_script(f"def f(x): return {k!r} * x"),
@@ -146,6 +185,18 @@ LIKES = {
     "partial over an object": lambda k: functools.partial(Sim.run, Sim(k)),
     "partial of a method": lambda k: functools.partial(Sim(k).run),
     "decorated partial": lambda k: decorated(functools.partial(scale, k)),
+    "partial with a name": named_partial,
+    "closure over a partial with a name": lambda k: calling(named_partial(k)),
+    "its own attribute": reading_its_attribute,
+    "attribute of a function": lambda k: lambda x, f=with_attribute(lambda: 0, k): f.k * x,  # noqa: B008
+    "closure over a loaded module": lambda k: holding(with_attribute(ModuleType("config"), k)),
+    "closure over a view": lambda k: lambda x, v={0: np.array([k])}.values(): last([*v]) * x,  # noqa: B008
+    "ufunc from a lambda": lambda k: np.frompyfunc(lambda x: k * x, 1, 1),
+    "methodcaller": lambda k: lambda x, f=operator.methodcaller("sum", initial=k): f(0 * x),
+    "static __call__": lambda k: type("C", (), {"__call__": staticmethod(holding(k))})(),
+    "metaclass": lambda k: lambda x, c=type("M", (type,), {"k": k})("C", (), {}): c.k * x,  # noqa: B008
+    "lambda that pickling drops": Forgetful,
+    "closure over a rule": differentiating,
     "closure": lambda k: lambda x: k * x,
     "default": lambda k: lambda x, k=Hidden(k): k.k * x,
 }
@@ -162,6 +213,23 @@ def test_each_has_its_own_entries(make, tmp_path):
 def test_lambdas_that_differ_in_one_name(tmp_path):
     for fn in lambda x: np.sin(x), lambda x: np.cos(x), holding(np.e), np.sin, np.cos:
         assert on_disk(fn, tmp_path)(1.0) == fn(1.0)
+
+
+def test_compiled_functions_of_one_name(tmp_path):
+    a = np.arange(8.0).reshape(2, 2, 2)
+    for trace, expected in (np.trace, 6), (np.linalg.trace, 3):
+        assert on_disk(lambda x, trace=trace: trace(a)[0] * x, tmp_path)(1.0) == expected
+
+
+@pytest.mark.parametrize(
+    "source", ["def f(x): return {} * x", "class f: __call__ = lambda _, x: {} * x"]
+)
+def test_a_scripts_code_in_the_hands_of_another_module(source, tmp_path, monkeypatch):
+    for k, hits in (2, 0), (3, 0), (2, 1):
+        f = from_script(source.format(k), __name__="__main__")
+        monkeypatch.setattr(sys.modules["__main__"], "f", f, raising=False)
+        memoized = on_disk(calling(f() if isinstance(f, type) else f), tmp_path)
+        assert (memoized(1.0), memoized.cache_info().hits) == (k, hits)
 
 
 def test_a_method_that_calls_back(tmp_path):
@@ -254,6 +322,18 @@ def test_a_log_or_a_counter_in_a_closure_is_no_part_of_the_key(tmp_path):
         return x
 
     assert [on_disk(run, tmp_path)(1.0) for _ in range(2)] == [1, 1] and log == [1]
+
+
+def test_nor_is_one_in_the_functions_attributes(tmp_path):
+    def run(x):
+        run.count += 1
+        run.log.append(x)
+        return x
+
+    for count in 0, 10:
+        run.count, run.log = count, [count]
+        assert on_disk(run, tmp_path)(1.0) == 1
+    assert run.count == 10
 
 
 def test_a_closure_does_not_fall_back_on_a_new_entry(tmp_path):

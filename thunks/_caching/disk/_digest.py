@@ -79,9 +79,12 @@ class Digest:
         except Exception:  # whatever its class raises to refuse pickling
             return self._unpicklable(x)
         if isinstance(recipe, str):
-            return self._digest(recipe)
+            return self._named(x, recipe)
         args, state, items, pairs = (list(recipe) + [None] * 3)[1:5]
         return self._digest([type(x), args, state, [*(items or ())], [*(pairs or ())]])
+
+    def _named(self, x: object, name: str) -> object:
+        return self._digest(name)
 
     def _unpicklable(self, x: object) -> object:
         if " at 0x" in repr(x):

@@ -12,7 +12,7 @@ import dis
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
@@ -23,7 +23,9 @@ from thunks._base.objects import SCALARS, closure_of, code_in, package_of
 from thunks._caching._computation import Computation
 from thunks._caching._origin import CallOrigin
 from thunks._caching.disk._digest import Digest, NoValue, is_array, is_literal, is_scalar
-from thunks._caching.disk._identity import WRAPPERS, is_only_written
+from thunks._caching.disk._identity import WRAPPERS, is_library
+from thunks._caching.disk._left_out import left_out
+from thunks._caching.disk._uses import is_only_written
 from thunks._compat.settings import Numerical
 
 
@@ -65,12 +67,18 @@ class _EarlierDigest(Digest):
         return super()._digest(x)
 
     def _parts(self, x: object) -> object:
+        parts = self._contents(x)
+        self.is_exact &= not _hides_state(x, self._seen)
+        return parts
+
+    def _contents(self, x: object) -> object:
         if isinstance(x, type):
             self.is_exact &= not _may_have_twins(x)
         elif isinstance(x, CodeType):
             return self._digest([x.co_code, x.co_consts, x.co_names])
         elif isinstance(x, FunctionType):
             code = x.__code__ if "<" in x.__qualname__ else None  # its name is not its alone
+            self.is_exact &= code is not None or len(_definitions(x.__code__)) <= 1
             held = closure_of(x), x.__defaults__, x.__kwdefaults__
             return self._digest([x.__module__, x.__qualname__, code, held])
         elif isinstance(x, jax.stages.Wrapped) and hasattr(x, "__wrapped__"):
@@ -80,6 +88,13 @@ class _EarlierDigest(Digest):
     def _unpicklable(self, x: object) -> object:
         self.is_exact &= not getattr(x, "__dict__", None)
         return super()._unpicklable(x)
+
+
+def _hides_state(x: object, seen: Container[int] = ()) -> bool:
+    """The attributes of a module's own function are like its globals, which no key held."""
+    if isinstance(x, FunctionType) and "<" not in x.__code__.co_qualname:
+        return False
+    return bool(left_out(x, lambda fn: not is_library(fn, None), seen))
 
 
 def _may_have_twins(cls: type) -> bool:
@@ -135,6 +150,7 @@ def _state(origin: CallOrigin) -> _State:
         and all(value.is_exact for value in [*values, *(_EarlierDigest(type(x)) for x in owners)])
         and (origin.is_opaque or len(layers) == 1)
         and all(map(_is_keyed, layers))
+        and not any(_hides_state(f) for f in layers if isinstance(f, FunctionType | np.ufunc))
     )
     text = repr(origin.printed)
     is_printed = not bound and not origin.x64 and all(v.is_shown_in(text) for v in shown)

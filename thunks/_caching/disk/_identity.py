@@ -1,24 +1,25 @@
 """A digest of code that JAX cannot trace: its instructions, and all that it can be seen to read."""
 
-import collections
 import ctypes
-import dis
 import functools
 import sys
 import sysconfig
-from collections.abc import Iterator
 from types import CodeType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
-from thunks._base.objects import closure_of, code_in, package_of
+import numpy as np
+
+from thunks._base.objects import closure_of, package_of
 from thunks._caching.disk._digest import Digest, NoValue, is_literal
+from thunks._caching.disk._left_out import left_out
+from thunks._caching.disk._uses import globals_loaded, is_only_written
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 WRAPPERS = "jax", "jaxlib", "functools", "thunks"  # whose objects compute what they wrap
 # Whose objects hold the numbers of processes and threads, which differ on every run.
 _HANDLES = "concurrent", "multiprocessing", "subprocess", "threading", "tempfile"
 _IMMUTABLE = 1 << 8  # among a type's flags
-_LOGS = list, set, collections.deque
+_UNQUALIFIED = None, "builtins", "math", "numpy"  # whose compiled functions go by a bare name
 
 
 class Identity(Digest):
@@ -41,6 +42,21 @@ class Identity(Digest):
             self._is_strict = was_strict
 
     def _parts(self, x: Any) -> object:
+        if isinstance(x, FunctionType | type) and self._is_known_by_name(x):
+            return x.__module__, x.__qualname__
+        parts = self._contents(x)
+        more = parts is not None and left_out(x, self._is_users, self._seen)
+        return (parts, self._leniently(more)) if more else parts
+
+    def _is_known_by_name(self, x: FunctionType | type) -> bool:
+        if isinstance(x, type) and x.__flags__ & _IMMUTABLE:
+            return True
+        return x.__module__ != self._home and _is_exported(x) and not _is_code_of_a_script(x)
+
+    def _is_users(self, fn: FunctionType) -> bool:
+        return not is_library(fn, self._home)
+
+    def _contents(self, x: Any) -> object:
         if type(x) is list and is_literal(x):  # at once, since it may be long
             return x
         if type(x) in (dict, set):  # which a run in another thread may be filling
@@ -50,9 +66,6 @@ class Identity(Digest):
             return self._digest([x.co_code, x.co_consts, names, x.co_exceptiontable])
         if isinstance(x, FunctionType | type):
             name = x.__module__, x.__qualname__
-            is_builtin = isinstance(x, type) and x.__flags__ & _IMMUTABLE
-            if is_builtin or (x.__module__ != self._home and _is_exported(x)):
-                return name
             return name, self._class(x) if isinstance(x, type) else self._function(x)
         if isinstance(x, MethodType):
             return self._digest([x.__func__, x.__self__])
@@ -66,12 +79,20 @@ class Identity(Digest):
             return self._digest(x._thunks_identity())
         if isinstance(x, ctypes.CDLL):
             return x._name
+        if isinstance(x, functools.partial) and hasattr(x, "__wrapped__"):  # which only names it
+            return self._digest([x.func, x.args, x.keywords])
         package = package_of(x)
         if package in WRAPPERS and hasattr(x, "__wrapped__"):
             return self._digest(x.__wrapped__)
         if package in _HANDLES and not self._is_strict:
             return None
         return super()._parts(x)
+
+    def _named(self, x: object, name: str) -> object:
+        """A closure may hold `np.trace` or `np.linalg.trace`. A global's own name tells which."""
+        module = None if isinstance(x, np.ufunc) else getattr(x, "__module__", None)
+        is_plain = not self._is_strict or module in (*_UNQUALIFIED, self._home)
+        return super()._named(x, name if is_plain else f"{module}.{name}")
 
     def _unpicklable(self, x: object) -> object:
         try:
@@ -92,7 +113,7 @@ class Identity(Digest):
         if is_library(fn, self._home):
             return self._leniently(held)
         space = fn.__globals__
-        names = [k for k in _uses(fn.__code__)[0] if k in space]
+        names = [k for k in globals_loaded(fn) if k in space]
         read = {k: space[k] for k in names if not is_only_written(fn, k, space[k])}
         return self._digest(held), self._leniently(read)
 
@@ -104,41 +125,15 @@ def _is_exported(x: FunctionType | type) -> bool:
     return found is x
 
 
+def _is_code_of_a_script(x: FunctionType | type) -> bool:
+    """Every script and notebook is called `__main__`, so a name there says nothing of the code."""
+    if x.__module__ != "__main__" or isinstance(x, FunctionType):
+        return x.__module__ == "__main__"
+    own = (y for k, y in vars(x).items() if k == "__call__" or not k.startswith("__"))
+    return any(isinstance(y, FunctionType | property | staticmethod | classmethod) for y in own)
+
+
 def is_library(fn: FunctionType, home: str | None) -> bool:
     module = str(fn.__globals__.get("__name__"))
     is_installed = fn.__code__.co_filename.startswith(_LIBRARIES)
     return module != home and (is_installed or module.partition(".")[0] in WRAPPERS)
-
-
-def is_only_written(fn: FunctionType, name: str, value: object) -> bool:
-    """Whether a variable is a log or a counter, which cannot change what `fn` returns."""
-    harmless = {"count", "log"} if type(value) in _LOGS else {"count"}
-    return _uses(fn.__code__)[1].get(name, set()) <= harmless
-
-
-@functools.lru_cache(1024)
-def _uses(code: CodeType) -> tuple[list[str], dict[str, set[str]]]:
-    """The globals that it loads, and for every variable, what it does with it."""
-    loads = [load for inner in code_in(code) for load in _loads(inner)]
-    uses = collections.defaultdict(set)
-    for name, _, use in loads:
-        uses[name].add(use)
-    return sorted({name for name, is_global, _ in loads if is_global}), dict(uses)
-
-
-def _loads(code: CodeType) -> Iterator[tuple[str, bool, str]]:
-    """Each load of an outer variable, as a "count" (`n += 1`), a "log" (`x.append`) or a "read"."""
-    steps = [*dis.get_instructions(code)]
-    for i, step in enumerate(steps):
-        is_global = "GLOBAL" in step.opname or step.opname == "LOAD_NAME"
-        if not step.opname.startswith("LOAD") or not (is_global or "DEREF" in step.opname):
-            continue
-        after = [(s.opname, s.argrepr) for s in steps[i + 1 : i + 4]]
-        store = "STORE_GLOBAL" if is_global else "STORE_DEREF"
-        if after[1:] == [("BINARY_OP", "+="), (store, step.argval)]:
-            use = "count"
-        elif after[0][0] in ("LOAD_ATTR", "LOAD_METHOD"):
-            use = "log" if steps[i + 1].argval in ("append", "extend", "add") else "read"
-        else:
-            use = "read"
-        yield step.argval, is_global, use
