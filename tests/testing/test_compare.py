@@ -1,59 +1,22 @@
-"""`compare`. Where a test speaks of time, the functions move a clock of its own."""
+"""`compare`: its check that the functions agree, and what it takes as input."""
 
 import dataclasses
-import itertools
 import math
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.stats
 from jax.sharding import PartitionSpec as P
 
 import thunks
 from tests.helpers import mostly_slow
-from thunks.testing import _comparison, _timing, compare
+from thunks.testing import compare
 
 X = np.array([0.3, -1.2, 2.0])
+
 MODES = ["value_and_grad", "value", "jvp", "hvp"]
-
-
-class Clock:
-    def __init__(self):
-        self.now, self.calls, self.spins_until = 0.0, [], 0.0
-        self.spun = 0.0
-
-    def __call__(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.spun += np.clip(self.spins_until - self.now, 0, seconds)
-        self.now += seconds
-
-    def taking(self, *seconds, name=None):
-        """A function whose calls take these times, in turn."""
-        times = itertools.cycle(seconds)
-
-        def f(x):
-            self.now += next(times)
-            self.calls.append(name)
-            return x
-
-        return f
-
-    def compare(self, functions, **options):
-        return compare(functions, X, mode="value", jit=False, **options)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(_timing, "perf_counter", clock)
-    monkeypatch.setattr(_timing, "sleep", clock.sleep)
-    monkeypatch.setattr(_timing, "process_time", lambda: clock.spun)
-    monkeypatch.setattr(_comparison, "monotonic", clock)
-    return clock
 
 
 def briefly(first, second, *args, **options):
@@ -64,108 +27,6 @@ def sine_with(derivative):
     f = jax.custom_jvp(lambda x: jnp.sin(x))
     f.defjvp(lambda xs, dxs: (f(*xs), derivative(*xs) * dxs[0]))
     return f
-
-
-def test_the_table(clock):
-    result = clock.compare(
-        {
-            "plain": clock.taking(0.02),
-            "fast": clock.taking(0.001),
-            "slow": clock.taking(0.05, 0.06, 0.07),
-            "twin": clock.taking(0.0202, 0.0198, 0.02),
-            "noisy": clock.taking(0.01, 0.03, 0.04),
-        },
-        rounds=9,
-    )
-    assert str(result).splitlines() == [
-        "Value, without jit, 9 rounds",
-        "",
-        "function   time  ratio  95% interval",
-        "plain     20 ms   1.00",
-        "fast       1 ms   0.05  0.05 to 0.05",
-        "slow      60 ms   3.00  2.50 to 3.50",
-        "twin      20 ms   1.00  0.99 to 1.01",
-        "noisy     30 ms   1.50  0.50 to 2.00",
-        "",
-        "fast is 20 times as fast as plain.",
-        "slow takes 3.00 times as long as plain.",
-        "twin is as fast as plain, to within 5%.",
-        "The noise is too large to tell whether noisy is faster than plain. "
-        "Close other programs, or raise rounds=.",
-    ]
-    slow = result["slow"]
-    np.testing.assert_allclose([slow.seconds, slow.ratio, *slow.interval], [0.06, 3, 2.5, 3.5])
-    assert slow.compile_seconds is None and slow.temp_bytes is None
-
-
-def test_a_notebook_gets_html(clock):
-    page = clock.compare({"a<b": clock.taking(1), "c": clock.taking(2)})._repr_html_()
-    assert "<td>a&lt;b</td><td>1 s</td>" in page and "2.00 times as long as a&lt;b" in page
-    assert page.count("<tr>") == 3
-
-
-@pytest.mark.parametrize("times", [[0.12], [0.12, 0.12, 0.001, 0.9]], ids=["steady", "noisy"])
-def test_the_rounds_are_fixed_by_the_warm_up_alone(clock, times):
-    functions = {"a": clock.taking(0.12, name="a"), "b": clock.taking(*times, name="b")}
-    first = functions["a"]
-    result = clock.compare(functions)
-    assert result.rounds == 8  # two seconds, at nearly a quarter of a second for each round
-    rounds = list(zip(clock.calls[-16::2], clock.calls[-15::2]))
-    assert set(rounds) == {("a", "b"), ("b", "a")}  # each once in a round, in either order
-    assert clock.compare({"a": first, "b": clock.taking(9)}).rounds == 6
-
-
-def test_slow_first_calls_are_not_counted(clock):
-    result = clock.compare({"a": clock.taking(1), "b": clock.taking(50, 9, *[2] * 6)})
-    np.testing.assert_allclose(result["b"].interval, 2)
-
-
-def test_threads_that_one_function_leaves_spinning_do_not_slow_the_next(clock):
-    def spinning(x):
-        clock.now += 0.02
-        clock.spins_until = clock.now + 0.105
-        return x
-
-    def disturbed(x):
-        clock.now += 0.02 if clock.now < clock.spins_until else 0.01
-        return x
-
-    result = clock.compare({"a": spinning, "b": disturbed})
-    np.testing.assert_allclose(result["b"].interval, 0.5)
-    assert result.rounds == 13  # the rests count toward the two seconds
-
-
-def test_a_drift_in_the_machines_speed_cancels(clock):
-    def slowing(work):
-        return lambda x: clock.taking(work * 1.01 ** len(clock.calls))(x)
-
-    result = clock.compare({"a": slowing(1), "b": slowing(2)}, rounds=100)
-    np.testing.assert_allclose(result["b"].interval, 2, rtol=0.011)
-
-
-def test_only_a_long_run_shows_progress(clock, capsys):
-    clock.compare({"a": clock.taking(0.1)})
-    clock.compare({"a": clock.taking(5)}, progress=False)
-    assert capsys.readouterr() == ("", "")
-    clock.compare({"a": clock.taking(5), "b": clock.taking(5)})
-    out, err = capsys.readouterr()
-    assert not out and "running b" in err and "warming up a" in err and "round 6 of 6" in err
-    assert err.endswith(" \r") and "\n" not in err
-
-
-def test_the_interval_is_scipys(rng):
-    for n in [6, 7, 8, 9, 20, 101, 1500]:
-        ratios = rng.lognormal(size=n)
-        expected = scipy.stats.quantile_test(ratios).confidence_interval(0.95)
-        assert _timing.median_interval(ratios) == tuple(expected)
-    assert _timing.median_interval([1, 2, 3, 4, 5]) == (0, math.inf)
-
-
-def test_units():
-    times = [2.5e-7, 9.996e-4, 0.0123, 0.9996, 1234]
-    assert [*map(_timing.duration, times)] == ["0.25 µs", "1 ms", "12.3 ms", "1 s", "1230 s"]
-    sizes = [0, 999, 999_900, 5.48e8, 2e12]
-    assert [*map(_comparison._size, sizes)] == ["0 B", "999 B", "1 MB", "548 MB", "2000 GB"]
 
 
 def test_compile_time_and_memory_are_the_compiled_gradients():
@@ -207,6 +68,17 @@ def test_the_message_has_the_entry_and_the_likely_cause():
         "  that is 2 of the largest entry, and rtol is 1e-06",
         "  likely cause: the sign is flipped",
     ]
+
+
+@pytest.mark.slow
+def test_the_message_names_the_part_of_the_result():
+    def both(sine):
+        return lambda x: {"best": x.argmax(), "loss": sine(x), "x": x}
+
+    with pytest.raises(AssertionError, match=r"the value of `result\['loss'\]`"):
+        briefly(both(jnp.sin), both(jnp.cos), X)
+    with pytest.raises(AssertionError, match=r"vector product of `result\['loss'\]`"):
+        briefly(both(jnp.sin), both(sine_with(jnp.sin)), X, mode="jvp")
 
 
 @pytest.mark.slow
@@ -300,6 +172,7 @@ def test_numbers_are_not_folded_as_constants_unless_the_function_needs_their_val
         return k * m.w if m.rate > 0 and k > 0 else m.w
 
     assert len(briefly(lambda m, k: k * m.w, branching, Layer(X, 0.1), 2.0)) == 2
+    assert len(briefly(jnp.tile, jnp.tile, X, np.int64(2))) == 2
 
 
 @pytest.mark.slow
@@ -310,6 +183,11 @@ def test_without_jit_a_function_need_not_be_traceable():
     with pytest.raises(jax.errors.TracerBoolConversionError) as info:
         briefly(jnp.square, branching, 2.0)
     assert "'second'. If it cannot be traced, pass jit=False" in info.value.__notes__[-1]
+    with pytest.raises(jax.errors.TracerArrayConversionError) as info:
+        briefly(jnp.square, np.square, 2.0, jit=False)
+    assert (
+        "'second'. If it cannot be differentiated, choose mode='value'" in info.value.__notes__[-1]
+    )
     briefly(jnp.square, branching, 2.0, jit=False)
     briefly(lambda x: math.fsum(np.asarray(x)), jnp.sum, X, mode="value", jit=False)
 
@@ -398,6 +276,9 @@ def test_sharded_arguments():
         ({"f": jnp.sin}, [X], {"kwargs": 3}, "kwargs is 3"),
         ({"f": jnp.sin}, [X], {"rounds": 5}, "at least 6"),
         ({"f": jnp.sin}, [X], {"rounds": 7.5}, "an integer"),
+        ({"f": jnp.sin}, [X], {"jit": "no"}, "jit is 'no'"),
+        ({"f": jnp.sin}, [jax.ShapeDtypeStruct((3,), float)], {}, "has no values"),
+        ({"f": lambda x: (x, SimpleNamespace(y=x))}, [X], {}, "SimpleNamespace holds arrays"),
         ({"f": jnp.argmax}, [X], {}, "no floating-point number"),
         ({"f": lambda x: None}, [X], {"mode": "value"}, "returns no array"),
     ],

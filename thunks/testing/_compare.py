@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from thunks._base.flags import boolean
 from thunks._base.flat import PyTree
 from thunks._base.functions import Function
 from thunks._compat.errors import lacks_forward_mode
@@ -56,6 +57,10 @@ def compare(
     compile times and temporary memory. If the functions disagree in value or derivative, or one
     gives NaN, it raises an `AssertionError` and times nothing.
 
+    The result maps each name to a record. Its `seconds` is the time of one call, `ratio` is that
+    time over the first function's, and `interval` is a 95% confidence interval for the ratio. It
+    also has `compile_seconds` and `temp_bytes`, which are None if `jit` is false.
+
     Args:
         functions: A dictionary from names to functions. The first is the baseline for the others.
         *args: Their positional arguments, which may be pytrees or modules.
@@ -65,16 +70,12 @@ def compare(
             Use "value" for functions that take derivatives themselves, such as `jax.grad(f)`.
         jit: Whether to compile the work. If not, it runs eagerly.
         rtol: The difference allowed in each array, relative to its largest entry. The default is
-            1e-6 in double precision, 5e-4 in single, 3e-2 in float16 and 1e-1 in bfloat16.
+            1e-6 in double precision, 5e-4 in single, 3e-2 in float16 and 1e-1 in bfloat16, for
+            the lowest precision among the arguments and results.
         kwargs: The functions' keyword arguments, which are held fixed.
         rounds: How many turns each function gets, at least 6. The default is as many as fit in
             about two seconds. More rounds give narrower intervals.
         progress: Whether a run of more than three seconds shows its progress on stderr.
-
-    Returns:
-        A mapping from each name to a record. `seconds` is the time of one call, `ratio` is that
-        time over the first function's, and `interval` is a 95% confidence interval for the ratio.
-        `compile_seconds` and `temp_bytes` are None if `jit` is false.
 
     >>> naive = lambda x: jnp.log(jnp.exp(x).sum())
     >>> functions = {"naive": naive, "stable": jax.nn.logsumexp}
@@ -82,7 +83,7 @@ def compare(
     >>> list(result), result["naive"].ratio
     (['naive', 'stable'], 1.0)
     """
-    mode = str(mode).lower()
+    mode, jit = str(mode).lower(), boolean("compare", "jit", jit)
     _check_options(functions, mode, rtol, kwargs, rounds)
     positions = [] if mode == "value" else _positions(argnums, len(args))
     first, *others = functions
@@ -93,12 +94,10 @@ def compare(
             "Choose another argument, or pass floats, such as 2.0 for 2."
         )
     flat = {name: arguments.flatten(f) for name, f in functions.items()}
-    with _naming(first):
-        ys = (
-            jax.eval_shape(flat[first], *arguments.arrays)
-            if jit
-            else flat[first](*arguments.arrays)
-        )
+    paths: list[str] = []
+    with _naming(first, jit):
+        baseline = arguments.flatten(functions[first], paths)
+        ys = jax.eval_shape(baseline, *arguments.arrays) if jit else baseline(*arguments.arrays)
     if not any(mode == "value" or is_inexact(y) for y in ys):
         kind = "array" if mode == "value" else "floating-point number, so it has no derivative"
         raise ValueError(f"compare: {first!r} returns no {kind}. Return one.")
@@ -107,7 +106,7 @@ def compare(
     dys = _work.cotangents(rng, ys) if how.has_cotangent else []
     dxs = _work.random_like(rng, arguments.arrays[0]) if how.has_direction else []
     inputs = *arguments.arrays, dys, dxs
-    labels = _labels(mode, len(ys), [arguments.labels[place] for place in arguments.moving])
+    labels = _labels(mode, paths, ys, [arguments.labels[place] for place in arguments.moving])
     Contender.compiled(jnp.negative, [1.0])  # starting the compiler is no function's compile time
 
     with Progress(progress) as bar:
@@ -116,7 +115,7 @@ def compare(
         def first_call(name: str) -> Parts:
             bar.show(f"{'compiling' if jit else 'running'} {name}")
             work = functools.partial(how.work, _with_shapes(flat[name], name, first, ys))
-            with _naming(name):
+            with _naming(name, jit):
                 contenders[name] = (Contender.compiled if jit else Contender.eager)(work, inputs)
                 return contenders[name].call()
 
@@ -180,18 +179,19 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _naming(name: str, jit: bool) -> Iterator[None]:
     """Says which function raised, and which option would avoid it."""
     try:
         yield
-    except AssertionError:
-        raise
     except Exception as error:
+        if isinstance(error, AssertionError) and str(error).startswith("compare:"):
+            raise
         advice = ""
         if isinstance(error, TypeError) and lacks_forward_mode(error):
             advice = " It has no forward mode, so choose mode='value_and_grad'."
         elif isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-            advice = " If it cannot be traced, pass jit=False."
+            fix = "traced, pass jit=False" if jit else "differentiated, choose mode='value'"
+            advice = f" If it cannot be {fix}."
         error.add_note(f"compare: this came from the function {name!r}.{advice}")
         raise
 
@@ -212,11 +212,15 @@ def _with_shapes(f: Function, name: str, first: str, expected: Sequence[PyTree])
     return checked
 
 
-def _labels(mode: str, results: int, inputs: list[str]) -> list[list[str]]:
+def _labels(
+    mode: str, paths: list[str], ys: Sequence[PyTree], inputs: list[str]
+) -> list[list[str]]:
     """What to call each leaf of each part."""
-    values = ["the value"] if results == 1 else [f"result {i}" for i in range(results)]
+    places = [f" of `result{path}`" if path else "" for path in paths]
+    values = [f"the value{place}" for place in places]
     if mode == "jvp":
-        return [values, ["the Jacobian-vector product"] * results]
+        moving = [place for place, y in zip(places, ys) if is_inexact(y)]
+        return [values, [f"the Jacobian-vector product{place}" for place in moving]]
     kinds = "gradient", "Hessian-vector product"
     return [values, *([f"the {kind} for `{x}`" for x in inputs] for kind in kinds)]
 

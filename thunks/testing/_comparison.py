@@ -3,6 +3,7 @@
 import html
 import math
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from time import monotonic
 
@@ -100,19 +101,29 @@ class Progress:
 
     def __init__(self, is_wanted: bool) -> None:
         self._due, self._width = monotonic() + _QUIET if is_wanted else math.inf, 0
+        self._text, self._lock = "starting", threading.RLock()
+        self._timer = threading.Timer(_QUIET, self._repeat)  # one compilation may take minutes
 
     def __enter__(self) -> "Progress":
+        self._timer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+        self._timer.join()
         if self._width:
             self._write("", end="\r")
 
     def show(self, text: str, *, may_skip: bool = False) -> None:
-        now = monotonic()
-        if now >= self._due or (self._width and not may_skip):
-            self._write(f"compare: {text}", end="")
-            self._due = now + _BETWEEN_UPDATES
+        with self._lock:
+            now, self._text = monotonic(), text
+            if now >= self._due or (self._width and not may_skip):
+                self._write(f"compare: {text}", end="")
+                self._due = now + _BETWEEN_UPDATES
+
+    def _repeat(self) -> None:
+        with self._lock:
+            self.show(self._text, may_skip=True)
 
     def _write(self, line: str, end: str) -> None:
         print("\r" + line.ljust(self._width), end=end, file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from jax import Array
 
 from thunks._base.flat import PyTree
 from thunks._base.functions import Function
+from thunks._base.slot import arrays_in
 from thunks._compat import Tracer, flatten
 from thunks.testing._pose import argument_names, is_inexact, traced
 
@@ -45,13 +46,15 @@ class Arguments:
                 raise TypeError(
                     "compare: an argument is traced. Call it outside jit, grad and vmap."
                 )
+            if isinstance(x, jax.ShapeDtypeStruct):
+                raise TypeError(f"compare: an argument is {x}, which has no values. Pass an array.")
             if part.idx == 0 and path[0].idx in argnums and is_inexact(x):
                 labels[place] = names[path[0].idx] + jax.tree_util.keystr(tuple(path[1:]))
                 moving[place] = jax.device_put(x)
             elif _is_array(x) or isinstance(x, float | complex):
                 fixed[place] = jax.device_put(x)
             is_attribute = isinstance(path[-1], jax.tree_util.GetAttrKey)
-            if type(x) is float and (is_attribute or place in fixed):
+            if isinstance(x, float | np.generic) and (is_attribute or place in fixed):
                 settings.add(place)
         self = cls((args, kwargs), moving, fixed, labels)
         if settings and not self._can_trace(functions):  # such as a dropout rate, read by an `if`
@@ -65,15 +68,22 @@ class Arguments:
     def arrays(self) -> tuple[Leaves, Leaves]:
         return [*self.moving.values()], [*self.fixed.values()]
 
-    def flatten(self, f: Function) -> Function:
-        """`f` as a function from the two lists of arrays to the numbers that it returns."""
+    def flatten(self, f: Function, paths: list[str] | None = None) -> Function:
+        """`f` as a function from the two lists of arrays to the numbers that it returns.
+
+        A call puts their places in the result, such as "['loss']", in `paths`.
+        """
         leaves, tree = flatten(self.call)
 
         def flat(moving: Leaves, fixed: Leaves) -> Leaves:
             given = dict(zip([*self.moving, *self.fixed], [*moving, *fixed]))
             args, kwargs = tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
-            results = jax.tree.leaves(f(*args, **kwargs))
-            return [y for y in results if _is_array(y) or isinstance(y, int | float | complex)]
+            results = [
+                (p, y) for p, y in jax.tree.leaves_with_path(f(*args, **kwargs)) if _is_number(y)
+            ]
+            if paths is not None:
+                paths[:] = [jax.tree_util.keystr(path) for path, _ in results]
+            return [y for _, y in results]
 
         return flat
 
@@ -88,6 +98,18 @@ def _is_array(x: object) -> bool:
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)
     return isinstance(x, Array)
+
+
+def _is_number(y: object) -> bool:
+    """Other results, such as strings and functions, are passed over. Hidden arrays must not be."""
+    if _is_array(y) or isinstance(y, int | float | complex):
+        return True
+    if not callable(y) and arrays_in(y):
+        raise TypeError(
+            f"compare: a result of type {type(y).__name__} holds arrays, but is not a pytree, so "
+            "they cannot be compared. Return the arrays, or register the class as a pytree."
+        )
+    return False
 
 
 def random_like(rng: np.random.Generator, like: Sequence[PyTree]) -> Leaves:

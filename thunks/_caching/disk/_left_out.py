@@ -17,7 +17,7 @@ from thunks._base.objects import walk
 from thunks._caching.disk._digest import is_literal
 from thunks._caching.disk._uses import is_only_written
 
-_VIEWS = type({}.keys()), type({}.values()), type({}.items())
+_VIEWS: tuple[type[Any], ...] = type({}.keys()), type({}.values()), type({}.items())
 
 
 def left_out(x: Any, is_users: Callable[[FunctionType], bool], seen: Container[int] = ()) -> object:
