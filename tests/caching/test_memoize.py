@@ -1,13 +1,5 @@
-import contextlib
-import functools
-import gc
-import pickle
-import threading
-import tracemalloc
-import weakref
-from concurrent.futures import ThreadPoolExecutor
+"""`memoize` under JAX's transformations, and what it takes as input."""
 
-import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,48 +8,12 @@ from jax import lax
 from jax.experimental import checkify
 
 import thunks
+from tests.caching.helpers import SCALAR, Cube, wraps
 from tests.helpers import assert_close
 from thunks import memoize
 from thunks.testing import check_rule
 
-SCALAR = jax.ShapeDtypeStruct((), np.float64)
-wraps = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 slow = pytest.mark.slow
-
-
-@pytest.fixture(params=["host", pytest.param("device", marks=pytest.mark.slow)])
-def options(request):
-    return {"store": request.param, "maxsize": 16}
-
-
-@pytest.fixture(params=["folder", pytest.param("device", marks=pytest.mark.slow)])
-def lasting(request, tmp_path):
-    """A folder has a host store in front, so this tests both."""
-    return {"store": tmp_path if request.param == "folder" else request.param, "maxsize": 16}
-
-
-class Cube:
-    """x³, which logs each real run of its forward and its backward pass."""
-
-    def __init__(self, **options):
-        self._log = log = []
-
-        @thunks.custom_vjp
-        def cube(x):
-            jax.debug.callback(lambda: log.append("forward"))
-            return x**3
-
-        def pullback(x, dy):
-            jax.debug.callback(lambda: log.append("backward"))
-            return (3 * x**2 * dy,)
-
-        cube.defvjp(lambda x: (cube(x), x), pullback)
-        self.f = memoize(lambda x: cube(x), **options)
-
-    @property
-    def runs(self):
-        jax.effects_barrier()
-        return len(self._log)
 
 
 def test_eager_and_compiled_calls_share_entries(lasting):
@@ -74,14 +30,6 @@ def test_eager_and_compiled_calls_share_entries(lasting):
     cube.f.clear_cache(disk=True)
     assert cube.f.cache_info() == (0, 0, 16, 0)
     assert (compiled(2.0), cube.f(2.0), cube.runs) == (8, 8, 3)
-
-
-@slow
-def test_entries_outlive_jaxs_caches(options):
-    cube = Cube(**options)
-    cube.f(2.0)
-    jax.clear_caches()
-    assert (cube.f(2.0), cube.runs) == (8, 1)
 
 
 def test_loops(options):
@@ -139,10 +87,11 @@ def test_every_mode(options, wrap):
     def total(x):
         return lax.map(lambda x: f(x, 2)[0], x).sum()
 
-    for _ in range(2):
+    for _ in range(2):  # the second time, from the entries
         assert_close(wrap(jax.jacfwd(total))(x), 2 * np.cos(x))
         for outer in jax.jacfwd, jax.jacrev:
             assert_close(wrap(outer(jax.grad(total)))(x), np.diag(-2 * np.sin(x)))
+    assert f.cache_info().hits
 
 
 @slow
@@ -157,145 +106,6 @@ def test_forward_mode_is_cached(options):
     assert f.cache_info().misses == 2
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(jax.jit, marks=slow)])
-def test_keys_are_bitwise(options, wrap):
-    f = memoize(lambda x: jax.tree.map(lambda x: 1 / x, x), **options)
-    for x in 0.0, -0.0, np.nan, np.nan, np.float32(0), np.zeros(1), np.zeros((1, 1)), 0:
-        with np.errstate(divide="ignore"):
-            expected = np.nan if x is np.nan else np.divide(1, x)
-        np.testing.assert_array_equal(wrap(f)(x), expected)
-    assert f.cache_info().misses == 7
-    assert wrap(f)({"a": 2.0}) == {"a": 0.5} and wrap(f)({"b": 2.0}) == {"b": 0.5}
-
-
-def numbers(x):
-    return (x if isinstance(x.dtype, np.dtype) else jax.random.key_data(x)).tolist()
-
-
-@wraps
-def test_every_dtype_survives(lasting, wrap):
-    f = memoize(lambda tree: tree, **lasting)
-    tree = [
-        jnp.array([True, False]),
-        jnp.bfloat16(1.5),
-        jnp.array([1 - 2j]),
-        jnp.zeros((0, 2)),
-        jnp.int8(-3),
-        jax.random.key(1),
-    ]
-    for _ in range(2):
-        for got, expected in zip(wrap(f)(tree), tree):
-            assert got.dtype == expected.dtype and numbers(got) == numbers(expected)
-        if lasting["store"] != "device":
-            f.clear_cache()
-    assert wrap(memoize(lambda: 1.5, **lasting))() == 1.5
-
-
-def test_a_python_scalar_stays_weak():
-    f = memoize(lambda k, x: k * x)
-    assert f(2.0, np.float32(1)).dtype == np.float32
-    assert f(np.float64(2), np.float32(1)).dtype == np.float64
-
-
-def test_static_arguments(options):
-    f = memoize(
-        lambda x, n, *, how: getattr(jnp, how)(x) * n, static_argnames=["n", "how"], **options
-    )
-    assert [f(2, 1, how="square"), f(2, n=1, how="square"), f(2, 3, how="negative")] == [4, 4, -6]
-    assert f.cache_info().misses == 2 and f(2, 1.0, how="square").dtype == float
-
-
-def test_a_closed_over_tracer_is_part_of_the_key(options):
-    holder = {"w": 1.0}
-    f = memoize(lambda x: holder["w"] * x, **options)
-    assert f(5.0) == 5
-
-    def outer(w):
-        holder["w"] = w
-        return f(5.0)
-
-    assert [jax.jit(outer)(2.0), jax.jit(outer)(3.0), jax.grad(outer)(4.0)] == [10, 15, 5]
-    np.testing.assert_array_equal(jax.vmap(outer)(jnp.array([2.0, 6.0])), [10, 30])
-
-
-weight = 1.0
-
-
-def weigh(x):
-    return weight * x
-
-
-@pytest.mark.parametrize(
-    "fn", [lambda x: weigh(x), lambda x: (lambda: weight * x)(), functools.partial(weigh)]
-)
-def test_a_traced_global_is_part_of_the_key(fn, monkeypatch):
-    f = memoize(fn)
-    assert f(5.0) == 5
-
-    def outer(w):
-        monkeypatch.setitem(globals(), "weight", w)
-        return f(5.0)
-
-    assert jax.value_and_grad(outer)(4.0) == (20, 5)
-
-
-table = []
-
-
-def test_a_long_list_is_searched_once_and_a_tracer_in_it_is_still_found(monkeypatch):
-    monkeypatch.setitem(globals(), "table", [float(i) for i in range(20_000)])
-    traces, searched, referents = [], [], gc.get_referents
-    f = memoize(lambda x: traces.append(1) or x * table[5])
-    monkeypatch.setattr(gc, "get_referents", lambda x: searched.append(x is table) or referents(x))
-    assert [jax.grad(f)(1.0) for _ in range(3)] == [5] * 3
-    assert len(traces) == 1 and searched and not any(searched)
-
-    def outer(w):
-        table[5] = w
-        return f(2.0)
-
-    assert jax.grad(outer)(5.0) == 2
-
-
-def test_a_function_is_traced_again_if_that_is_quicker_than_a_search(monkeypatch):
-    monkeypatch.setitem(globals(), "table", dict.fromkeys(range(50000), 1.0))
-    monkeypatch.setattr("thunks._caching._reach._OBJECTS_PER_SECOND", 1)
-    traces = []
-    f = memoize(lambda x: traces.append(1) or x * table[5])
-
-    def outer(w):
-        table[5] = w
-        return f(2.0)
-
-    assert [jax.grad(f)(1.0) for _ in range(2)] == [1, 1] and f.cache_info()[:2] == (2, 2)
-    assert len(traces) == 2 and jax.grad(outer)(1.0) == 2
-
-
-@pytest.mark.parametrize(
-    "limit",
-    [
-        {"maxsize": 2},
-        pytest.param({"max_bytes": 16}, marks=slow),
-        pytest.param({"maxsize": 2, "store": "device"}, marks=slow),
-    ],
-)
-def test_ever_new_static_values_take_bounded_memory(limit):
-    class Static:
-        pass
-
-    def live():
-        gc.collect()
-        return sum(ref() is not None for ref in statics), len(jax.live_arrays())
-
-    f = memoize(lambda x, n, _: x + n, static_argnames=["n", "_"], **limit)
-    statics, sizes = [], []
-    for n in range(50):
-        statics.append(weakref.ref(static := Static()))
-        jax.eval_shape(lambda n=n, static=static: f(1.0, n, static))
-        sizes += [live()] if n in (39, 49) else []
-    assert sizes[0] == sizes[1]
-
-
 def test_a_check_fails_on_a_hit_too(options):
     def root(x):
         checkify.check(x > 0, "{} is negative", x)
@@ -303,11 +113,14 @@ def test_a_check_fails_on_a_hit_too(options):
 
     f = memoize(root, **options)
     checked = jax.jit(checkify.checkify(jax.grad(f)))
+    misses = []
     for _ in range(2):
         assert f(4.0) == 2 and checked(4.0)[1] == 0.25 and checked(4.0)[0].get() is None
         assert "-1.0 is negative" in checked(-1.0)[0].get()
         with pytest.raises(checkify.JaxRuntimeError, match=r"-1\.0 is negative"):
             f(-1.0)
+        misses.append(f.cache_info().misses)
+    assert misses[0] == misses[1]
 
 
 def test_a_local_reference(options):
@@ -337,16 +150,6 @@ def test_an_optimistix_solve(residuals):
     assert_close(jax.value_and_grad(f)(np.float64(8)), [2, 1 / 12], 1e-7)
 
 
-def test_cloudpickle_gives_an_empty_copy(lasting):
-    f = memoize(lambda x, n: x * n, static_argnames="n", **lasting)
-    f(1.0, 2)
-    copy = pickle.loads(cloudpickle.dumps(f))
-    assert copy.cache_info() == (0, 0, 16, 0) and copy(1.0, 2) == 2
-    assert copy.cache_info().hits == (lasting["store"] != "device")
-    thunks.clear_caches()
-    assert copy.cache_info().currsize == 0
-
-
 @wraps
 def test_numpy_function_with_a_rule(options, wrap):
     calls = []
@@ -364,87 +167,6 @@ def test_numpy_function_with_a_rule(options, wrap):
         jax.jit(lambda w: memoize(lambda x: w * x, result_shape=SCALAR)(1.0))(1.0)
 
 
-@pytest.mark.parametrize(
-    "limit", [{"maxsize": 2}, {"max_bytes": 16}, {"maxsize": 2, "store": "DEVICE"}]
-)
-def test_least_recently_used_goes_first(limit):
-    cube = Cube(**limit)
-    for x, runs in [(1.0, 1), (2.0, 2), (1.0, 2), (3.0, 3), (1.0, 3), (2.0, 4)]:
-        assert (cube.f(x), cube.runs) == (x**3, runs)
-    assert cube.f.cache_info().currsize == 2
-
-
-def test_max_bytes_counts_all_that_is_held():
-    def held():
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0] + sum(x.nbytes for x in jax.live_arrays())
-
-    limit = 4 * 2**20
-    f = memoize(lambda x: jnp.full(2**17, x), max_bytes=limit)
-    f(-1.0), f(-1.0), f.clear_cache()
-    tracemalloc.start()
-    try:
-        before = held()
-        for x in [0.0, 1.0, 2.0, 3.0, 4.0]:
-            assert np.asarray(f(x))[0] == np.asarray(f(x))[-1] == x
-        assert f.cache_info().currsize == 4 and held() - before < 1.2 * limit
-    finally:
-        tracemalloc.stop()
-
-
-@slow
-@pytest.mark.parametrize("store", ["host", "device"])
-def test_threads_share_a_compiled_function(store):
-    """As the manual says: with a lock for the device store, and without for the host's."""
-    lock = threading.Lock() if store == "device" else contextlib.nullcontext()
-    f = memoize(jnp.square, store=store, maxsize=8)
-    compiled = jax.jit(f)
-
-    def call(i):
-        with lock:
-            return float(compiled(float(i % 5)))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert [*pool.map(call, range(200))] == [(i % 5) ** 2 for i in range(200)]
-    assert sum(f.cache_info()[:2]) == 200
-
-
-def test_an_oversized_result_evicts_nothing():
-    f = memoize(jnp.negative, max_bytes=16)
-    f(1.0), f(jnp.ones(3)), f(1.0)
-    assert f.cache_info() == (1, 2, None, 1)
-
-
-def test_donating_a_result_loses_nothing():
-    cube = Cube()
-    missed, first, second = (cube.f(np.full(2, 2.0)) for _ in range(3))
-    for x in missed, first:
-        jax.jit(jnp.negative, donate_argnums=0)(x)
-        assert x.is_deleted()
-    assert (second[0], cube.f(np.full(2, 2.0))[0], cube.runs) == (8, 8, 1)
-
-
-@pytest.mark.parametrize("store", ["host", "device"])
-def test_threads_that_miss_together_compute_once(store):
-    calls, start = [], threading.Barrier(8)
-    f = memoize(
-        lambda x: calls.append(1) or threading.Event().wait(0.1) or x,
-        result_shape=SCALAR,
-        store=store,
-        maxsize=4,
-    )
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda _: (start.wait(), f(1.0))[1], range(8))) == [1] * 8
-    assert len(calls) == 1 and f.cache_info()[:2] == (7, 1)
-
-
-def test_different_keys_compute_in_parallel():
-    both = threading.Barrier(2, timeout=20)
-    f = memoize(lambda x: both.wait(), result_shape=SCALAR)
-    with ThreadPoolExecutor(2) as pool:
-        assert sorted(pool.map(f, [1.0, 2.0])) == [0, 1]
-
-
 @wraps
 def test_a_miss_that_raises_stores_nothing(wrap):
     divisors = [1, 0]
@@ -455,31 +177,9 @@ def test_a_miss_that_raises_stores_nothing(wrap):
 
 
 def test_the_device_store_makes_no_callback():
-    assert (
-        "callback" not in jax.jit(memoize(jnp.sin, store="device", maxsize=4)).lower(1.0).as_text()
-    )
-
-
-def test_settings_are_part_of_the_key():
-    f = memoize(lambda x: x / jnp.array(3.0))
-    assert f(np.int32(1)).dtype == np.float64
-    with jax.enable_x64(False):
-        assert f(np.int32(1)).dtype == np.float32
-
-
-def test_clearing_frees_this_function_alone():
-    def live():
-        gc.collect()
-        return np.array([len(jax.devices()[0].client.live_executables()), len(jax.live_arrays())])
-
-    x = jnp.ones(3)
-    warm, f, g = (memoize(lambda x, k=k: lax.mul(x, x) + k) for k in range(3))
-    warm(x)
-    before = live()
-    f(x), g(x)
-    assert (live() - before == 2).all()
-    f.cache_clear()
-    assert (live() - before == 1).all() and g.cache_info().currsize == 1
+    for store in "host", "device":
+        program = jax.jit(memoize(jnp.sin, store=store, maxsize=4)).lower(1.0).as_text()
+        assert ("callback" in program) == (store == "host")
 
 
 @pytest.mark.parametrize(
