@@ -91,8 +91,9 @@ class _EarlierDigest(Digest):
 
 
 def _hides_state(x: object, seen: Container[int] = ()) -> bool:
-    """The attributes of a module's own function are like its globals, which no key held."""
-    if isinstance(x, FunctionType) and "<" not in x.__code__.co_qualname:
+    """The attributes of a module's own function or class are like globals, which no key held."""
+    name = x.__code__.co_qualname if isinstance(x, FunctionType) else getattr(x, "__qualname__", "")
+    if isinstance(x, FunctionType | type) and "<" not in name:
         return False
     return bool(left_out(x, lambda fn: not is_library(fn, None), seen))
 
