@@ -10,7 +10,7 @@ from thunks._kernels.matrices import adjoint, fold
 from thunks._ops.computed import computed
 from thunks._ops.op import Pullback, op
 from thunks.linalg._common import hermitian_part, matrices, square
-from thunks.linalg._factorization import Factorization, Seal, method, part_of, sealed
+from thunks.linalg._factorization import Factorization, Seal, method, part_of, parts, sealed
 from thunks.linalg._gaussian import density, gaussian_operands, quad
 from thunks.linalg._positive_definite import factorize, inverse, log_determinant
 
@@ -44,8 +44,7 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
 @op
 def _parts(a: ArrayLike) -> tuple[Array, CholeskyFactors, Seal]:
     matrix = square("Cholesky", a)
-    hermitian, factors = hermitian_part(matrix), factorize(matrix)
-    return hermitian, factors, Seal.of(hermitian, factors.diagonal)
+    return parts(hermitian_part(matrix), factorize(matrix))
 
 
 class Cholesky(Factorization[CholeskyFactors, Array]):

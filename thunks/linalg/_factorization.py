@@ -1,7 +1,8 @@
 """What `Cholesky` and `LU` share.
 
-The factors are constants. Every function of them also takes the matrix, which its value never
-reads: that is where the derivatives go, so nothing is factorized twice.
+The factors are constants. Every function of them also takes the matrix, which is where the
+derivatives go, so nothing is factorized twice. Neither values nor rules read its entries. So an
+object does not keep them, and has no second array for its factors to disagree with.
 """
 
 import functools
@@ -47,18 +48,17 @@ def part_of(public: str) -> Callable[[Method], Method]:
 class Seal(NamedTuple):
     """Shows whether an object's leaves were changed, after which its factors are stale.
 
-    Comparing the factors with the matrix would cost more than a solve, and this takes n steps.
     Derivatives see the matrix as A + step W, for a fixed W. So an update along a gradient moves
-    `step` from 0, whichever entries it changes. Other changes show in a sample of the entries.
+    `step` from 0, whichever entries it changes. Other changes show in the sums of the rows of some
+    blocks, each of which has n rows.
     """
 
     step: Array
     sample: Array  # as square roots, so that scaling or averaging all leaves does not keep it right
 
     @staticmethod
-    def of(a: Array, values: Array) -> "Seal":
-        """`values` is a vector from the factors."""
-        sample = jnp.sqrt(_sample(a, values))
+    def of(*blocks: Array) -> "Seal":
+        sample = jnp.sqrt(_sample(blocks))
         return Seal(jnp.zeros_like(sample.sum((-2, -1))), sample)
 
     def attach(self, a: Array) -> Array:
@@ -67,9 +67,9 @@ class Seal(NamedTuple):
             return a
         return _with_step(a, self.step)
 
-    def check(self, a: Array, values: Array) -> Array:
+    def check(self, *blocks: Array) -> Array:
         """A factor for results, and so for their derivatives: NaN if any matrix is stale, or 1."""
-        sample = _sample(a, values)
+        sample = _sample(blocks)
         # The leaves may have been cast, and XLA may compute an entry twice, in different ways.
         tolerance = max(float(jnp.finfo(sample.dtype).eps) ** 0.5, 1e-6)
         change = abs(self.sample * abs(self.sample) - sample)
@@ -78,11 +78,33 @@ class Seal(NamedTuple):
         return jnp.where(is_stale, jnp.nan, jnp.ones((), sample.dtype))
 
 
-def _sample(a: Array, values: Array) -> Array:
-    """Sizes that depend on the sign too, of `values` and of the diagonal and last row of `a`."""
-    rows = diagonal(a), a[..., -1:, :].sum(-2), values.astype(a.dtype)
-    x = lax.stop_gradient(jnp.stack(rows, -2))
-    return abs(x) / 2 + x.real / 4 + x.imag / 8
+def _sample(blocks: tuple[Array, ...]) -> Array:
+    """Sums of sizes, which cannot cancel but depend on the signs too."""
+    sizes = (abs(x) / 2 + x.real / 4 + x.imag / 8 for x in lax.stop_gradient(blocks))
+    return jnp.stack([x.sum(-1) for x in sizes], -2)
+
+
+def _edges(factors: Factors) -> tuple[Array, ...]:
+    """What a seal samples, in n steps. Any other entries still make the factors of some matrix."""
+    packed = factors[0]
+    return diagonal(packed)[..., None], packed[..., -1:, :].mT, factors.diagonal[..., None]
+
+
+@jax.custom_jvp
+def _standing_for(packed: Array, a: Array) -> Array:
+    """The square array of the factors, with the derivative of the matrix."""
+    return packed
+
+
+@_standing_for.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _standing_for(*primals), tangents[1]
+
+
+def parts(a: Array, factors: Factors) -> tuple[Array, Factors, Seal]:
+    """The leaves of an object, all but the logarithm."""
+    rest = factors._make((None, *factors[1:]))
+    return _standing_for(factors[0], a), rest, Seal.of(*_edges(factors))
 
 
 @jax.custom_jvp
@@ -123,14 +145,15 @@ def sealed(f: Method) -> Method:
 
 
 class Factorization(Generic[Factors, Logarithm]):
-    """A pytree of the matrix, its factors, the logarithm of its determinant and a seal.
+    """A pytree of the factors, the logarithm of the determinant and a seal.
 
+    `_a` is the square array of the factors, which stands for the matrix in derivatives.
     The logarithm is a leaf so that all its uses, in loops and behind `jit` too, add up to one
     cotangent, whose pullback inverts once.
     """
 
     _a: Array
-    _factors: Factors
+    _rest: Factors  # with None in the place of that array
     _logarithm: Logarithm
     _seal: Seal
     _is_rebuilt = False
@@ -139,14 +162,14 @@ class Factorization(Generic[Factors, Logarithm]):
         """The logarithm as a function of `a`. Its pullback uses the inverse `z`, if given."""
         raise NotImplementedError
 
-    def _start(self, given: Array, a: Array, factors: Factors, seal: Seal) -> None:
-        self._hold(a, factors, cast(Logarithm, None), seal)
+    def _start(self, given: Array, a: Array, rest: Factors, seal: Seal) -> None:
+        self._hold(a, rest, cast(Logarithm, None), seal)
         # In a compiled program an inverse that nobody needs is dropped.
         self._logarithm = self._attach(given, self._z() if is_staging() else None)
 
-    def _hold(self, a: Array, factors: Factors, logarithm: Logarithm, seal: Seal) -> None:
-        self._a, self._factors, self._logarithm, self._seal = a, factors, logarithm, seal
-        self._z = CachedThunk(lambda: lax.stop_gradient(factors).inverse())
+    def _hold(self, a: Array, rest: Factors, logarithm: Logarithm, seal: Seal) -> None:
+        self._a, self._rest, self._logarithm, self._seal = a, rest, logarithm, seal
+        self._z = CachedThunk(lambda: _joined(a, rest).inverse())
 
     @method
     def _check(self) -> Array:
@@ -159,7 +182,7 @@ class Factorization(Generic[Factors, Logarithm]):
                 f"{name}: its leaves do not belong together. They are {', '.join(_layout(self))}. "
                 f"Change the matrix and make a new {name} of it, rather than changing its leaves."
             )
-        return self._seal.check(a, self._factors.diagonal)
+        return self._seal.check(*_edges(_joined(a, self._rest)))
 
     def _opened(self) -> Self:
         """A trusted twin, whose derivatives also reach the seal. It shares the inverse."""
@@ -172,7 +195,7 @@ class Factorization(Generic[Factors, Logarithm]):
 
     def _shared_logarithm(self) -> Logarithm:
         """In an eager derivative, asking for it shows that the inverse will be needed."""
-        is_eager = not (is_staging() or isinstance(self._factors.diagonal, Tracer))
+        is_eager = not (is_staging() or isinstance(self._rest.diagonal, Tracer))
         if is_eager and isinstance(self._a, Tracer):
             return self._attach(self._a, self._z())
         return self._logarithm
@@ -184,7 +207,7 @@ class Factorization(Generic[Factors, Logarithm]):
             x = lax.expand_dims(x, range(a.ndim - self._a.ndim))
             return x.astype(a.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
-        return cast(Factors, jax.tree.map(promote, lax.stop_gradient(self._factors)))
+        return cast(Factors, jax.tree.map(promote, _joined(self._a, self._rest)))
 
     def _solve(self, name: str, b: ArrayLike, trans: str) -> Array:
         def solve(a: Array, b: Array) -> Array:
@@ -200,7 +223,7 @@ class Factorization(Generic[Factors, Logarithm]):
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
     def _flatten(self) -> tuple[list[tuple[object, object]], None]:
-        names = "_a", "_factors", "_logarithm", "_seal"
+        names = "_a", "_rest", "_logarithm", "_seal"
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
@@ -211,12 +234,16 @@ class Factorization(Generic[Factors, Logarithm]):
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return self._unflatten, (None, (self._a, self._factors, self._logarithm, self._seal))
+        return self._unflatten, (None, (self._a, self._rest, self._logarithm, self._seal))
 
     def __repr__(self) -> str:
         a = self._a
         what = f"{a.dtype}{list(a.shape)}" if hasattr(a, "dtype") else repr(a)
         return f"<thunks.linalg.{type(self).__name__} of {what}>"
+
+
+def _joined(packed: Array, rest: Factors) -> Factors:
+    return lax.stop_gradient(rest._make((packed, *rest[1:])))
 
 
 def _layout(tree: object) -> list[str]:

@@ -8,16 +8,14 @@ from thunks._base.flags import letter
 from thunks._kernels.lu import LUFactors
 from thunks._ops.op import op
 from thunks.linalg._common import square
-from thunks.linalg._factorization import Factorization, Seal, method, part_of, sealed
+from thunks.linalg._factorization import Factorization, Seal, method, part_of, parts, sealed
 from thunks.linalg._solve import SlogdetResult, factorize, inverse, log_determinant
 
 
 @op
 def _parts(a: ArrayLike) -> tuple[Array, LUFactors, Seal]:
-    """The matrix is a copy, so that the caller may donate theirs."""
     matrix = square("LU", a)
-    factors = factorize(matrix)
-    return jnp.copy(matrix), factors, Seal.of(matrix, factors.diagonal)
+    return parts(matrix, factorize(matrix))
 
 
 class LU(Factorization[LUFactors, SlogdetResult]):

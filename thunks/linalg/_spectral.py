@@ -31,8 +31,8 @@ def _factorize(a: ArrayLike) -> Basis:
 
 @jax.jit
 def _sealed(a: Array) -> tuple[Basis, Seal]:
-    basis = _factorize(a)
-    return basis, Seal.of(a, basis[0])
+    w, v = _factorize(a)
+    return (w, v), Seal.of(a, w[..., None], v)
 
 
 @jax.jit
@@ -44,7 +44,7 @@ def _unless_stale(a: Array, basis: Basis, seal: Seal) -> Basis:
             f"Spectral: it was rebuilt from leaves of shapes {a.shape}, {w.shape} and {v.shape}, "
             "which do not belong together. Make a new one from the matrix."
         )
-    factor = seal.check(a, w)
+    factor = seal.check(a, w[..., None], v)
     return w * factor.astype(w.dtype), v * factor.astype(v.dtype)
 
 

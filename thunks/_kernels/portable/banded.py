@@ -22,8 +22,12 @@ def _shifted(x: Array, offset: Array) -> Array:
     return jnp.where((places >= 0) & (places < len(x)), jnp.roll(x, -offset, 0), 0)
 
 
-def _sheared(diagonals: Array, offsets: Array) -> Array:
-    return jax.vmap(_shifted)(diagonals, offsets)
+def _sheared(diagonals: Array, step: int, start: int = 0) -> Array:
+    """Row i shifted by `start + step * i`, for a step of ±1: read with rows of another length."""
+    (width, n), margin = diagonals.shape, len(diagonals) + abs(start)
+    length = n + 2 * margin + step
+    flat = jnp.pad(diagonals, [(0, 1), (margin, margin)]).ravel()
+    return flat[: width * length].reshape(width, length)[:, margin + start :][:, :n]
 
 
 def _pushed(window: Array, last: Array) -> Array:
@@ -77,15 +81,13 @@ def substitute(l: Array, b: Array, transpose: bool) -> Array:
 
 def lower_columns(ab: Array, lower: bool) -> Array:
     """The lower band, by columns, of the Hermitian matrix that has one half in `ab`."""
-    offsets = jnp.arange(len(ab))
-    return _sheared(_sheared(ab, -offsets) if lower else ab[::-1].conj(), offsets).T
+    return _sheared(_sheared(ab, -1) if lower else ab[::-1].conj(), 1).T
 
 
 def half_band(columns: Array, lower: bool) -> Array:
     """The inverse of `lower_columns`, with zeros outside the matrix."""
-    offsets = jnp.arange(columns.shape[1])
-    upper = _sheared(columns.T, -offsets)
-    return _sheared(upper, offsets) if lower else upper[::-1].conj()
+    upper = _sheared(columns.T, -1)
+    return _sheared(upper, 1) if lower else upper[::-1].conj()
 
 
 def cholesky(ab: Array, lower: bool) -> Array:
@@ -132,7 +134,7 @@ def lu(ab: Array, lower: int) -> Pair:
     """For each step, its multipliers followed by a row of U, and how far below its pivot was."""
     width, n = ab.shape
     # Row i of A from column i - lower on. A window starts `lower` steps early, and fills up.
-    rows = jnp.pad(_sheared(ab[::-1], jnp.arange(width) - lower).T, [(0, lower), (0, 0)])
+    rows = jnp.pad(_sheared(ab[::-1], 1, -lower).T, [(0, lower), (0, 0)])
 
     def step(window: Array, item: Pair) -> tuple[Array, Pair]:
         j, row = item
