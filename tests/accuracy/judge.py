@@ -10,6 +10,7 @@ import numpy as np
 FACTOR = 10
 ROUNDING = 16  # an error of this many eps needs no comparison
 TWO_DIGITS = 0.01
+DRAWS = 6  # on one, the errors of two equally good methods can differ by a factor of 30
 
 
 def outputs(result):
@@ -69,6 +70,10 @@ def _rounded(x, eps, k, size):
     return wide(x) + eps * size * np.sign(np.sin(1e4 * k * abs(wide(x)) / (abs(x).max() or 1)))
 
 
+def _norm(x):
+    return np.linalg.norm(wide(x), 2) if x.ndim == 2 else abs(x).max()
+
+
 def _rival_errors(fn, samples, truths, eps):
     """Infinite if the rival lacks the function or its derivative, or refuses the input.
 
@@ -88,8 +93,9 @@ def shortfalls(label, op, truth, samples, rivals, hopeless=TWO_DIGITS, is_stable
     """The outputs of `op` that are further from those of `truth` than they need be.
 
     The bar is the best rival's error. Where no rival has two correct digits, it is no more than
-    what rounding the input does to the truth. That cannot be asked of a formula that cancels,
-    which is not `is_stable`. Only if the bar is `hopeless` is nothing asked.
+    what moving each entry by eps times the norm does to the truth: LAPACK's reflectors move some
+    entries that far. That cannot be asked of a formula that cancels, which is not `is_stable`.
+    Only if the bar is `hopeless` is nothing asked.
     """
     eps = float(np.finfo(samples[0][-1].dtype).eps)
     truths = [truth(*args) for args in samples]
@@ -100,7 +106,7 @@ def shortfalls(label, op, truth, samples, rivals, hopeless=TWO_DIGITS, is_stable
     for rival in rivals:
         bar = np.minimum(bar, _rival_errors(rival, samples, truths, eps))
     if is_stable and (alone := (bar >= TWO_DIGITS) & (error > ROUNDING * eps)).any():
-        shaken = [truth(*(_rounded(x, eps, 1, abs(x).max()) for x in args)) for args in samples]
+        shaken = [truth(*(_rounded(x, eps, 1, _norm(x)) for x in args)) for args in samples]
         bar = np.where(alone, np.minimum(bar, errors(shaken, truths)), bar)
     bad = np.flatnonzero((error > FACTOR * bar + ROUNDING * eps) & (bar < hopeless))
     return [f"{label}, output {j}: error {error[j]:.1e}, against {bar[j]:.1e}" for j in bad]

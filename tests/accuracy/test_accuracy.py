@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from tests.accuracy import exact
-from tests.accuracy.judge import along_a_line, leniently, outputs, shortfalls, wide
+from tests.accuracy.judge import DRAWS, along_a_line, leniently, outputs, shortfalls, wide
 from tests.accuracy.matrices import KINDS, arguments
 from tests.accuracy.table import BLAS, COMPOSED, JAX, ROWS, SCIPY, TABLE, ours, theirs
 from thunks import blas, linalg
@@ -146,7 +146,7 @@ def derivative_faults(name, op, n, dtype, order, rng):
         condition = float(np.finfo(dtype).eps) ** (-0.4 if kind == "small gap" else -0.25)
         samples = [
             arguments(words, rng, n, dtype, kind, condition) + arguments(words, rng, n, dtype)
-            for _ in range(2 + SWEEP)
+            for _ in range(SWEEP + (DRAWS if kind == "small gap" else 2))
         ]
         found += shortfalls(kind, mine, truth, samples, [rival], np.inf, name not in COMPOSED)
     return found

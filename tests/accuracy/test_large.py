@@ -6,7 +6,7 @@ mpmath is too slow here. The truth is SciPy in double precision, and differences
 import numpy as np
 import pytest
 
-from tests.accuracy.judge import along_a_line, leniently, outputs, shortfalls, wide
+from tests.accuracy.judge import DRAWS, along_a_line, leniently, outputs, shortfalls, wide
 from tests.accuracy.matrices import arguments, hardest
 from tests.accuracy.table import COMPOSED, JAX, NEEDS_GAPS, SCIPY, TABLE, ours, theirs
 
@@ -23,7 +23,6 @@ SQUARE = [
 TALL = "least_squares", "pinv", "svdvals", "polar", "qr"
 LONG = "dot", "nrm2", "asum"
 MANY = 100_000
-DRAWS = 6  # on one, the errors of two equally good methods can differ by a factor of 30
 
 
 def step(name, a, da):
@@ -36,7 +35,6 @@ def step(name, a, da):
 
 
 def differences(name, order):
-
     def truth(*args):
         xs, vs = [*map(wide, args[: len(args) // 2])], [*map(wide, args[len(args) // 2 :])]
         h = step(name, xs[hardest(xs)], vs[hardest(xs)]) if order else 0
