@@ -264,6 +264,7 @@ WHOLE = {
         (b.sum(), b.sum(0), b.sum(1), (a[:, :, None] * b[None]).sum((0, 2))),
         jnp.einsum("bij,bjk->bik", a[None], b[None]),
     ),
+    "qr": lambda a, b: (*la.qr(a @ b), la.qr(b.T, mode="r"), la.qr(a[None], mode="r")),
     "a rule": lambda a, b: (halved_gradient(a), jax.nn.relu(b)),
 }
 SHARED = {
@@ -273,7 +274,6 @@ SHARED = {
     "a batch of products": lambda a, b: jnp.einsum("ij,ik->ijk", a, b).max(1),
     "nothing": lambda a, b: a[:, :0] @ b[:0] + b,
     "lu": lambda a, b: (la.solve(a + b[:, :1], b), la.inv(a), la.slogdet(a)[1]),
-    "qr": lambda a, b: la.qr(a @ b),
 }
 
 
@@ -397,3 +397,28 @@ def test_a_short_body_is_left_to_the_other_kernels():
 def test_a_fused_body_factorizes_a_matrix_once(rng):
     eqns = jaxprs.equations(jax.make_jaxpr(with_rules(kalman))(*model(rng)))
     assert [eqn.primitive.name for eqn in eqns].count("cholesky") == 1
+
+
+@pytest.mark.usefixtures("however_short")
+@pytest.mark.parametrize(
+    "dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)], ids=["f8", "f4"]
+)
+def test_qr_keeps_its_care_at_deficient_rank(dtype, rng):
+    """The gradient of |r|² is 2a at any rank, and an entry of r after a zero pivot has none."""
+
+    def loss(a, weight):
+        def step(total, _):
+            r = la.qr(total * a, mode="r")
+            return (r**2).sum() + weight * r[1, 1], None
+
+        return lax.scan(step, jnp.ones((), dtype), length=1)[0]
+
+    a, weights = normal(rng, (9, 4, 3), dtype), np.zeros(9, dtype)
+    a[3:5, :, 0], weights[4] = 0, 1
+    lowered = jax.jit(jax.vmap(jax.value_and_grad(with_rules(loss)))).lower(a, weights)
+    assert set(native_calls(lowered)) == {"fused"}
+    compiled = lowered.compile()
+    for _ in each_width():
+        da = np.asarray(compiled(a, weights)[1])
+        assert np.isnan(da[4]).all()
+        assert_close(np.delete(da, 4, 0), np.delete(2 * a, 4, 0), 30 * np.finfo(dtype).eps)

@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from thunks._compat import Aval
 from thunks._kernels import native
 from thunks._kernels.target import Target, compiling_for
 
 Cells = NDArray[np.int64]
 
 # In the order of `Operation` in native/fused.h.
-OPERATIONS = """load store copy gather product solve cholesky select
+OPERATIONS = """load store copy gather product solve cholesky kernel select
     add sub mul div max min lt le eq ne neg abs sqrt log exp sin cos tanh""".split()  # noqa: SIM905
 
 _WIDEST_VECTOR = 64  # in bytes
@@ -56,6 +57,7 @@ class _Instruction(NamedTuple):
     result: _Place | None
     operands: Sequence[_Place]
     table: Cells | None = None  # what a `gather` reads
+    description: Sequence[int] = ()  # of a `kernel`
 
     def blocks_read(self) -> set[int]:
         gathered = [] if self.table is None else np.unique(self.table // _BLOCK).tolist()
@@ -120,6 +122,16 @@ class Assembler:
         """The lower factor, reading the lower triangle. What is above its diagonal is undefined."""
         return self._emit("cholesky", a.shape, [self._even(a.T)]).cells().T
 
+    def kernel(self, name: str, xs: Sequence[Cells], types: Sequence[Aval]) -> list[Cells]:
+        """A native kernel that has no flags. `types` has those of its operands and its results."""
+        layouts = [(math.prod(t.shape[:-1]), t.shape[-1], t.dtype.kind == "i") for t in types]
+        ends = np.cumsum([t.size for t in types[len(xs) :]])
+        letters = np.array([name], "S32").view(np.int32)
+        description = [*letters, len(xs), len(ends), *np.ravel(layouts)]
+        row = self._emit("gather", (1, sum(x.size for x in xs)), table=np.concatenate(xs, None))
+        y = self._emit("kernel", (1, int(ends[-1])), [row], description=description)
+        return np.split(y.cells()[0], ends[:-1])
+
     def run(self, results: Sequence[Cells], size: int | None) -> list[Array]:
         """The arrays in these cells, for a batch of this size if there is one."""
         for i, y in enumerate(results):
@@ -148,13 +160,15 @@ class Assembler:
         operands: Sequence[_Place] = (),
         options: tuple[int, int] = (0, 0),
         table: Cells | None = None,
+        description: Sequence[int] = (),
     ) -> _Place:
         """Appends an instruction, whose result is a new block."""
         rows, cols = shape
         down = math.ceil(cols / self._grain) * self._grain
         result = _Place(len(self._sizes) * _BLOCK, down, 1, rows, cols)
         self._sizes.append(rows * down)
-        self._instructions.append(_Instruction(operation, options, result, operands, table))
+        instruction = _Instruction(operation, options, result, operands, table, description)
+        self._instructions.append(instruction)
         return result
 
     def _even(self, x: Cells) -> _Place:
@@ -193,6 +207,8 @@ class Assembler:
     def _work(self, instruction: _Instruction) -> int:
         """In the unit of native/threads.h."""
         y = instruction.result or instruction.operands[0]
+        if instruction.operation == "kernel":  # as for a factorization of one square matrix
+            return 1024 + int(4 * instruction.operands[0].cols ** 1.5)
         is_cubic = instruction.operation in ("product", "solve", "cholesky")
         return 64 + y.rows * y.cols * (8 + instruction.operands[0].cols if is_cubic else 8)
 
@@ -215,14 +231,16 @@ class Assembler:
         """An `Instruction` of native/fused.h for each, and then their tables."""
         code = np.zeros((len(self._instructions), 3 + 4 * len(_Place._fields)), np.int32)
         parts, end = [code.reshape(-1)], code.size
-        for row, (operation, options, result, operands, table) in zip(code, self._instructions):
+        for row, instruction in zip(code, self._instructions):
+            operation, options, result, operands, table, description = instruction
             row[:3] = OPERATIONS.index(operation), *options
             for fields, place in zip(row[3:].reshape(4, -1), [result, *operands]):
                 if place:
                     fields[:] = starts[place.start // _BLOCK] + place.start % _BLOCK, *place[1:]
-            if table is not None:
-                parts.append((starts[table // _BLOCK] + table % _BLOCK).ravel().astype(np.int32))
-                row[1], end = end, end + table.size
+            words = description if table is None else starts[table // _BLOCK] + table % _BLOCK
+            if np.size(words):
+                parts.append(np.ravel(words).astype(np.int32))
+                row[1], end = end, end + parts[-1].size
         return np.concatenate(parts)
 
 

@@ -75,6 +75,10 @@ template <class E> void interpret(const Fused& program, E* memory, Index first, 
         substitute(a, option, y, other);
         break;
       case Operation::cholesky: upper_factor(y, a); break;
+      case Operation::kernel:
+        for (int l = 0; l < lanes<E>; ++l)
+          run_kernel(program.code + option, &lane(a(0, 0), l), &lane(y(0, 0), l), lanes<E>);
+        break;
       case Operation::select: {
         View<V> wc = view(next->operands[2]).wide();
         EACH(P == 0 ? Q : wc(i, j));

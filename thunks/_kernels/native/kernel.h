@@ -73,6 +73,7 @@ class Call {
 struct Kernel {
   using Function = void (*)(Call&);
   Kernel(const char* name, Function s, Function d, Function c, Function z);
+  static Function of_reals(const char* name, bool is_double);
 };
 
 #define THUNKS_KERNEL(name)                                                                 \

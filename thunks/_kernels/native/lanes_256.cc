@@ -1,9 +1,10 @@
-// The small kernels for AVX2. The shared headers come first, so that their inline functions, of
-// which the linker keeps any one copy, run on every processor.
-#include "small.h"
+// The small kernels and the interpreter for AVX2. The shared headers come first, so that
+// their inline functions, of which the linker keeps any one copy, run on every processor.
+#include "fused.h"
 
 #ifndef __x86_64__
 const thunks::SmallKernel* const thunks::kernels_256 = nullptr;
+const thunks::Interpreters thunks::interpreters_256{};
 #else
 
 #ifdef __clang__
@@ -13,6 +14,7 @@ const thunks::SmallKernel* const thunks::kernels_256 = nullptr;
 #endif
 
 #define VECTOR_BYTES 32
+#include "fused_interpreter.h"
 #include "lanes_kernels.h"
 
 #ifdef __clang__
@@ -20,4 +22,5 @@ const thunks::SmallKernel* const thunks::kernels_256 = nullptr;
 #endif
 
 const thunks::SmallKernel* const thunks::kernels_256 = table;
+const thunks::Interpreters thunks::interpreters_256{interpreter<float>, interpreter<double>};
 #endif

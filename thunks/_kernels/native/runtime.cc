@@ -24,6 +24,12 @@ auto& kernels() {
   return *table;
 }
 
+Kernel::Function find_kernel(std::string_view name, XLA_FFI_DataType dtype) {
+  auto found = kernels().find(name);
+  if (found == kernels().end()) raise("there is no such", "kernel");
+  return found->second.at(dtype);
+}
+
 std::size_t itemsize(XLA_FFI_DataType type) {
   switch (type) {
     case XLA_FFI_DataType_PRED: return 1;
@@ -57,9 +63,7 @@ std::string_view kernel_name(const XLA_FFI_CallFrame& frame) {
 class Batch final : public Call {
  public:
   explicit Batch(const XLA_FFI_CallFrame& frame) : frame_(frame), rank_(flag("batch_rank")) {
-    auto found = kernels().find(kernel_name(frame));
-    if (found == kernels().end()) raise("there is no such", "kernel");
-    function_ = found->second.at(whole(0, false).dtype);
+    function_ = find_kernel(kernel_name(frame), whole(0, false).dtype);
   }
 
   Index size() const {
@@ -207,6 +211,10 @@ void raise(const char* what, const char* name) {
 Kernel::Kernel(const char* name, Function s, Function d, Function c, Function z) {
   kernels()[name] = {{XLA_FFI_DataType_F32, s}, {XLA_FFI_DataType_F64, d},
                      {XLA_FFI_DataType_C64, c}, {XLA_FFI_DataType_C128, z}};
+}
+
+Kernel::Function Kernel::of_reals(const char* name, bool is_double) {
+  return find_kernel(name, is_double ? XLA_FFI_DataType_F64 : XLA_FFI_DataType_F32);
 }
 
 }  // namespace thunks

@@ -23,6 +23,10 @@ _COMPARISONS = {"lt", "le", "eq", "ne"}
 _TRANSCENDENTAL = {"log", "exp", "sin", "cos", "tanh"}
 _MOST_TRANSCENDENTAL = 64  # entries. XLA computes more of them faster, in vectors
 _INDEXED = {"gather", "scatter", "scatter-add"}  # the second operand holds the indices
+# Our kernels that pass their operands, as they are, to a native one of the same name.
+_KERNELS = {
+    f"thunks_{name}" for name in ("geqrf", "orgqr", "qr_with_rank", "r_pullback", "qr_pullback")
+}
 
 
 def _broadcast(
@@ -134,6 +138,10 @@ _TABLE: dict[str, Callable[..., Cells | Sequence[Cells]]] = {
 def is_translated(eqn: Equation, dtype: np.dtype, constants: Constants) -> bool:
     """Whether the interpreter, which computes in `dtype`, can run it."""
     name, operands = eqn.primitive.name, list(eqn.invars)
+    if name in _KERNELS:
+        first = operands[0].aval
+        are_small = all(is_small(v.aval) and v.aval.size for v in (*operands, *eqn.outvars))
+        return are_small and first.dtype == dtype and math.prod(first.shape[:-2]) == 1
     if name in _INDEXED:
         if _value(operands.pop(1), constants) is None:
             return False
@@ -207,6 +215,9 @@ class Translator:
         name, (first, *rest) = eqn.primitive.name, eqn.invars
         if name == "select_n" and (mask := _value(first, self._constants)) is not None:
             return np.where(mask, *map(self.cells, reversed(rest)))
+        if name in _KERNELS:
+            xs, types = [*map(self.cells, eqn.invars)], [v.aval for v in eqn.invars + eqn.outvars]
+            return self._to.kernel(name.removeprefix("thunks_"), xs, types)
         if name not in _INDEXED:
             return _TABLE[name](self._to, *map(self.cells, eqn.invars), **eqn.params)
         x, *updates = map(self.cells, [first, *rest[1:]])
