@@ -221,12 +221,25 @@ def test_a_step_along_the_gradient_makes_the_object_nan(cls, name):
 def test_other_changes_to_the_leaves_give_nan(cls, rng):
     a, other = positive_definite(rng, (2, N, N))
     k, (_, *rest), tree = cls(a), *jax.tree.flatten(cls(a))
+    inside = np.outer(E[1], E[2]) + np.outer(E[2], E[1])
     for stale in [
         *(on_floats(lambda x, c=c: c * x, k) for c in (0.999, 2, -1)),
         on_floats(lambda x, y: (x + y) / 2, k, cls(other)),
-        *(tree.unflatten([x, *rest]) for x in (other, -a, a + 1e-5 * E, a + E[::-1] / 100)),
+        *(tree.unflatten([x, *rest]) for x in (other, -a, a + 1e-5 * E, a + inside)),
     ]:
         assert all(np.isnan(y).all() for y in (stale.solve(a[0]), logdet(stale), stale.inverse()))
+
+
+@each_class
+def test_an_object_holds_one_square_array_and_so_stands_for_one_matrix(cls, problem):
+    a, b, _ = problem
+    (packed, *rest), tree = jax.tree.flatten(cls(a))
+    assert all(x.ndim < 2 or x.shape == (3, N) for x in rest)
+    k = tree.unflatten([packed.at[2, 1].add(0.1), *rest])
+    edited = sl.inv(k.inverse())
+    assert abs(edited - a).max() > 0.01
+    assert_close(k.solve(b), sl.solve(edited, b))
+    assert_close(logdet(k), np.linalg.slogdet(edited)[1])
 
 
 @each_class

@@ -98,12 +98,16 @@ def test_a_cut_through_a_tie_has_no_derivative(op, rng):
         )
 
 
-def test_a_step_in_entries_that_the_seal_does_not_sample():
+def test_a_step_or_an_edit_off_the_diagonal_gives_nan():
     h = linalg.Spectral(np.diag([1.0, 2, 3]))
     loss = jax.jit(lambda h: h.apply(jnp.square)[0, 1])
     gradient = jax.grad(loss)(h)
     assert_close(jax.tree.leaves(gradient)[0], [[0, 1.5, 0], [1.5, 0, 0], [0, 0, 0]])
     assert np.isnan(loss(jax.tree.map(lambda x, dx: x - 1e-6 * dx, h, gradient)))
+    leaves, tree = jax.tree.flatten(h)
+    for i in 0, 2:  # the matrix and the vectors
+        edited = [x.at[0, 1].add(0.01) if j == i else x for j, x in enumerate(leaves)]
+        assert np.isnan(loss(tree.unflatten(edited)))
 
 
 def test_keeping_none_or_all(rng):
