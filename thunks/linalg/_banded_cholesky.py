@@ -66,16 +66,17 @@ def _factorize(ab: ArrayLike, lower: bool) -> Array:
 
 @jax.tree_util.register_pytree_with_keys_class
 class BandedCholesky:
-    """A positive definite banded matrix `a`, factorized once.
+    """Factorizes a positive definite banded matrix `a` once, for any number of uses.
 
-    Time and memory are linear in n, for gradients too, and all the methods share one sweep back to
-    `ab`. It is a pytree whose one leaf is the factor, so it passes through `jit`, `scan` and
-    `vmap`. If `a` is not positive definite, every method gives NaN.
+    Time and memory are linear in n, for gradients too. However many methods a loss calls, its
+    gradient passes back through the factorization once. The object is a pytree, so it passes
+    through `jit`, `scan` and `vmap`. If `a` is not positive definite, every method gives NaN.
 
     Args:
-        ab: One half of the band, of shape (..., u + 1, n), with `a[i, j]` at `ab[u + i - j, j]` for
-            i <= j. A stored entry stands for its mirror image too, so its cotangent counts both.
-            Entries that lie outside the matrix are never read, and their cotangent is zero.
+        ab: The diagonals of `a` on and above the main one, as rows, in the shape (..., u + 1, n).
+            So `a[i, j]` is at `ab[u + i - j, j]`, where j is at least i. A stored entry stands for
+            its mirror image too, so its gradient counts both. Entries that lie outside the matrix
+            are never read, and their gradient is zero.
         lower: Whether `ab` is the lower half, with `a[i, j]` at `ab[i - j, j]` for i >= j.
 
     >>> k = thunks.linalg.BandedCholesky(jnp.array([[0.0, 2.0], [4.0, 2.0]]))
@@ -93,7 +94,7 @@ class BandedCholesky:
     @property
     @method
     def factor(self) -> Array:
-        """The factor in the storage of `ab`: `l` with `a = l @ l^H` if `lower`, and else `l^H`."""
+        """The factor `l` of `a = l @ l^H` if `lower` is true, and else `l^H`, stored like `ab`."""
         return self._like_ab(half_band(self._l, self._lower) if self._l.size else self._l.mT)
 
     @method
@@ -110,7 +111,7 @@ class BandedCholesky:
 
     @method
     def quad(self, x: ArrayLike) -> Array:
-        """`x^H a⁻¹ x` over the last axis of `x`, as a real number."""
+        """The quadratic form `x^H a⁻¹ x` over the last axis of `x`, as a real number."""
         band, vectors = matrices("BandedCholesky.quad", ab=(self._l.mT, "wn"), x=(x, "n"))
         w = _by_factor(band.mT, vectors[..., None])
         return (w * w.conj()).real.sum((-2, -1))

@@ -48,12 +48,14 @@ def _parts(a: ArrayLike) -> tuple[Array, CholeskyFactors, Seal]:
 
 
 class Cholesky(Factorization[CholeskyFactors, Array]):
-    """A positive definite matrix, factorized once.
+    """Factorizes a positive definite matrix once, for many solves, determinants and densities.
 
-    It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method
-    reach `a` with no second factorization, and share at most one inverse. If `a` is not positive
-    definite, every method gives NaN. So it does after an optimizer has updated the object, whose
-    factors are then stale: make `a` the parameter, and factorize it in the loss.
+    It is a pytree, so it passes through `jit`, `scan` and `vmap`. You can differentiate any method
+    with respect to `a`. That never factorizes again, and all the methods together make at most one
+    inverse. If `a` is not positive definite, every method gives NaN.
+
+    To train the matrix, make `a` the parameter and build this object inside the loss. An
+    optimizer's step on the object itself would spoil its factors, so every method then gives NaN.
 
     Args:
         a: Matrices of shape (..., n, n), read as `(a + a^H) / 2`.
@@ -87,18 +89,18 @@ class Cholesky(Factorization[CholeskyFactors, Array]):
 
     @sealed
     def inverse(self) -> Array:
-        """The inverse of `a`, which the object keeps."""
+        """The inverse of `a`. The object keeps it for later calls."""
         return self._inverse(self._z())
 
     @sealed
     @method
     def quad(self, x: ArrayLike) -> Array:
-        """`x^H a⁻¹ x` over the last axis of `x`, as a real number."""
+        """The quadratic form `x^H a⁻¹ x` over the last axis of `x`, as a real number."""
         return self._quad(x)
 
     @sealed
     def gaussian_logpdf(self, x: ArrayLike, mean: ArrayLike) -> Array:
-        """`gaussian_logpdf(x, mean, a)`: the log-density at `x`, with `a` as the covariance."""
+        """The normal log-density at `x`, with this `mean` and with `a` as the covariance."""
         return self._density(x, mean, self.logdet())
 
     def _quad(self, x: ArrayLike) -> Array:

@@ -47,7 +47,7 @@ def _lyapunov(equation: Callable[..., Array], a: Array, q: Array, discrete: bool
 
 @op
 def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Array:
-    """Solves `a @ x + x @ b = q`.
+    """Solves the Sylvester equation `a @ x + x @ b = q`.
 
     Args:
         a: Shape (..., m, m).
@@ -67,10 +67,10 @@ def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Array:
 
 @op
 def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
-    """Solves `a @ x + x @ a^H = q`.
+    """Solves the continuous Lyapunov equation `a @ x + x @ a^H = q`.
 
     Warning: the solution is a cost or a covariance only if every eigenvalue of `a` has a negative
-    real part. An unstable system has a finite solution too, which means nothing of the kind.
+    real part. An unstable system also has a finite solution, but it is neither.
 
     Args:
         a: Shape (..., n, n).
@@ -88,10 +88,10 @@ def solve_continuous_lyapunov(a: ArrayLike, q: ArrayLike) -> Array:
 
 @op
 def solve_discrete_lyapunov(a: ArrayLike, q: ArrayLike, method: str | None = None) -> Array:
-    """Solves `a @ x @ a^H - x + q = 0`.
+    """Solves the discrete Lyapunov equation `a @ x @ a^H - x + q = 0`.
 
     Warning: the solution is a cost or a covariance only if every eigenvalue of `a` lies inside
-    the unit circle. An unstable system has a finite solution too, which means nothing of the kind.
+    the unit circle. An unstable system also has a finite solution, but it is neither.
 
     Args:
         a: Shape (..., n, n).

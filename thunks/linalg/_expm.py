@@ -21,11 +21,13 @@ def _expm(y: Array, A: Array, *, factor: Array, pade: list[Array]) -> Pullback:
 def expm(A: ArrayLike) -> Array:
     """The exponential of a square matrix.
 
+    The result is NaN where rounding errors would swamp it. Rounding `A` changes the result by its
+    norm times eps. So that happens at a norm over about 5e5 in single precision, or 2e12 in double,
+    unless `A` is triangular or its exponential decays to zero. It can happen at a smaller norm if
+    `A` is far from normal.
+
     Args:
-        A: Shape (..., n, n). Rounding it changes the result by its norm times eps. So a norm over
-            about 5e5 in single precision, or 2e12 in double, gives NaN, unless `A` is triangular
-            or its exponential decays to zero. So does a matrix so far from normal that rounding
-            errors would swamp the result.
+        A: Matrices of shape (..., n, n).
 
     >>> print(thunks.linalg.expm(jnp.array([[0.0, 3.0], [0.0, 0.0]]))[0])
     [1. 3.]

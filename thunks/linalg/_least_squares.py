@@ -153,14 +153,13 @@ def _factorize(name: str, tall: Array, cutoff: Array | None) -> Pseudoinverse:
 
 @op
 def least_squares(a: ArrayLike, b: ArrayLike, *, rcond: ArrayLike | None = None) -> Array:
-    """The `x` of least norm that minimizes `|a @ x - b|`.
+    """The `x` that minimizes `|a @ x - b|`. If several do, it is the one of least norm.
 
     Args:
         a: Matrices of shape (..., m, n).
         b: A vector of shape (m,), or matrices of shape (..., m, k).
-        rcond: Singular values under `rcond` times the largest count as zero, and derivatives keep
-            the same number of them. By default only those that are within their own rounding
-            error count as zero.
+        rcond: Singular values under `rcond` times the largest count as zero. By default, only those
+            within their own rounding error do. Derivatives treat the rank as fixed.
 
     >>> print(thunks.linalg.least_squares(jnp.eye(3, 2), jnp.array([1.0, 2.0, 3.0])))
     [1. 2.]
@@ -184,7 +183,7 @@ def pinv(
     *,
     rcond: ArrayLike | None = None,
 ) -> Array:
-    """The Moore-Penrose pseudo-inverse. Derivatives keep the same number of singular values.
+    """The Moore-Penrose pseudo-inverse of `a`. Its derivatives treat the rank as fixed.
 
     Args:
         a: Matrices of shape (..., m, n).

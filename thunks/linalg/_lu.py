@@ -19,12 +19,14 @@ def _parts(a: ArrayLike) -> tuple[Array, LUFactors, Seal]:
 
 
 class LU(Factorization[LUFactors, SlogdetResult]):
-    """A square matrix, factorized once with partial pivoting.
+    """Factorizes a square matrix once, with partial pivoting, for any number of uses.
 
-    It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method
-    reach `a` with no second factorization, and share at most one inverse. After an optimizer has
-    updated the object its factors are stale, and every method gives NaN: make `a` the parameter,
-    and factorize it in the loss.
+    It is a pytree, so it passes through `jit`, `scan` and `vmap`. You can differentiate any method
+    with respect to `a`. That never factorizes again, and all the methods together make at most one
+    inverse.
+
+    To train the matrix, make `a` the parameter and build this object inside the loss. An
+    optimizer's step on the object itself would spoil its factors, so every method then gives NaN.
 
     Args:
         a: Matrices of shape (..., n, n).
@@ -54,7 +56,7 @@ class LU(Factorization[LUFactors, SlogdetResult]):
 
     @sealed
     def inverse(self) -> Array:
-        """The inverse of `a`, which the object keeps."""
+        """The inverse of `a`. The object keeps it for later calls."""
         return self._inverse(self._z())
 
     @part_of("LU.inverse")

@@ -133,11 +133,12 @@ def _moving_as(value: Array, formula: Array) -> Pullback:
 
 @op
 def qr(a: ArrayLike, mode: str = "reduced") -> QRResult | Array:
-    """The factors of `a = q @ r`, where `q` has orthonormal columns and `r` is upper triangular.
+    """The QR decomposition `a = q @ r`, where `q` is orthonormal and `r` is upper triangular.
 
-    At deficient rank, the derivative is right for a loss that reads only `r^H @ r`, or that reads
-    the independent leading columns of `q` and rows of `r`, and the rest of `r` only in that way.
-    The gradient of any other loss is NaN there, and so are second derivatives.
+    If the columns of `a` are dependent, the factors are not unique from the first dependent column
+    on. The derivative is still right for a loss that reads only `r^H @ r`. The loss may also read
+    the earlier columns of `q` and rows of `r`, if it reads the last block of `r` only through such
+    a product. The gradient of any other loss is NaN there, and so are second derivatives.
 
     Args:
         a: Matrices of shape (..., m, n).

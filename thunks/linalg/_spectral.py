@@ -52,10 +52,12 @@ def _unless_stale(a: Array, basis: Basis, seal: Seal) -> Basis:
 class Spectral:
     """The eigendecomposition of a Hermitian matrix, made once for any number of uses.
 
-    It is a pytree, so it passes through `jit`, `scan` and `vmap`. Derivatives of every method reach
-    `a` with no second factorization. The eigenvectors are not exposed, since they have no
-    derivative at a tie. If its leaves are changed, as by an optimizer's step, the methods give NaN:
-    make the matrix the parameter, and decompose it in the loss.
+    It is a pytree, so it passes through `jit`, `scan` and `vmap`. You can differentiate any method
+    with respect to `a`. That never factorizes again. The eigenvectors are not exposed, since they
+    have no derivative at a tie.
+
+    To train the matrix, make `a` the parameter and build this object inside the loss. An
+    optimizer's step on the object itself would spoil its factors, so every method then gives NaN.
 
     Args:
         a: Hermitian matrices.
@@ -99,15 +101,15 @@ class Spectral:
         return eigenpairs(a, None, basis, "nan")[0]
 
     def apply(self, f: Function, *params: object, rtol: ArrayLike | None = None) -> Array:
-        """`funmh(f, a, *params, rtol=rtol)`."""
+        """The function `f` of the matrix, as `funmh(f, a, *params, rtol=rtol)` gives it."""
         return _evaluate("Spectral.apply", f, *self._opened(), params, rtol)
 
     def trace(self, f: Function, *params: object, rtol: ArrayLike | None = None) -> Array:
-        """`trace_funmh(f, a, *params, rtol=rtol)`."""
+        """The sum of `f` over the eigenvalues, as `trace_funmh` gives it."""
         return _evaluate("Spectral.trace", f, *self._opened(), params, rtol, summed=True)
 
     def projector(self, k: int, *, largest: bool = False) -> Array:
-        """`projector(a, k, largest=largest)`."""
+        """The projector onto the eigenvectors of the `k` smallest or `largest` eigenvalues."""
         return project("Spectral.projector", *self._opened(), k, largest)
 
 
@@ -136,9 +138,10 @@ def _factorized(name: str, a: ArrayLike) -> tuple[Array, Basis]:
 
 @op_of_function(_factorize)
 def funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = None) -> Array:
-    """The matrix function that applies `f(eigenvalues, *params)` to a Hermitian matrix.
+    """Applies a function to a Hermitian matrix, by applying it to the eigenvalues.
 
-    Derivatives of every order are accurate at and near tied eigenvalues, in n² memory.
+    With `w, v = eigh(a)`, the result is `(v * f(w, *params)) @ v^H`. Unlike that expression, it has
+    accurate derivatives of every order at and near tied eigenvalues. They need n² memory.
 
     Args:
         f: Maps the ascending eigenvalues, along the last axis, to as many real or complex values.
@@ -146,7 +149,7 @@ def funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = N
             `softmax` does. With any other `f`, such as one that indexes or sorts, derivatives at a
             tie are those of `eigh`: right or NaN.
         a: Hermitian matrices.
-        params: Further arguments. They are differentiable, and so is whatever `f` closes over.
+        params: Further arguments of `f`. They are differentiable, and so is what it closes over.
         rtol: If given, eigenvalues within `rtol * max|eigenvalue|` of zero count as zeros and map
             to zero, and derivatives are taken at fixed rank.
 
@@ -158,12 +161,14 @@ def funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = N
 
 @op_of_function(_factorize)
 def trace_funmh(f: Function, a: ArrayLike, *params: object, rtol: ArrayLike | None = None) -> Array:
-    """`sum(f(eigenvalues, *params))`, with derivatives of every order that are right at ties.
+    """The sum of `f` over the eigenvalues of a Hermitian matrix, which is the trace of `funmh`.
+
+    Derivatives of every order are right at tied eigenvalues too.
 
     Args:
         f: As in `funmh`.
         a: Hermitian matrices.
-        params: Further arguments. They are differentiable, and so is whatever `f` closes over.
+        params: Further arguments of `f`. They are differentiable, and so is what it closes over.
         rtol: As in `funmh`.
 
     >>> entropy = lambda p: thunks.linalg.trace_funmh(
@@ -236,8 +241,8 @@ def sqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
 
     Args:
         a: Positive semi-definite matrices.
-        rtol: Eigenvalues within `rtol * max|eigenvalue|` of zero map to zero, and derivatives are
-            taken at fixed rank. By default, only those within their own rounding errors do.
+        rtol: Eigenvalues within `rtol * max|eigenvalue|` of zero count as zero. By default, only
+            those within their own rounding error do. Derivatives treat the rank as fixed.
 
     >>> print(jax.grad(lambda a: thunks.linalg.sqrtmh(a)[0, 1])(4 * jnp.eye(2))[0, 1])
     0.125
@@ -247,7 +252,9 @@ def sqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
 
 @op
 def invsqrtmh(a: ArrayLike, *, rtol: ArrayLike | None = None) -> Array:
-    """The pseudo-inverse of `sqrtmh(a, rtol=rtol)`.
+    """The inverse square root of a positive semi-definite matrix, as for whitening.
+
+    Eigenvalues that count as zero stay zero, so this is the pseudo-inverse of `sqrtmh(a)`.
 
     Args:
         a: Positive semi-definite matrices.
@@ -266,7 +273,7 @@ def powmh(a: ArrayLike, p: ArrayLike, *, rtol: ArrayLike | None = None) -> Array
     Args:
         a: Hermitian matrices, which must be positive semi-definite unless `p` is whole.
         p: The power. It is differentiable, and its axes are batch axes.
-        rtol: As in `sqrtmh`. By default a whole positive power needs no fixed rank.
+        rtol: As in `sqrtmh`. Without it, a whole positive power is differentiated at any rank.
 
     >>> print(thunks.linalg.powmh(jnp.diag(jnp.array([2.0, 0.0])), -2).diagonal())
     [0.25 0.  ]
