@@ -96,7 +96,7 @@ CALLS: dict[str, Function] = {
 
 def _calls(quick: bool) -> Iterator[Case]:
     """A single call takes too little time to measure, so each row is a loop of them."""
-    for n in [3] if quick else [1, 2, 3, 4, 8, 32, 64, 128]:
+    for n in [3] if quick else [2, 4, 8, 32, 128]:
         count = 2 if quick else 100 if n < 64 else 10
         args = [x[None].repeat(count, 0) for x in (positive_definite(n), normal(n))]
         for name, f in CALLS.items():

@@ -3,6 +3,7 @@
 import os
 
 import jax
+import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
@@ -99,6 +100,22 @@ def test_a_projector_whose_null_vector_is_nearly_an_axis(f, rng):
     q = x / np.linalg.norm(x, axis=1, keepdims=True)
     a = np.eye(2, dtype=np.float32) - q @ q.mT
     assert_close(f(a), a, 1e-5)
+
+
+@slow
+@pytest.mark.parametrize("n", [2, 3])
+@pytest.mark.parametrize("f", [linalg.pinv, inverse_by_power])
+def test_the_jacobian_of_softmax_loses_its_noise_wherever_jax_drops_it(f, n, rng):
+    p = np.exp(2 * normal(rng, (200, 5, n)))
+    p /= p.sum(-1, keepdims=True)
+    a = p[..., None] * np.eye(n) - p[..., None] * p[..., None, :]
+    exact = np.linalg.pinv(a, 1e-10)
+
+    def is_right(got):
+        return abs(got - exact).max((-2, -1)) < 1e-6 * abs(exact).max((-2, -1))
+
+    by_jax = is_right(jnp.linalg.pinv(a))
+    assert by_jax.mean() > 0.9 and is_right(f(a))[by_jax].all()
 
 
 @slow

@@ -25,6 +25,11 @@ def within_rtol(name: str, w: Array, rtol: ArrayLike) -> Array:
     return abs(w) <= jnp.broadcast_to(tolerance, w.shape) * largest(w)
 
 
+def largest_remainder(a: Array) -> int:
+    """In units of eps ‖A‖. With few entries, all of them may have cancelled, and so has ‖A‖."""
+    return 32 if a.shape[-1] in range(7) else 8
+
+
 def is_remainder(a: Array, values: Array, terms: Array) -> Array:
     """Which of the sorted values uᴴ A v are what a subtraction left of zero, given |u|ᵀ |A| |v|.
 
@@ -35,7 +40,7 @@ def is_remainder(a: Array, values: Array, terms: Array) -> Array:
     """
     eps, sizes = jnp.finfo(values.dtype).eps, abs(values)
     unit = eps * largest(values)
-    is_small = sizes <= 8 * unit
+    is_small = sizes <= largest_remainder(a) * unit
     is_projector = (is_small | (abs(values - 1) <= 16 * eps)).all(-1)
     is_used_up = (diagonal(a) == 0) & (a != 0).any(-1)
     is_projector &= (diagonal(a) != 1).all(-1) | is_used_up.any(-1)
@@ -54,17 +59,17 @@ def within_rounding(a: Array, basis: Basis, *, semidefinite: Array | bool) -> Ar
     vᴴ A v. If A should be `semidefinite`, a slightly negative eigenvalue shows more noise.
     """
     (w, v), a = basis, lax.stop_gradient(a)
-    eps = jnp.finfo(w.dtype).eps
+    eps, most = jnp.finfo(w.dtype).eps, largest_remainder(a)
 
     def is_small() -> Array:  # else the two products are spared
-        return abs(w) <= max(w.shape[-1], 16) * eps * largest(w)
+        return abs(w) <= max(w.shape[-1], 16, most) * eps * largest(w)
 
     def is_zero() -> Array:
         h, unit = hermitian_part(a), eps * largest(w)
         moved = (abs(v) * matmul(eps * abs(h), abs(v))).sum(-2)
         drift = abs((v.conj() * matmul(h, v)).sum(-2).real - w)
         errors = jnp.minimum(32 * moved, 8 * unit)
-        errors = jnp.where(is_remainder(h, w, moved / eps), 8 * unit, errors) + 2 * drift
+        errors = jnp.where(is_remainder(h, w, moved / eps), most * unit, errors) + 2 * drift
         is_evidence = semidefinite & (w < -errors) & (w >= -16 * unit)
         noise = jnp.where(is_evidence, -w, 0).max(-1, keepdims=True, initial=0)
         return is_small() & (abs(w) <= errors + 2 * noise)

@@ -15,7 +15,7 @@ from thunks._kernels.qr import QRFactors
 from thunks._kernels.spectral import svd
 from thunks._kernels.substitution import solve_triangular
 from thunks.linalg._common import diagonal
-from thunks.linalg._null import is_remainder
+from thunks.linalg._null import is_remainder, largest_remainder
 
 LARGEST_SVD = 16  # with more columns than this, a QR factorization comes first
 FEWEST_ROWS_PADDED = 256
@@ -182,7 +182,7 @@ def _condition(r: Array, r_inverse: Array, scales: Array) -> Array:
 
 def _worst_error(a: Array) -> float:
     """Of a singular value, relative to the largest. It says when to measure, not what to drop."""
-    return (2 * ROUNDINGS + a.shape[-2]) * jnp.finfo(a.dtype).eps
+    return (ROUNDINGS + largest_remainder(a) + a.shape[-2]) * jnp.finfo(a.dtype).eps
 
 
 def _truncated(a: Array, rcond: Array) -> tuple[Array, _Cut, Array]:
@@ -237,7 +237,8 @@ def _without_noise(a: Array) -> Pseudoinverse:
     scales = abs(r).max(-2, keepdims=True)
     full, eps = (r_inverse, _full_rank(r)), ROUNDINGS * jnp.finfo(a.dtype).eps
     is_square = a.shape[-2] == a.shape[-1]
-    is_near_noise = is_square and _condition(r, r_inverse, largest(r)) * eps >= 1
+    remainder = largest_remainder(a) * jnp.finfo(a.dtype).eps
+    is_near_noise = is_square and _condition(r, r_inverse, largest(r)) * remainder >= 1
 
     def is_mapped(a: Array, x: Array, u: Array) -> Array:
         return _lengths(matmul(a, x) - u) < 0.5
