@@ -61,6 +61,12 @@ def line(f, outer=jax.jacfwd):
     return jax.jit(derivatives)
 
 
+@pytest.mark.internals
+@pytest.mark.parametrize("name", SYMMETRIC)
+def test_the_sums_are_found_however_jax_spells_the_function(name):
+    assert reductions(_program("funmh", SYMMETRIC[name][0], jnp.ones(4))[0])
+
+
 def test_the_gradient_of_a_share():
     a = np.diag([1.0, 3])
     corner = jax.jit(jax.grad(lambda a: linalg.funmh(lambda w: w / w.sum(), a)[0, 0]))

@@ -5,11 +5,11 @@ import re
 from thunks._compat import Jaxpr, trace
 from thunks._compat.programs import Equation, bind, context, source
 
-_SOFTMAX = re.compile(r"_softmax at .*jax[/\\]_src")
+_SOFTMAX = re.compile(r"(_softmax|_logsumexp_impl) at .*jax[/\\]_src")
 
 
 def is_softmax(body: Jaxpr) -> bool:
-    """Whether this is the body of JAX's own softmax, which has a `custom_jvp`."""
+    """Whether this is the body of JAX's own softmax or logsumexp, which have a `custom_jvp`."""
     return _SOFTMAX.match(source(body)) is not None
 
 
