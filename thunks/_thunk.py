@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Generic, NoReturn, TypeVar, overload
 
 import jax
@@ -15,20 +16,38 @@ from thunks._base.slot import MISSING, Slot
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-Forcing = tuple["Thunk[object]", bool]  # a thunk that was called, and whether that ran its body
 
-# This is a list while a pullback is watched.
-_forcings: ContextVar[list[Forcing] | None] = ContextVar("forcings", default=None)
+@dataclass(eq=False)
+class Site:
+    """Stands for one thunk in a report. It holds none of the thunk's values."""
+
+    filename: str
+    line: int
+    is_cached: bool
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.filename)}:{self.line}"
+
+
+Forcings = dict[Site, list[int]]  # how often each thunk ran, and how often its value was reused
+
+_forcings: ContextVar[Forcings | None] = ContextVar("forcings", default=None)
 
 
 @contextlib.contextmanager
-def watch() -> Iterator[list[Forcing]]:
-    forcings: list[Forcing] = []
+def watch() -> Iterator[Forcings]:
+    """Counts the calls of thunks inside the `with` block."""
+    forcings: Forcings = {}
     token = _forcings.set(forcings)
     try:
         yield forcings
     finally:
         _forcings.reset(token)
+
+
+def _count(site: Site, is_reuse: bool) -> None:
+    if (forcings := _forcings.get()) is not None:
+        forcings.setdefault(site, [0, 0])[is_reuse] += 1
 
 
 class _NoArrayAttribute(AttributeError, TypeError):
@@ -70,18 +89,17 @@ class Thunk(Generic[T_co], metaclass=_ThunkType):
             frame = frame.f_back
         self._fn = fn
         self._has_run = False
-        self._site = frame.f_code.co_filename, frame.f_lineno
+        self._site = Site(frame.f_code.co_filename, frame.f_lineno, isinstance(self, CachedThunk))
 
     def __call__(self) -> T_co:
         value = self._fn()
         self._has_run = True
-        if (forcings := _forcings.get()) is not None:
-            forcings.append((self, True))
+        _count(self._site, is_reuse=False)
         return value
 
     def __repr__(self) -> str:
         return (
-            f"<{type(self).__name__} at {site(self)}, {'has run' if self._has_run else 'not run'}>"
+            f"<{type(self).__name__} at {self._site}, {'has run' if self._has_run else 'not run'}>"
         )
 
     def _misuse(self) -> str:
@@ -129,8 +147,7 @@ class CachedThunk(Thunk[T_co]):
     def __call__(self) -> T_co:
         if (value := self._slot.peek()) is MISSING:
             return self._slot.get(super().__call__, self)
-        if (forcings := _forcings.get()) is not None:
-            forcings.append((self, False))
+        _count(self._site, is_reuse=True)
         return value
 
     @property
@@ -142,12 +159,6 @@ class CachedThunk(Thunk[T_co]):
         """Forgets the value, so that the next call runs the body again."""
         self._slot.clear()
         self._has_run = False
-
-
-def site(thunk: Thunk[object]) -> str:
-    """The file and line where a thunk was written."""
-    filename, line = thunk._site
-    return f"{os.path.basename(filename)}:{line}"
 
 
 def force(value: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ from tests.compat.test_traces import seen_under
 from thunks import _compat
 from thunks._compat import rules
 from thunks._jaxprs import linearity
-from thunks._rules._loops import has_loop_to_guard
+from thunks._rules._loops import _has_loop
 
 X = np.ones(2)
 
@@ -52,8 +52,7 @@ def test_loops_and_effects_are_recognized():
         jax.debug.print("{}", x)
 
     looping = jaxpr(jax.jit(lambda x: lax.map(jnp.sin, x)))
-    assert has_loop_to_guard(looping) == rules.PARTIAL_EVAL_DROPS_RULES
-    assert not has_loop_to_guard(jaxpr(jax.jit(jnp.sin)))
+    assert _has_loop(*looping.eqns) and not _has_loop(*jaxpr(jax.jit(jnp.sin)).eqns)
     for ordered in False, True:
         assert _compat.has_io(jaxpr(lambda x, o=ordered: io_callback(print, None, x, ordered=o)))
     assert not _compat.has_io(jaxpr(printing))

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.custom_derivatives import remat_opt_p
 from jax.extend.core import set_current_trace
 from jax.extend.core.primitives import custom_jvp_call_p, remat_p
 
-from thunks._base.flat import Arrays, Flat, Leaf, Mask, present
+from thunks._base.flat import Arrays, Flat, Leaf, Mask, Template, jvp_along, present, select
 from thunks._compat import (
     Aval,
+    ClosedJaxpr,
     Jaxpr,
     Primitive,
     SymbolicZero,
@@ -20,6 +22,7 @@ from thunks._compat import (
     pe,
     trace,
     uses_refs,
+    valid_jaxtype,
     wrapped,
 )
 from thunks._compat.traces import Trace, current_trace, is_staging, named_batch_axes
@@ -95,6 +98,58 @@ def _shielded(fn: Flat, operands: Arrays) -> Arrays:
     shield: Any = JAXCustomVJP(staged)  # since `checkpoint` refuses these effects
     shield.defvjp(functools.partial(jax.vjp, staged), lambda vjp, dys: vjp(dys))
     return shield(*consts, *operands)
+
+
+def as_one_call(fn: Flat, operands: Arrays, like: Flat | None = None) -> Arrays:
+    """`fn(*operands)` in a call that JAX does not split, with the derivative of `like` if given."""
+
+    def jvp(xs: Arrays, dxs: Arrays, _: bool) -> tuple[Arrays, Arrays]:
+        return jvp_along(like or fn, xs, present(dxs), select(dxs, present(dxs)))
+
+    return with_jvp("whole", fn, jvp, operands)
+
+
+def forward_or_plain(forward: Callable[..., T], plain: Flat, operands: Arrays) -> T:
+    """`forward(*operands)`, which JAX replaces by `plain` once only its leading arrays are read.
+
+    This is JAX's own `optimize_remat`. Its primitive cannot be transposed, so a higher derivative
+    goes round it.
+    """
+    templates = []
+
+    def flat(*xs: jax.Array) -> Arrays:
+        template, arrays = Template.split(forward(*xs), valid_jaxtype)
+        templates.append(template)
+        return arrays
+
+    avals = [*map(jax.typeof, operands)]
+    (full, consts), (lean, lean_consts) = trace(flat, avals), trace(plain, avals)
+    split, count = len(full.invars), len(lean.outvars)
+    rest = len(full.outvars) - count
+
+    def run(*xs: jax.Array) -> Arrays:
+        return eval_jaxpr(full, (), *xs[:split])
+
+    def optimized(*xs: jax.Array) -> Arrays:
+        outvars = [*full.outvars[count:], *full.outvars[:count]]
+        both = ClosedJaxpr(full.replace(invars=[*full.invars, *lean.invars], outvars=outvars), ())
+        ys = remat_opt_p.bind(
+            *xs, num_consts=split, num_res=rest, fwd_jaxpr=both, fun_jaxpr_thunk=_Traced(lean)
+        )
+        return [*ys[rest:], *ys[:rest]]
+
+    args = [*consts, *operands, *lean_consts, *operands]
+    ys = run(*args) if full.effects or lean.effects else as_one_call(optimized, args, run)
+    return templates[0].fill(iter(ys))
+
+
+class _Traced(NamedTuple):
+    """A thunk for a jaxpr. `memoize` can see into it, as it could not into a closure."""
+
+    jaxpr: Jaxpr
+
+    def __call__(self) -> tuple[Jaxpr, Arrays]:
+        return self.jaxpr, []
 
 
 def allow_refs(jaxpr: Jaxpr) -> None:

@@ -1,15 +1,16 @@
-"""One call of a function with a rule: its arguments, split into arrays and everything else."""
+"""One call of a function with a rule, with its arguments split into arrays and everything else."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from thunks._base.flat import Arrays, Leaf, Mask, PyTree, Template, TreeDef, select
 from thunks._base.functions import Function, Options, accepted
-from thunks._compat import Aval, Tracer, cotangent_type, has_tangent, valid_jaxtype
+from thunks._compat import Aval, Jaxpr, Tracer, communicates, has_tangent, valid_jaxtype, zeros
+from thunks._compat.traces import BatchAxis
 from thunks._rules._closures import substitute
 from thunks._rules.linear._derivative import Map
 
@@ -27,43 +28,69 @@ class Argument(NamedTuple):
         return self.template.fill(iter(operands[self.span]), rest)
 
 
-@dataclass(frozen=True)
+class Outputs(NamedTuple):
+    """The structure and types of a function's value, and which leaves have cotangents."""
+
+    tree: TreeDef
+    avals: list[Aval]
+    inexact: list[bool]
+
+    def __str__(self) -> str:
+        return f"{self.tree} of {[f'{a.dtype}{list(a.shape)}' for a in self.avals]}"
+
+
+class ForwardPass(NamedTuple):
+    """What the first half of a reverse rule gives. `pull(residuals, dys)` is the second half."""
+
+    outputs: Outputs
+    ys: Arrays
+    residuals: Arrays
+    pull: Map
+    is_traced: bool = False  # whether `pull` replays a trace, and runs none of the author's code
+
+
+# `defrule` or `defvjp`. It takes the operands, and which of them are wanted.
+ReverseRule = Callable[["BoundCall", Arrays, Mask], ForwardPass]
+# `defjvp`. It takes the operands and their tangents, and gives the results and theirs.
+ForwardRule = Callable[["BoundCall", Arrays, Arrays], tuple[Arrays, Arrays]]
+
+
+@dataclass
 class BoundCall:
-    """Everything about a call but its operands, so that it may outlive the trace that made it.
+    """Holds everything about a call but its operands, so it may outlive the trace that made it.
 
     The operands are the arrays in the differentiable arguments and the tracers in the static ones,
-    in order. After them come the tracers that the function and its rules close over.
+    in order. After them come the tracers that the function and its rules close over. JAX may
+    evaluate, stage and differentiate one call in any order, and more than once.
     """
 
     name: str
     fun: Function
-    reverse: "ReverseRule | None"
-    forward: "ForwardRule | None"
+    reverse: ReverseRule | None
+    forward: ForwardRule | None
     strict: bool
     arguments: list[Argument]
     defaults: Options  # of the keyword-only options that were not passed
     avals: list[Aval]
-    closure: tuple[Tracer, ...] = ()
+    closure: Sequence[Tracer] = ()
     read: int = 0  # how many of those, from the first, the function itself is known to read
+    jaxpr: Jaxpr | None = None  # the function's, if the call was staged
+    outputs: Outputs | None = None  # as the function or a rule first gave them
 
-    @functools.cached_property
+    @property
     def differentiable(self) -> list[Argument]:
         return [a for a in self.arguments if not a.is_static]
 
-    @functools.cached_property
+    @property
     def is_static(self) -> list[bool]:
-        """For each operand, whether the rule gives it no cotangent."""
+        """Says for each operand whether the rule gives it no cotangent."""
         mask = [a.is_static for a in self.arguments for _ in self.avals[a.span]]
         return mask + [True] * len(self.closure)
 
     @functools.cached_property
     def labels(self) -> list[str]:
-        """For each operand of an argument, its name, such as "params['w']"."""
-        return [
-            a.name + path
-            for a in self.arguments
-            for path in select(_paths(a.template.tree), a.template.holes)
-        ]
+        """Gives each operand of an argument a name, such as "params['w']"."""
+        return [a.name + path for a in self.arguments for path in _paths(a.template)]
 
     def positional(self, operands: Arrays) -> list[PyTree]:
         return [a.fill(operands) for a in self.arguments if not a.is_keyword]
@@ -75,9 +102,7 @@ class BoundCall:
         return {a.name: a.fill(operands) for a in self.arguments if a.is_keyword}
 
     def reopened(self, x: T, operands: Arrays) -> T:
-        """`x`, closing over today's operands in place of the tracers that they came from."""
-        if not self.closure:
-            return x
+        """Returns a copy of `x` that closes over these operands, and not over the first ones."""
         pairs = zip(self.closure[::-1], operands[::-1])
         return substitute(x, {id(old): new for old, new in pairs if new is not old})
 
@@ -89,80 +114,52 @@ class BoundCall:
         rule, args, options = self.reopened((rule, args, options), operands)
         return rule(*args, **options)
 
-    def value(self, operands: Arrays) -> PyTree:
-        return self.invoke(self.fun, self.positional(operands), operands)
-
     def evaluate(self, *operands: jax.Array) -> Arrays:
-        """The leaves of the function's plain value."""
-        return jax.tree.leaves(self.value(operands))
+        """Returns the leaves of the function's plain value."""
+        ys, tree = jax.tree.flatten(self.invoke(self.fun, self.positional(operands), operands))
+        self._expect(Outputs(tree, [jax.typeof(y) if valid_jaxtype(y) else y for y in ys], []))
+        return ys
 
-
-class Outputs(NamedTuple):
-    """The structure and types of a function's value, and which leaves have cotangents."""
-
-    tree: TreeDef
-    avals: list[Aval]
-    inexact: list[bool]
-
-    @staticmethod
-    def of(call: BoundCall, value: PyTree) -> tuple["Outputs", Arrays]:
-        leaves, tree = jax.tree.flatten(value)
-        for leaf in leaves:
-            if not isinstance(leaf, jax.Array) and not valid_jaxtype(leaf):
+    def unpack(self, result: PyTree, rule: str, second: str) -> tuple[Outputs, Arrays, PyTree]:
+        """Checks the pair that a rule returned. Gives the value's leaves, and the second item."""
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"{self.name}: {rule} must return a pair, but returned "
+                f"{jax.tree.structure(result)}. End it with `return value, {second}`."
+            )
+        ys, tree = jax.tree.flatten(result[0])
+        for y in ys:
+            if not isinstance(y, jax.Array) and not valid_jaxtype(y):
                 raise TypeError(
-                    f"{call.name}: the rule's value must hold only arrays, but holds a "
-                    f"{type(leaf).__name__}. Return the value first, as the function gives it."
+                    f"{self.name}: the rule's value must hold only arrays, but holds a "
+                    f"{type(y).__name__}. Return the value first, as the function gives it."
                 )
-        avals = [*map(jax.typeof, leaves)]
-        return Outputs(tree, avals, [*map(has_tangent, avals)]), leaves
+        avals = [*map(jax.typeof, ys)]
+        self._expect(outputs := Outputs(tree, avals, [*map(has_tangent, avals)]))
+        return outputs, ys, result[1]
 
-    @property
-    def cotangent_avals(self) -> list[Aval]:
-        return [cotangent_type(a) for a in select(self.avals, self.inexact)]
+    def is_collective(self, outer: list[tuple[Hashable, int]], axis: BatchAxis) -> bool:
+        """Says whether the function communicates along a `vmap` that is inside the `outer` ones."""
+        env = [*outer, (axis.name, axis.size)]
+        jaxpr = jax.make_jaxpr(lambda: self.evaluate(*map(zeros, self.avals)), axis_env=env)()
+        return communicates(jaxpr, axis.name)
+
+    def _expect(self, outputs: Outputs) -> None:
+        first = self.outputs = self.outputs or outputs
+        if first is not outputs and str(outputs) != str(first):
+            raise TypeError(
+                f"{self.name}: the rule's value has structure {outputs}, but the function's has "
+                f"{first}. Return the same value from both."
+            )
 
 
-def pair(call: BoundCall, result: PyTree, rule: str, second: str) -> tuple[PyTree, PyTree]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(
-            f"{call.name}: {rule} must return a pair, but returned {jax.tree.structure(result)}. "
-            f"End it with `return value, {second}`."
-        )
-    return result[0], result[1]
-
-
-def _paths(tree: TreeDef) -> list[str]:
-    if tree.node_data() is None:
-        return [""]
+def _paths(template: Template) -> list[str]:
+    if (tree := template.tree).node_data() is None:
+        return select([""], template.holes)
     try:
         keyed = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
     except Exception:  # a class that checks its leaves
         keyed = []
     if len(keyed) != tree.num_leaves:
-        return [f"[<leaf {i}>]" for i in range(tree.num_leaves)]
-    return [jax.tree_util.keystr(path) for path, _ in keyed]
-
-
-class ForwardPass(NamedTuple):
-    """What a reverse rule's first half gives: `pull(residuals, dys)` is its second."""
-
-    outputs: Outputs
-    ys: Arrays
-    residuals: Arrays
-    pull: Map
-    is_traced: bool = False  # whether `pull` replays a trace, and runs none of the author's code
-
-
-class ReverseRule(Protocol):
-    """`defrule` or `defvjp`. Iterating gives what the author passed to that method."""
-
-    def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass: ...
-    def __iter__(self) -> Iterator[object]: ...
-
-
-class ForwardRule(Protocol):
-    """`defjvp`. It gives the value, and the tangents of those outputs that have one."""
-
-    def __call__(
-        self, call: BoundCall, operands: Arrays, dxs: Arrays
-    ) -> tuple[Outputs, Arrays, Arrays]: ...
-    def __iter__(self) -> Iterator[object]: ...
+        return select((f"[<leaf {i}>]" for i in range(tree.num_leaves)), template.holes)
+    return select((jax.tree_util.keystr(path) for path, _ in keyed), template.holes)

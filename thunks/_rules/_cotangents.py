@@ -1,97 +1,77 @@
-"""Running a pullback: force the wanted cotangents, check them and project them."""
+"""Calls a pullback, forces the wanted cotangents, checks them and fits them to their arguments."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from thunks._base.flat import Arrays, Leaf, Mask, PyTree, TreeDef
+from thunks._base.flat import Arrays, Leaf, Mask, PyTree, TreeDef, scatter, select
 from thunks._compat import SymbolicZero, Tracer, cotangent_type, flatten, valid_jaxtype, vary_as
 from thunks._rules._call import BoundCall
 from thunks._rules.linear._record import Record, ThunkUse, is_collecting, note
-from thunks._thunk import CachedThunk, Thunk, force, site, watch
+from thunks._thunk import Thunk, force, watch
 
 Pullback = Callable[[PyTree], PyTree]
 
 
 def run_pullback(call: BoundCall, wanted: Mask, pullback: Pullback, dy: PyTree) -> Arrays:
-    """The cotangent of each wanted operand, with `None` for zero."""
-    harvest = _Harvest(call, wanted, jax.tree.leaves(dy))
-    with watch() if is_collecting() else contextlib.nullcontext() as forcings:
-        for a, dx in zip(call.differentiable, _one_for_each_argument(call, force(pullback(dy)))):
-            positions = iter(range(a.span.start, a.span.stop))
-            places = [next(positions) if is_hole else None for is_hole in a.template.holes]
-            harvest.visit(dx, a.template.tree, places, a.name, lazy=False)
-    if forcings is not None:
-        counts = Counter(forcings)
-        uses = tuple(
-            ThunkUse(site(t), isinstance(t, CachedThunk), counts[t, True], counts[t, False])
-            for t in dict.fromkeys(t for t, _ in forcings)
+    """Returns the cotangent of each wanted operand, with `None` for zero."""
+    dxs: list[jax.Array | None] = [None] * len(wanted)
+    status, given = {}, [*map(id, jax.tree.leaves(dy))]
+    with watch() as forcings:
+        for a, part in zip(call.differentiable, _one_for_each_argument(call, force(pullback(dy)))):
+            places = scatter(range(a.span.start, a.span.stop), a.template.holes)
+            for i, dx, is_lazy in _by_operand(call, wanted, a.name, part, a.template.tree, places):
+                if isinstance(dx, SymbolicZero):
+                    _check_shape(call, i, dx, may_sum=id(dx) in given)
+                if not wanted[i]:
+                    is_new = isinstance(dx, Tracer) and id(dx) not in given
+                    status[i] = "wasted" if is_new else "skipped"
+                elif dx is None or isinstance(dx, SymbolicZero):
+                    status[i] = "zero"
+                else:
+                    dxs[i], status[i] = _project(call, i, dx), "forced" if is_lazy else "eager"
+    if is_collecting():
+        uses = tuple(ThunkUse(str(site), site.is_cached, *n) for site, n in forcings.items())
+        note(Record(call.name, {call.labels[i]: x for i, x in status.items()}, uses))
+    return select(dxs, wanted)
+
+
+def _by_operand(
+    call: BoundCall, wanted: Mask, name: str, dx: PyTree, tree: TreeDef, places: list[int | None]
+) -> Iterator[tuple[int, Leaf, bool]]:
+    """Yields each operand under `tree`, its part of `dx`, and whether that came from a thunk.
+
+    `places` has the operand for each leaf of `tree`, or `None` for a static leaf. A thunk is
+    forced only if a wanted operand lies under it.
+    """
+    operands = [i for i in places if i is not None]
+    if is_lazy := isinstance(dx, Thunk) and any(wanted[i] for i in operands):
+        dx = _force(call.name, call.labels[operands[0]] if len(places) == 1 else name, dx)
+    if not operands or dx is None or tree.node_data() is None or jax.tree_util.all_leaves([dx]):
+        yield from ((i, dx, is_lazy) for i in operands)  # as in JAX, one may stand for them all
+        return
+    children, node = flatten(dx, is_leaf=lambda x: x is not dx)
+    if node.node_data() != tree.node_data() or len(children) != len(tree.children()):
+        raise TypeError(
+            f"{call.name}: the cotangent of `{name}` must have its argument's tree structure, but "
+            f"has {jax.tree.structure(dx)} in place of {tree}. Return the same containers, with "
+            "None for a part that is zero, or use thunks.tangent."
         )
-        note(Record(call.name, {call.labels[i]: x for i, x in harvest.status.items()}, uses))
-    return [harvest.found.get(i) for i, is_wanted in enumerate(wanted) if is_wanted]
+    for child, subtree in zip(children, tree.children()):
+        own, places = places[: subtree.num_leaves], places[subtree.num_leaves :]
+        for i, leaf, was_lazy in _by_operand(call, wanted, name, child, subtree, own):
+            yield i, leaf, is_lazy or was_lazy
 
 
-@dataclass
-class _Harvest:
-    """Walks each cotangent beside its argument's tree, and forces the thunks of wanted leaves."""
-
-    call: BoundCall
-    wanted: Mask
-    dys: Arrays
-    found: dict[int, jax.Array] = field(default_factory=dict)
-    status: dict[int, str] = field(default_factory=dict)
-
-    def visit(
-        self, dx: PyTree, tree: TreeDef, places: list[int | None], name: str, lazy: bool
-    ) -> None:
-        """`places` has the operand for each leaf of `tree`, or `None` for a static leaf."""
-        operands = [i for i in places if i is not None]
-        if isinstance(dx, Thunk) and any(map(self.wanted.__getitem__, operands)):
-            label = self.call.labels[operands[0]] if len(places) == 1 else name
-            dx, lazy = self._force(dx, label), True
-        if not operands:
-            return
-        if dx is None or tree.node_data() is None or jax.tree_util.all_leaves([dx]):
-            for i in operands:  # as in JAX, one cotangent may stand for all the leaves below it
-                self.status[i] = self._take(dx, i, lazy)
-            return
-        for part, subtree in zip(self._children(dx, tree, name), tree.children()):
-            self.visit(part, subtree, places[: subtree.num_leaves], name, lazy)
-            places = places[subtree.num_leaves :]
-
-    def _take(self, dx: Leaf, i: int, lazy: bool) -> str:
-        is_given = id(dx) in map(id, self.dys)
-        if isinstance(dx, SymbolicZero):
-            _check_shape(self.call, i, dx, may_sum=is_given)
-        if not self.wanted[i]:
-            return "wasted" if isinstance(dx, Tracer) and not is_given else "skipped"
-        if dx is None or isinstance(dx, SymbolicZero):
-            return "zero"
-        self.found[i] = _project(self.call, i, dx)
-        return "forced" if lazy else "eager"
-
-    def _force(self, thunk: Thunk[PyTree], label: str) -> PyTree:
-        try:
-            return force(thunk)
-        except NotImplementedError as error:
-            raise missing_derivative(self.call.name, label, error) from error
-        except Exception as error:
-            error.add_note(f"Raised by the cotangent of `{label}` in the rule of {self.call.name}.")
-            raise
-
-    def _children(self, dx: PyTree, tree: TreeDef, name: str) -> list[PyTree]:
-        children, node = flatten(dx, is_leaf=lambda x: x is not dx)
-        if node.node_data() != tree.node_data() or len(children) != len(tree.children()):
-            raise TypeError(
-                f"{self.call.name}: the cotangent of `{name}` must have its argument's tree "
-                f"structure, but has {jax.tree.structure(dx)} in place of {tree}. Return the same "
-                "containers, with None for a part that is zero, or use thunks.tangent."
-            )
-        return children
+def _force(function: str, label: str, thunk: Thunk[PyTree]) -> PyTree:
+    try:
+        return force(thunk)
+    except NotImplementedError as error:
+        raise missing_derivative(function, label, error) from error
+    except Exception as error:
+        error.add_note(f"Raised by the cotangent of `{label}` in the rule of {function}.")
+        raise
 
 
 def missing_derivative(function: str, label: str, reason: object) -> NotImplementedError:

@@ -55,25 +55,6 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     3.0 2.0
     """
 
-    def __new__(
-        cls,
-        fun: Function | None = None,
-        nondiff_argnums: Sequence[int] = (),
-        nondiff_argnames: Sequence[str] = (),
-        *,
-        name: str | None = None,
-        strict: bool = False,
-    ) -> Any:
-        """With options alone, as in `@custom_vjp(strict=True)`, this is a decorator."""
-        options = {"nondiff_argnums": nondiff_argnums, "nondiff_argnames": nondiff_argnames}
-        if fun is None:
-            return functools.partial(cls, **options, name=name, strict=strict)
-        return super().__new__(cls)
-
-    def __getnewargs__(self) -> tuple[Callable[P, R]]:
-        """A copy is made with `__new__`, which must not take it for a decorator."""
-        return (self.fun,)
-
     @overload
     def __init__(
         self,
@@ -90,13 +71,17 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     ) -> None: ...
     def __init__(  # type: ignore[misc]
         self,
-        fun: Callable[P, R],
+        fun: Callable[P, R] | None = None,
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
         *,
         name: str | None = None,
         strict: bool = False,
     ) -> None:
+        if fun is None:  # as in `@custom_vjp(strict=True)`, which makes this a decorator
+            options = nondiff_argnums, nondiff_argnames
+            self._decorate = lambda fun: type(self)(fun, *options, name=name, strict=strict)
+            return
         if not callable(fun):
             raise TypeError(f"custom_vjp: `fun` must be a function, got {type(fun).__name__}.")
         functools.update_wrapper(self, fun, updated=())
@@ -173,8 +158,8 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
                 "Choose one."
             )
         if self._in_jax or any([*newer, *newer_options.values()]):
-            define = _forcing_thunks(self._jax_function().defvjp)
-            define(fwd, bwd, symbolic_zeros, optimize_remat, *newer, **newer_options)
+            args = fwd, bwd, symbolic_zeros, optimize_remat, *newer
+            self._hand_over("defvjp", *args, **newer_options)
         self.fwd, self.bwd, self._pullback_rule = fwd, bwd, None
         self.symbolic_zeros, self.optimize_remat = symbolic_zeros, optimize_remat
 
@@ -206,6 +191,8 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
                 jitted.clear_cache()  # type: ignore[attr-defined]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if "fun" not in vars(self):
+            return self._decorate(*args, **kwargs)  # type: ignore[arg-type, return-value]
         if self._in_jax and self._jvp_rule:
             raise TypeError(
                 f"{self.__name__}: its reverse rule is of a kind that only jax.custom_vjp can run, "
@@ -236,18 +223,22 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         if key.startswith("__") or "fun" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {key!r}")
         if key.startswith("def") and hasattr(JAXCustomVJP, key):
-            define = _forcing_thunks(getattr(JAXCustomVJP, key))
-            return lambda *args, **kwargs: define(self._jax_function(), *args, **kwargs)
+            return functools.partial(self._hand_over, key)
         if key.startswith("def") or key in getattr(self.fun, "__dict__", ()):
             return getattr(self.fun, key)
         return getattr(self._in_jax or JAXCustomVJP(self.fun), key)
 
-    def _jax_function(self) -> Any:
+    def _hand_over(self, method: str, /, *args: object, **kwargs: object) -> object:
+        """Sets a rule that only `jax.custom_vjp` can run. JAX gets it with every thunk forced."""
         if not self._in_jax:
             self._in_jax = JAXCustomVJP(self.fun, self.nondiff_argnums)
             if self.fwd and self.bwd:
                 self.defvjp(self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat)
-        return self._in_jax
+        define = getattr(self._in_jax, method)
+        bound = inspect.signature(define).bind(*args, **kwargs)
+        if bwd := bound.arguments.get("bwd"):
+            bound.arguments["bwd"] = functools.wraps(bwd)(lambda *args: unthunk(bwd(*args)))
+        return define(*bound.args, **bound.kwargs)
 
     def _function(self, method: str, rule: F) -> F:
         if not callable(rule):
@@ -267,17 +258,4 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
-        return f"<thunks.custom_vjp {self.__name__}>"
-
-
-def _forcing_thunks(define: Function) -> Function:
-    """A `def...` method of a `jax.custom_vjp`, whose `bwd` may now return thunks."""
-
-    @functools.wraps(define)
-    def forcing(*args: object, **kwargs: object) -> object:
-        bound = inspect.signature(define).bind(*args, **kwargs)
-        if bwd := bound.arguments.get("bwd"):
-            bound.arguments["bwd"] = functools.wraps(bwd)(lambda *args: unthunk(bwd(*args)))
-        return define(*bound.args, **bound.kwargs)
-
-    return forcing
+        return f"<thunks.custom_vjp {vars(self).get('__name__', 'decorator')}>"

@@ -1,24 +1,21 @@
-"""Forward rules, in the form of `jax.custom_jvp.defjvp`."""
+"""Runs a forward rule, which has the form that `jax.custom_jvp.defjvp` takes."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from thunks._base.flat import Arrays, Leaf, select
+from thunks._base.flat import Arrays, Leaf
 from thunks._base.functions import Function
 from thunks._compat import SymbolicZero, zeros
-from thunks._rules._call import BoundCall, Outputs, pair
+from thunks._rules._call import BoundCall
 
 
 class JVPRule(NamedTuple):
     rule: Function
     symbolic_zeros: bool
 
-    def __call__(
-        self, call: BoundCall, operands: Arrays, dxs: Arrays
-    ) -> tuple[Outputs, Arrays, Arrays]:
-        """The value, and the tangents of those outputs that have one."""
+    def __call__(self, call: BoundCall, operands: Arrays, dxs: Arrays) -> tuple[Arrays, Arrays]:
         zero = SymbolicZero if self.symbolic_zeros else zeros
         dxs = [zero(a.to_tangent_aval()) if dx is None else dx for dx, a in zip(dxs, call.avals)]
 
@@ -28,8 +25,7 @@ class JVPRule(NamedTuple):
         primals = tuple(a.fill(operands) for a in call.differentiable)
         tangents = tuple(a.fill(dxs, of_static) for a in call.differentiable)
         result = call.invoke(self.rule, [*call.statics(operands), primals, tangents], operands)
-        value, tangent = pair(call, result, "the defjvp rule", "tangent")
-        outputs, ys = Outputs.of(call, value)
+        outputs, ys, tangent = call.unpack(result, "the defjvp rule", "tangent")
         dys, tree = jax.tree.flatten(tangent)
         got, shapes = [getattr(dy, "shape", ()) for dy in dys], [a.shape for a in outputs.avals]
         if tree != outputs.tree or got != shapes:
@@ -37,8 +33,9 @@ class JVPRule(NamedTuple):
                 f"{call.name}: the defjvp rule's tangent has structure {tree} and shapes {got}. "
                 f"Give it the value's: {outputs.tree} and {shapes}."
             )
-        dys = [
-            None if type(dy) is SymbolicZero else jnp.asarray(dy, a.to_tangent_aval().dtype)
-            for dy, a in select([*zip(dys, outputs.avals)], outputs.inexact)
+        return ys, [
+            jnp.asarray(dy, a.to_tangent_aval().dtype)
+            if is_inexact and type(dy) is not SymbolicZero
+            else None
+            for dy, a, is_inexact in zip(dys, outputs.avals, outputs.inexact)
         ]
-        return outputs, ys, dys

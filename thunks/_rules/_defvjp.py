@@ -1,4 +1,4 @@
-"""Rules in JAX's form: `fwd` names the residuals, and `bwd` runs in the backward pass."""
+"""Runs a rule in JAX's form: `fwd` names the residuals, and `bwd` runs in the backward pass."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ from thunks._base.flat import Arrays, Leaf, Mask, PyTree, Template, scatter, sel
 from thunks._base.functions import Function, accepted
 from thunks._base.slot import arrays_in
 from thunks._compat import Aval, CustomVJPPrimal, SymbolicZero, cotangent_type, valid_jaxtype, zeros
-from thunks._rules._call import BoundCall, ForwardPass, Outputs, pair
+from thunks._compat.rules import forward_or_plain
+from thunks._rules._call import BoundCall, ForwardPass, Outputs
 from thunks._rules._cotangents import run_pullback
-from thunks._rules._remat import forward_or_plain
 
 
 class VJPRule(NamedTuple):
@@ -21,28 +21,21 @@ class VJPRule(NamedTuple):
     optimize_remat: bool
 
     def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass:
-        layouts: list[tuple[Outputs, Template]] = []
-
-        def forward(*operands: Leaf) -> Arrays:
-            result = call.invoke(self.fwd, self._arguments(call, operands, wanted), operands)
-            value, saved = pair(call, result, "fwd", "residuals")
-            template, residuals = Template.split(saved, valid_jaxtype)
-            if not all(template.holes) and arrays_in(template.leaves):
-                raise TypeError(
-                    f"{call.name}: fwd's residuals hide arrays in a closure or object that is no "
-                    "pytree. Return the arrays themselves, or use defrule, whose pullback may "
-                    "close over anything."
-                )
-            outputs, ys = Outputs.of(call, value)
-            layouts.append((outputs, template))
-            return [*ys, *residuals]
+        def forward(*operands: Leaf) -> PyTree:
+            return call.invoke(self.fwd, self._arguments(call, operands, wanted), operands)
 
         if self.optimize_remat:
-            results = forward_or_plain(forward, call.evaluate, operands)
+            result = forward_or_plain(forward, call.evaluate, operands)
         else:
-            results = forward(*operands)
-        outputs, template = layouts[0]
-        ys, residuals = results[: len(outputs.avals)], results[len(outputs.avals) :]
+            result = forward(*operands)
+        outputs, ys, saved = call.unpack(result, "fwd", "residuals")
+        template, residuals = Template.split(saved, valid_jaxtype)
+        if template.rest and arrays_in(template.rest):
+            raise TypeError(
+                f"{call.name}: fwd's residuals hide arrays in a closure or object that is no "
+                "pytree. Return the arrays themselves, or use defrule, whose pullback may close "
+                "over anything."
+            )
         count = len(residuals)
 
         def pull(residuals: Arrays, dys: Arrays) -> Arrays:

@@ -1,5 +1,6 @@
-"""A function's derivative at a point, as a linear map between flat lists of arrays."""
+"""Describes a function's derivative at a point, as a linear map between lists of arrays."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,12 +9,9 @@ import jax
 from thunks._base.flat import Arrays
 from thunks._compat import Aval, cotangent_type
 from thunks._compat.traces import BatchAxis
-from thunks._rules.linear._traced import TracedMap
+from thunks._rules.linear._traced import NotLinear, transpose
 
 Map = Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents or cotangents) -> the other ones
-
-# JAX raises one of these, often without a message, when it cannot transpose a function.
-NOT_LINEAR = AssertionError, RuntimeError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Derivative:
-    """Holds no traced value: those are the residuals, which `pull` and `push` are given."""
+    """It holds no traced value. Those are the residuals, which `pull` and `push` are given."""
 
     name: str
     residual_avals: list[Aval]
@@ -51,37 +49,26 @@ class Derivative:
         return self.name
 
 
-def push_from(pull: Map, name: str, out_avals: Sequence[Aval], label: Callable[[int], str]) -> Map:
-    """Forward mode, as the transpose of reverse mode. `label` names an input tangent."""
+def push_from(
+    pull: Map, name: str, out_avals: Sequence[Aval], labels: Sequence[str], *operands: Arrays
+) -> Arrays:
+    """Runs forward mode by transposing `pull`. `labels` name the input tangents in an error."""
+    (residuals, dxs), avals = operands, [cotangent_type(a) for a in out_avals]
 
-    def refusal(culprits: Sequence[int]) -> TypeError:
-        return TypeError(
+    def is_linear(i: int) -> bool:
+        with contextlib.suppress(NotLinear):
+            transpose(lambda dys: [pull(residuals, dys)[i]], avals, [dxs[i]])
+            return True
+        return False
+
+    try:
+        return transpose(lambda dys: pull(residuals, dys), avals, dxs)
+    except NotLinear as error:
+        culprits = [label for i, label in enumerate(labels) if not is_linear(i)] or labels
+        raise TypeError(
             f"{name}: forward mode is derived by transposing the pullback, but the cotangent of "
-            f"{' or '.join(f'`{label(i)}`' for i in culprits)} is not linear JAX code. It may "
+            f"{' or '.join(f'`{label}`' for label in culprits)} is not linear JAX code. It may "
             "add a term that does not depend on the output's cotangent, clip, round, use NumPy, "
             "assign to a reference, call back to the host, or run a Pallas kernel, a foreign call "
             f"or a while_loop. Add a forward rule with {name}.defjvp, or use reverse mode."
-        )
-
-    def is_linear(i: int, residuals: Arrays, dxs: Arrays) -> bool:
-        try:
-            alone, consts = TracedMap.trace(lambda dys: [pull(residuals, dys)[i]], avals)
-            alone.transposed(consts, [dxs[i]])
-        except Exception:
-            return False
-        return True
-
-    def push(residuals: Arrays, dxs: Arrays) -> Arrays:
-        everything = range(len(dxs))
-        try:
-            traced, consts = TracedMap.trace(lambda dys: pull(residuals, dys), avals)
-        except jax.errors.JAXTypeError as error:
-            raise refusal(everything) from error
-        try:
-            return traced.transposed(consts, dxs)
-        except Exception as error:  # a primitive's rule may raise anything
-            culprits = [i for i in everything if not is_linear(i, residuals, dxs)]
-            raise refusal(culprits or everything) from error
-
-    avals = [cotangent_type(a) for a in out_avals]
-    return push
+        ) from error

@@ -6,6 +6,7 @@ elimination removes them before anything is kept for a backward pass.
 """
 
 import dataclasses
+import functools
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -78,12 +79,13 @@ def _differentiated(base: Derivative, moving: Mask) -> Derivative:
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:
         return _along(base.pull, residuals[:count], moving, residuals[count:], dys)
 
+    labels = ["an argument"] * len(base.in_avals)
     tangent_avals = [a.to_tangent_aval() for a in select(base.residual_avals, moving)]
     return dataclasses.replace(
         base,
         residual_avals=[*base.residual_avals, *tangent_avals],
         pull=pull,
-        push=push_from(pull, base.name, base.out_avals, lambda i: "an argument"),
+        push=functools.partial(push_from, pull, base.name, base.out_avals, labels),
         origin=None,
     )
 

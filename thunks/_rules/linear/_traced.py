@@ -1,5 +1,6 @@
 """A traced function between flat lists, in which `None` is zero."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ import jax.numpy as jnp
 from thunks._base.flat import Arrays, present, scatter, select
 from thunks._compat import Aval, Jaxpr, Tracer, eval_jaxpr, trace, writes_refs
 from thunks._jaxprs.linearity import Terms, eval_with_zeros, terms_of, zero_results
+
+
+class NotLinear(TypeError):
+    """A function that was to be transposed is not linear JAX code."""
 
 
 @dataclass(frozen=True)
@@ -48,27 +53,34 @@ class TracedMap:
             zero_results(self.jaxpr, is_zero, in_any_call=in_any_call)
         )
 
-    def transposed(self, consts: Arrays, dys: Arrays) -> Arrays:
-        inputs = self.jaxpr.invars[len(consts) :]
-        terms = terms_of(self.jaxpr, len(consts))
-        if Terms.NUMBER in terms or writes_refs(self.jaxpr):
-            raise TypeError("It adds a constant, casts to integers or assigns to a reference.")
-        of_dys = jax.linear_transpose(
-            lambda *xs: eval_jaxpr(self.jaxpr, (), *consts, *xs), *(v.aval for v in inputs)
-        )
-        dxs = list(of_dys(select(dys, self.nonzero)))
-        if Terms.DATA not in terms:
-            return dxs
 
-        # What it adds may be zero, like an array that it scatters into. Only the values tell.
-        at_zero = eval_with_zeros(self.jaxpr, [*consts, *[None] * len(inputs)])
-        is_affine = jnp.array([(y != 0).any() for y in at_zero if y is not None]).any()
-        if not isinstance(is_affine, Tracer) and is_affine:
-            raise TypeError("It adds a constant.")
-        return [dx * jnp.where(is_affine, jnp.nan, 1).astype(dx.dtype) for dx in dxs]
+def transpose(
+    linear: Callable[[Arrays], Arrays], avals: Sequence[Aval], dys: Arrays, evidently: bool = False
+) -> Arrays:
+    """Applies the transpose of `linear`, which may return `None` for zero, or raises `NotLinear`.
 
+    With `evidently`, it also raises unless the function plainly is zero at zero.
+    """
+    try:
+        traced, consts = TracedMap.trace(linear, avals)
+    except jax.errors.JAXTypeError as error:
+        raise NotLinear("It needs concrete values.") from error
+    if evidently and not traced.is_zero_at_zero(len(consts)):
+        raise NotLinear("It may add a constant or call another rule.")
+    jaxpr, terms = traced.jaxpr, terms_of(traced.jaxpr, len(consts))
+    if Terms.NUMBER in terms or writes_refs(jaxpr):
+        raise NotLinear("It adds a constant, casts to integers or assigns to a reference.")
+    try:
+        of_dys = jax.linear_transpose(functools.partial(eval_jaxpr, jaxpr, (), *consts), *avals)
+        dxs = list(of_dys(select(dys, traced.nonzero)))
+    except Exception as error:  # a primitive's rule may raise anything
+        raise NotLinear("JAX cannot transpose it.") from error
+    if Terms.DATA not in terms:
+        return dxs
 
-def transpose(linear: Callable[[Arrays], Arrays], avals: Sequence[Aval], dys: Arrays) -> Arrays:
-    """`jax.linear_transpose` for a function that may return `None` for zero."""
-    traced, consts = TracedMap.trace(linear, avals)
-    return traced.transposed(consts, dys)
+    # What it adds may be zero, like an array that it scatters into. Only the values tell.
+    at_zero = eval_with_zeros(jaxpr, [*consts, *[None] * len(avals)])
+    is_affine = jnp.array([(y != 0).any() for y in at_zero if y is not None]).any()
+    if not isinstance(is_affine, Tracer) and is_affine:
+        raise NotLinear("It adds a constant.")
+    return [dx * jnp.where(is_affine, jnp.nan, 1).astype(dx.dtype) for dx in dxs]
