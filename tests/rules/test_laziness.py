@@ -198,6 +198,24 @@ def test_optimize_remat_runs_the_plain_function_when_residuals_are_dead(batch):
     assert jax.jit(lambda x: jax.vjp(batch(f), x))(x)[0] == 6
 
 
+def test_optimize_remat_where_vmap_batches_only_the_value_of_fwd():
+    f = thunks.custom_vjp(lambda w, x: 2 * w)
+    f.defvjp(lambda w, x: (2 * w + 0 * x, x), lambda x, dy: (2 * dy, None), optimize_remat=True)
+    rows = jax.jit(lambda w: jax.vjp(lambda w: jax.vmap(f, (None, 0))(w, jnp.ones(2)), w)[0])
+    assert rows(2.0).tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("kind", [Thunk, CachedThunk])
+@pytest.mark.parametrize("inner", [jax.jit, lambda f: lambda dy: lax.map(f, dy)])
+def test_a_thunk_of_a_trace_inside_a_pullback_is_not_kept(kind, inner):
+    def pullback(dy):
+        return (inner(lambda dy: kind(lambda: 2 * dy)())(dy),)
+
+    f = define("defrule", lambda x: x, lambda x: (x, pullback))
+    with jax.checking_leaks():
+        assert thunks.explain(f, np.ones(2)).rules[0].thunks[0].runs == 1
+
+
 def test_a_shared_matrix_is_summed_over_the_batch_in_one_product(rng):
     f = define(
         "defrule", jnp.matmul, lambda a, x: (a @ x, lambda dy: (dy[:, None] @ x[None], None))

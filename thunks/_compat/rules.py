@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax.custom_derivatives import remat_opt_p
@@ -130,26 +130,24 @@ def forward_or_plain(forward: Callable[..., T], plain: Flat, operands: Arrays) -
     def run(*xs: jax.Array) -> Arrays:
         return eval_jaxpr(full, (), *xs[:split])
 
+    def reads(jaxpr: Jaxpr, result: int) -> Mask:
+        used = [i == result for i in range(len(jaxpr.outvars))]
+        return pe.dce_jaxpr(jaxpr, used)[1][-len(avals) :]
+
     def optimized(*xs: jax.Array) -> Arrays:
         outvars = [*full.outvars[count:], *full.outvars[:count]]
         both = ClosedJaxpr(full.replace(invars=[*full.invars, *lean.invars], outvars=outvars), ())
         ys = remat_opt_p.bind(
-            *xs, num_consts=split, num_res=rest, fwd_jaxpr=both, fun_jaxpr_thunk=_Traced(lean)
+            *xs, num_consts=split, num_res=rest, fwd_jaxpr=both, fun_jaxpr_thunk=lambda: (lean, [])
         )
         return [*ys[rest:], *ys[:rest]]
 
     args = [*consts, *operands, *lean_consts, *operands]
-    ys = run(*args) if full.effects or lean.effects else as_one_call(optimized, args, run)
+    # Under `vmap`, JAX's primitive crashes if one function's result is batched and the other's not.
+    is_alike = rest >= 0 and all(reads(full, i) == reads(lean, i) for i in range(count))
+    is_pure = not (full.effects or lean.effects)
+    ys = as_one_call(optimized, args, run) if is_alike and is_pure else run(*args)
     return templates[0].fill(iter(ys))
-
-
-class _Traced(NamedTuple):
-    """A thunk for a jaxpr. `memoize` can see into it, as it could not into a closure."""
-
-    jaxpr: Jaxpr
-
-    def __call__(self) -> tuple[Jaxpr, Arrays]:
-        return self.jaxpr, []
 
 
 def allow_refs(jaxpr: Jaxpr) -> None:

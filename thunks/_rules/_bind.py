@@ -1,4 +1,4 @@
-"""Sorting the arguments of a call into operands and static values."""
+"""Sorts the arguments of a call into operands and static values."""
 
 import functools
 import inspect
@@ -12,8 +12,6 @@ from thunks._compat import Tracer, valid_jaxtype
 from thunks._rules._call import Argument
 from thunks._thunk import Thunk
 
-Named = list[tuple[str, PyTree]]
-
 
 class Parameters:
     """A function's signature, which is read once and matched with the arguments of every call."""
@@ -21,53 +19,40 @@ class Parameters:
     def __init__(self, fun: Function) -> None:
         self.signature = signature_of(fun)
         self._preset = {*fun.keywords} if isinstance(fun, functools.partial) else set()
-        parameters = self.signature.parameters
-        is_plain = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values())
-        self._plain_names = [*parameters] if is_plain else None
+        kinds = {key: p.kind for key, p in self.signature.parameters.items()}
+        self._names = [key for key in kinds if kinds[key] < inspect.Parameter.VAR_POSITIONAL]
+        self._star = "".join(key for key in kinds if kinds[key] is inspect.Parameter.VAR_POSITIONAL)
 
-    def match(
-        self, function: str, args: Sequence[PyTree], kwargs: Options
-    ) -> tuple[Named, Named, Options]:
-        """The positional arguments, the options that were passed, and the others' defaults."""
-        if self._plain_names and len(args) == len(self._plain_names) and not kwargs:
-            return [*zip(self._plain_names, args)], [], {}  # a small eager rule would feel the rest
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{function}{self.signature}: {error}") from None
-        bound.apply_defaults()
-        positional: Named = []
-        for key, value in bound.arguments.items():
-            kind = self.signature.parameters[key].kind
-            if kind is inspect.Parameter.VAR_POSITIONAL:
-                positional += [(f"{key}[{i}]", x) for i, x in enumerate(value)]
-            elif kind < inspect.Parameter.VAR_POSITIONAL:
-                positional.append((key, value))
-        options = bound.kwargs.items()
-        passed = [(key, x) for key, x in options if key in kwargs]
-        return positional, passed, {k: x for k, x in options if k not in {*kwargs, *self._preset}}
-
-
-def split_arguments(
-    function: str, positional: Named, options: Named, nondiff: Collection[int]
-) -> tuple[list[Argument], Arrays]:
-    """Each argument without its operands, and all those operands."""
-    count = len(positional)
-    if any(not -count <= i < count for i in nondiff):
-        raise ValueError(
-            f"{function}: nondiff_argnums is {tuple(nondiff)}, but the call has {count} positional "
-            "arguments. Positions count from 0."
-        )
-    arguments: list[Argument] = []
-    operands: list[jax.Array] = []
-    for i, (name, value) in enumerate(positional + options):
-        is_static = i in nondiff or i - count in nondiff or i >= count
-        template, leaves = _split_static(value) if is_static else _split(function, name, value)
-        start = len(operands)
-        operands += leaves
-        span = slice(start, len(operands))
-        arguments.append(Argument(name, template, span, is_static, is_keyword=i >= count))
-    return arguments, operands
+    def split(
+        self, function: str, args: Sequence[PyTree], kwargs: Options, nondiff: Collection[int]
+    ) -> tuple[list[Argument], Options, Arrays]:
+        """Returns the arguments, the defaults of the options not passed, and the operands."""
+        defaults: Options = {}
+        if kwargs or not len(args) == len(self._names) == len(self.signature.parameters):
+            try:
+                bound = self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{function}{self.signature}: {error}") from None
+            bound.apply_defaults()
+            args, options = bound.args, bound.kwargs
+            defaults = {k: x for k, x in options.items() if k not in {*kwargs, *self._preset}}
+            kwargs = {k: x for k, x in options.items() if k in kwargs}
+        count = len(args)
+        if any(not -count <= i < count for i in nondiff):
+            raise ValueError(
+                f"{function}: nondiff_argnums is {tuple(nondiff)}, but the call has {count} "
+                "positional arguments. Positions count from 0."
+            )
+        names = [*self._names, *(f"{self._star}[{i}]" for i in range(count - len(self._names)))]
+        arguments: list[Argument] = []
+        operands: list[jax.Array] = []
+        for i, (name, x) in enumerate([*zip(names, args), *kwargs.items()]):
+            is_static = i in nondiff or i - count in nondiff or i >= count
+            template, leaves = _split_static(x) if is_static else _split(function, name, x)
+            span = slice(len(operands), len(operands) + len(leaves))
+            arguments.append(Argument(name, template, span, is_static, is_keyword=i >= count))
+            operands += leaves
+        return arguments, defaults, operands
 
 
 def _split_static(value: PyTree) -> tuple[Template, Arrays]:

@@ -12,7 +12,7 @@ from thunks._base.flat import PyTree
 from thunks._base.functions import Function, name_of
 from thunks._base.registry import register
 from thunks._compat.rules import JAXCustomVJP
-from thunks._rules._bind import Parameters, split_arguments
+from thunks._rules._bind import Parameters
 from thunks._rules._call import BoundCall, ReverseRule
 from thunks._rules._closures import HoldsFunctions
 from thunks._rules._defjvp import JVPRule
@@ -210,8 +210,9 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
                 f"{name} has no rule. Define one with @{name}.defrule or {name}.defvjp(fwd, bwd) "
                 "before calling it."
             )
-        positional, options, defaults = self._parameters.match(name, args, kwargs)
-        arguments, operands = split_arguments(name, positional, options, self.nondiff_argnums)
+        arguments, defaults, operands = self._parameters.split(
+            name, args, kwargs, self.nondiff_argnums
+        )
         avals = [*map(jax.typeof, operands)]
         call = BoundCall(
             name, self.fun, reverse, self._jvp_rule, self._strict, arguments, defaults, avals

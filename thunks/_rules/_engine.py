@@ -57,16 +57,12 @@ def _jvp(
     # Tangents that are plain arrays cannot be on their way to a backward pass.
     if call.forward and not (call.reverse and any(isinstance(dx, Tracer) for dx in dxs)):
         return call.forward(call, operands, scatter(dxs, wanted))
-    ys, linear = _linearize(call, operands, wanted, is_staged=is_staged)
+    ys, linear = _linearize(call, operands, wanted, is_direct=False, is_staged=is_staged)
     return ys, linear(dxs)
 
 
 def _linearize(
-    call: BoundCall,
-    operands: Arrays,
-    moving: Mask,
-    is_direct: bool = False,
-    is_staged: bool = False,
+    call: BoundCall, operands: Arrays, moving: Mask, is_direct: bool, is_staged: bool = False
 ) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
     """Returns the value, and the map from the wanted operands' tangents to the value's."""
     assert call.reverse is not None
@@ -110,9 +106,9 @@ def _derivative(
 ) -> Derivative:
     """If there is a forward rule, the call's operands follow the pullback's own residuals."""
     # The functions below outlive this trace, so they must not hold `result` and its tracers.
-    count, pull_own, outputs = len(result.residuals), result.pull, result.outputs
+    count, pull_own, inexact = len(result.residuals), result.pull, result.outputs.inexact
     positions = select(range(len(wanted)), wanted)
-    out_avals = [a.to_tangent_aval() for a in select(outputs.avals, outputs.inexact)]
+    out_avals = [a.to_tangent_aval() for a in select(result.outputs.avals, inexact)]
 
     def pull(residuals: Arrays, dys: Arrays) -> Arrays:
         try:
@@ -127,10 +123,8 @@ def _derivative(
         if not (has_jvp and call.forward):
             labels = select(call.labels, wanted)
             return push_from(pull_own, call.name, out_avals, labels, residuals, dxs)
-        dys = select(
-            call.forward(call, residuals[count:], scatter(dxs, wanted))[1], outputs.inexact
-        )
-        return [zeros(a) if dy is None else dy for dy, a in zip(dys, out_avals)]
+        _, dys = call.forward(call, residuals[count:], scatter(dxs, wanted))
+        return [zeros(a) if dy is None else dy for dy, a in zip(select(dys, inexact), out_avals)]
 
     is_collective = functools.partial(call.is_collective, named_batch_axes())
     return Derivative(
