@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -181,6 +182,71 @@ def test_a_huge_leaf_hides_no_wrong_small_one():
         np.testing.assert_allclose(slope(x), 1 / 12, 2e-3)
     for x in (8e6, 3.0, 3.0, 0.0), (8e6, 2.0, 3.0, 0.0), (8e6, 2.0, 2.0, 0.1):
         assert np.isnan(slope(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("d", "dtype"), [(jax.jacrev, np.float64), (jax.jacfwd, np.float32), (jax.jacrev, np.complex64)]
+)
+@pytest.mark.parametrize(
+    ("second", "root", "slope", "wrong"),
+    [
+        (lambda x, a: x[1] ** 3 - a, 2.0, 1 / 12, 1e-3),
+        (lambda x, a: 1e9 * x[1] ** 3 - a, 2e-3, 1 / 12e3, 1e-3),
+        (lambda x, a: x[1] ** 3 - x[0] / 1.25e7, 2.0, 1 / 12, 1.0),
+        (lambda x, a: a * x[1] - 1, 1 / 8, -1 / 64, 1e-3),
+    ],
+    ids=["curved", "tiny", "coupled", "straight"],
+)
+def test_a_huge_entry_hides_no_wrong_small_one(d, dtype, second, root, slope, wrong):
+    def derivative(x):
+        f = implicit(lambda a: x, lambda x, a: jnp.stack([x[0] - 1.25e7 * a, second(x, a)]))
+        return d(lambda a: f(a)[1].real)(dtype(8).real)
+
+    xs = np.array([[1e8, root], [1e8, wrong]], dtype)
+    got = jax.jit(jax.vmap(derivative))(xs)
+    np.testing.assert_allclose(got[0], slope, 1e-5)
+    assert np.isnan(got[1])
+    if dtype is np.float64:
+        with pytest.raises(ValueError, match="no root"):
+            derivative(xs[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_solver_that_measures_its_error_by_a_norm_passes(dtype):
+    """The solution decays from a point source, so its small entries have no correct digits."""
+    n = 60
+    laplacian = (2 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)).astype(dtype)
+
+    @jax.jit
+    def gradient(source, spread, tol):
+        def times(x):
+            return x + spread * (laplacian @ x)
+
+        def solve(b):
+            return jax.scipy.sparse.linalg.cg(times, b, tol=tol)[0]
+
+        f = implicit(solve, lambda x, b: times(x) - b)
+        return jax.grad(lambda b: f(b)[2])(jnp.zeros(n, dtype).at[0].set(source))
+
+    for source, spread, tol in itertools.product([1, 1e3, 1e8], [1e-3, 1, 10], [1e-3, 1e-5]):
+        expected = np.linalg.inv(np.eye(n) + spread * laplacian.astype(float))[2]
+        got = gradient(*np.array([source, spread, tol], dtype))
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_independent_roots_near_zero_pass_at_a_usual_tolerance(rng):
+    @jax.jit
+    def gradient(root, error):
+        f = implicit(lambda a: root + error, lambda x, a: x + jnp.tanh(x) - a)
+        return jax.grad(lambda a: f(a).sum())(root + jnp.tanh(root))
+
+    for scale in 1, 1e3, 1e8:
+        root = scale * normal(rng, 200) * (np.arange(200) % 2)
+        got = gradient(root, 1e-3 * normal(rng, 200))
+        np.testing.assert_allclose(got, 1 / (2 - np.tanh(root) ** 2), 1e-2)
 
 
 def test_a_failed_row_spoils_a_shared_gradient_only_if_it_is_used():

@@ -20,6 +20,7 @@ from thunks._rules._jacobian import (
     Dense,
     VectorMap,
     at_unit_size,
+    has_wrong_entry,
     is_root,
     norm,
     probe,
@@ -145,13 +146,17 @@ class _Equation:
     def is_solved(self) -> Array:
         xs, rs, transposed = self.linearized()
         ok = is_root(self.residual, xs, rs, lambda v: jax.linear_transpose(transposed, rs)(v)[0])
-        if not isinstance(ok, Tracer) and not ok and jnp.isfinite(error := norm(rs)):
+        self._refuse_if(~ok, norm(rs))
+        return ok
+
+    def _refuse_if(self, is_no_root: Array | bool, error: Array) -> None:
+        """Raises if the values are known. Under a trace, the derivative is NaN instead."""
+        if not isinstance(is_no_root, Tracer) and is_no_root and jnp.isfinite(error):
             raise ValueError(
                 f"{self.name}: the solver's result is no root: its residual is as large as "
                 f"{error:.3g}. Let the solver converge, or correct the residual. If it is stopped "
                 "early on purpose, pass check=False to implicit."
             )
-        return ok
 
     def dense_inverse(self) -> Inverse:
         count = sum(jnp.size(x) * (1 + jnp.iscomplexobj(x)) for x in self.xs)
@@ -164,23 +169,26 @@ class _Equation:
 
         # Under a trace this is left to the backward pass, so that the matrix is no residual.
         @CachedThunk
-        def factorized() -> tuple[Dense, Array]:
+        def factorized() -> tuple[Dense, Array, Array | bool]:
             xs, rs, transposed = self.linearized()
-            return Dense.of(transposed, xs), jnp.isfinite(norm(rs))
+            dense = Dense.of(transposed, xs)
+            may_hide = self.check and any(x.size != 1 for x in xs)
+            return dense, norm(rs), may_hide and has_wrong_entry(self.residual, xs, rs, dense)
 
         if self.check and not isinstance(norm(_held(self.xs)), Tracer):
-            dense, is_finite = factorized()
-            if not isinstance(bad := is_finite & ~dense.is_regular, Tracer) and bad:
+            dense, error, is_wrong = factorized()
+            if not isinstance(bad := jnp.isfinite(error) & ~dense.is_regular, Tracer) and bad:
                 raise ValueError(
                     f"{self.name}: the residual's Jacobian in x is singular at the solution, to "
                     "working precision, so the equation does not say how x moves. If the roots "
                     "form a family, as when a constant may be added, replace a redundant equation "
                     "with one that picks the solver's root."
                 )
+            self._refuse_if(is_wrong, error)
 
         def inverse(transpose: bool, _: VectorMap, b: Arrays) -> tuple[Arrays, Array | bool]:
-            dense = factorized()[0]
-            return dense.solve(b, not transpose), dense.is_regular
+            dense, _error, is_wrong = factorized()
+            return dense.solve(b, not transpose), dense.is_regular & jnp.logical_not(is_wrong)
 
         return inverse
 

@@ -63,6 +63,37 @@ def _each_leaf_is_near(xs: Arrays, rs: Arrays, sizes: Arrays, jacobian: VectorMa
     return jnp.stack([~(norm([r]) > bound) for r, bound in zip(rs, bounds)]).all()
 
 
+def has_wrong_entry(residual: VectorMap, xs: Arrays, rs: Arrays, dense: "Dense") -> Array:
+    """Says whether the large entries of a leaf have hidden a wrong small one from `is_root`.
+
+    An equation is off if tolerated errors in its own unknowns cannot explain its residual. That is
+    the componentwise backward error of Oettli and Prager (1964). A solver that measures its error
+    by a norm may leave such equations, as in the tail of a decaying solution. So one counts only if
+    it bends over Newton's step, which makes J wrong, or if no large equation has any effect on it.
+    """
+    flat, unravel = real_vector(rs)
+    magnitudes = [lax.complex(abs(x), abs(x)) if jnp.iscomplexobj(x) else abs(x) for x in xs]
+    r, sizes = abs(flat).astype(_wide(flat)), real_vector(magnitudes)[0]
+    bounds = dense.effect(_tolerance(xs) * sizes + max(_ABSOLUTE, 16 * _epsilon(xs)))
+    is_off = r > bounds
+
+    def is_wrong(is_off: Array) -> Array:
+        large = jnp.where(bounds >= jnp.where(is_off, r, 0).max(initial=0), bounds, 0)
+        sides = jnp.stack([jnp.where(is_off.any(), flat, 0), large.astype(flat.dtype)])
+        step, reach = jax.vmap(lambda b: real_vector(dense.solve(unravel(b), True))[0])(sides)
+        after = real_vector(residual([x - d for x, d in zip(xs, unravel(step))]))[0]
+        bends = ~(abs(after).astype(r.dtype) <= jnp.maximum(r / 10, bounds))
+        is_far = r > bounds + dense.effect(jnp.full_like(sizes, _RELATIVE))
+        return (is_off & (bends | is_far & (dense.effect(abs(reach)) == 0))).any()
+
+    if not isinstance(any_off := is_off.any(), Tracer):
+        return any_off and is_wrong(is_off)
+    # Under `vmap` a `cond` would always do this work, and a loop does it only if some row needs it.
+    # The work must depend on the loop's state, or XLA would move it out.
+    no = any_off & False
+    return lax.while_loop(lambda s: s[0], lambda s: (no, is_wrong(is_off & s[0])), (any_off, no))[1]
+
+
 def solves(matvec: VectorMap, y: Arrays, b: Arrays) -> Array:
     """Both sides are scaled by an odd factor, or a huge `y` could round to a `b` such as (1, 0)."""
     odd = 0.7390851
@@ -89,6 +120,7 @@ def probe(like: Arrays, seed: int = 0) -> Arrays:
 class Dense(NamedTuple):
     """A linear map as a real matrix, factorized with its rows scaled to unit size."""
 
+    matrix: Array
     factors: tuple[Array, Array]
     scales: Array
     is_regular: Array
@@ -118,7 +150,11 @@ class Dense(NamedTuple):
         estimated = min(_epsilon(like), 2.0**-23) * (abs(matrix) @ abs(y))
         observed = abs(times(y) / scales - p * sizes)
         is_regular = (jnp.maximum(estimated, observed) <= 3 * _tolerance(like) * sizes).all()
-        return Dense(factors, scales[:, 0], is_regular)
+        return Dense(matrix, factors, scales[:, 0], is_regular)
+
+    def effect(self, errors: Array) -> Array:
+        """Returns the most that errors of these sizes can change the transposed map's result."""
+        return ((errors.astype(self.scales.dtype) * self.scales)[:, None] * abs(self.matrix)).sum(0)
 
     def solve(self, b: Arrays, transpose: bool) -> Arrays:
         # JAX's transpose takes no conjugate, and that of the real matrix does.
