@@ -1,4 +1,4 @@
-"""Lazy values."""
+"""Defines thunks, which put off a computation until its value is needed."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ def _count(site: Site, is_reuse: bool) -> None:
 
 
 class _NoArrayAttribute(AttributeError, TypeError):
-    """An `AttributeError` for `hasattr`'s sake, and a `TypeError` like any other misuse."""
+    """It is an `AttributeError` so that `hasattr` works, and a `TypeError` like other misuse."""
 
 
 class _ThunkType(type):
@@ -61,7 +61,7 @@ class _ThunkType(type):
 
 
 class Thunk(Generic[T_co], metaclass=_ThunkType):
-    """A computation that is put off until it is called. It runs again on every call.
+    """Puts off a computation until you call the thunk. It runs again on every call.
 
     In a pullback, wrap a cotangent that takes work in a `Thunk`. It then runs only if its argument
     is being differentiated. There is no gain in wrapping a value that already exists, such as `dy`
@@ -122,7 +122,7 @@ class Thunk(Generic[T_co], metaclass=_ThunkType):
 
 
 class CachedThunk(Thunk[T_co]):
-    """A computation that runs when it is first called, and then keeps its value.
+    """Puts off a computation until you first call the thunk, and then keeps its value.
 
     Use one for an intermediate result that several cotangents share, and create it inside the
     pullback. It runs once even if several threads call it. If it raises, nothing is kept. A value
@@ -152,17 +152,17 @@ class CachedThunk(Thunk[T_co]):
 
     @property
     def is_cached(self) -> bool:
-        """Whether a call here and now would return without running the body."""
+        """Whether a call at this point would return the kept value without running `fn`."""
         return self._slot.peek() is not MISSING
 
     def clear_cache(self) -> None:
-        """Forgets the value, so that the next call runs the body again."""
+        """Forgets the value, so that the next call runs `fn` again."""
         self._slot.clear()
         self._has_run = False
 
 
 def force(value: PyTree) -> PyTree:
-    """Calls `value` until it is no thunk."""
+    """Calls a thunk, and any thunk that it returns, until the result is not a thunk."""
     chain: set[Thunk[object]] = set()
     while isinstance(value, Thunk):
         if value in chain:
@@ -194,7 +194,7 @@ def not_implemented(reason: str) -> Thunk[NoReturn]:
     It raises `NotImplementedError` if its argument is differentiated, and does nothing otherwise.
 
     Args:
-        reason: What the error says.
+        reason: The message of the error.
 
     >>> dorder = thunks.not_implemented("no derivative for the order")
     >>> dorder()

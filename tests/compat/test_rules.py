@@ -1,5 +1,7 @@
 """What we assume about JAX's rules and primitives."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +42,14 @@ def test_partial_evaluation_drops_rules_on_just_the_versions_that_we_guard():
 )
 def test_a_call_directly_under_vjp_is_recognized(transform, is_direct):
     assert seen_under(transform, lambda x: rules.tangents_under_vjp([x, X])) == [is_direct, False]
+
+
+def test_a_vmap_tells_what_it_batches_and_sums_what_has_no_axis():
+    axis = types.SimpleNamespace(name="i", size=2, spmd_name=None)
+    dims, avals = [0, None], [jax.typeof(X)] * 2
+    assert rules.batched_results(axis, lambda x, w: [x * w, w], dims, avals) == [True, False]
+    total, shared = rules.vmap_along(axis, lambda x, w: [x * w, w], dims, [None, None])(X, 3.0)
+    assert (total, shared) == (6, 3)
 
 
 def test_a_stray_tracer_of_a_differentiation_is_recognized():

@@ -205,6 +205,12 @@ def test_optimize_remat_where_vmap_batches_only_the_value_of_fwd():
     assert rows(2.0).tolist() == [4, 4]
 
 
+def test_optimize_remat_with_an_unused_output():
+    f = thunks.custom_vjp(lambda x: (x, 2 * x))
+    f.defvjp(lambda x: ((x, 2 * x), jnp.exp(x)), lambda e, dy: (e * dy[1],), optimize_remat=True)
+    assert jax.jit(lambda x: jax.vjp(jax.jit(lambda x: f(x)[1]), x)[0])(3.0) == 6
+
+
 @pytest.mark.parametrize("kind", [Thunk, CachedThunk])
 @pytest.mark.parametrize("inner", [jax.jit, lambda f: lambda dy: lax.map(f, dy)])
 def test_a_thunk_of_a_trace_inside_a_pullback_is_not_kept(kind, inner):

@@ -1,18 +1,16 @@
 """The two ways in which a rule meets JAX, with the guards that JAX's quirks call for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.custom_derivatives import remat_opt_p
 from jax.extend.core import set_current_trace
 from jax.extend.core.primitives import custom_jvp_call_p, remat_p
 
-from thunks._base.flat import Arrays, Flat, Leaf, Mask, Template, jvp_along, present, select
+from thunks._base.flat import Arrays, Flat, Leaf, Mask, present
 from thunks._compat import (
     Aval,
-    ClosedJaxpr,
     Jaxpr,
     Primitive,
     SymbolicZero,
@@ -22,10 +20,9 @@ from thunks._compat import (
     pe,
     trace,
     uses_refs,
-    valid_jaxtype,
     wrapped,
 )
-from thunks._compat.traces import Trace, current_trace, is_staging, named_batch_axes
+from thunks._compat.traces import BatchAxis, Trace, current_trace, is_staging, named_batch_axes
 
 T = TypeVar("T")
 
@@ -100,54 +97,22 @@ def _shielded(fn: Flat, operands: Arrays) -> Arrays:
     return shield(*consts, *operands)
 
 
-def as_one_call(fn: Flat, operands: Arrays, like: Flat | None = None) -> Arrays:
-    """`fn(*operands)` in a call that JAX does not split, with the derivative of `like` if given."""
-
-    def jvp(xs: Arrays, dxs: Arrays, _: bool) -> tuple[Arrays, Arrays]:
-        return jvp_along(like or fn, xs, present(dxs), select(dxs, present(dxs)))
-
-    return with_jvp("whole", fn, jvp, operands)
+def vmap_along(axis: BatchAxis, fn: Flat, dims: Arrays, out_dims: Arrays) -> Flat:
+    """Maps `fn` as that `vmap` would. A batched result whose axis is None is summed instead."""
+    where = tuple(dims), list(out_dims), axis.name, axis.size, axis.spmd_name
+    return jax.vmap(lambda *xs: list(fn(*xs)), *where, sum_match=True)
 
 
-def forward_or_plain(forward: Callable[..., T], plain: Flat, operands: Arrays) -> T:
-    """`forward(*operands)`, which JAX replaces by `plain` once only its leading arrays are read.
+def batched_results(axis: BatchAxis, fn: Flat, dims: Arrays, avals: Sequence[Aval]) -> list[bool]:
+    """Which results of `fn` differ between the rows, when it is mapped over such operands."""
+    batched: list[bool] = []
 
-    This is JAX's own `optimize_remat`. Its primitive cannot be transposed, so a higher derivative
-    goes round it.
-    """
-    templates = []
+    def look(*xs: jax.Array) -> Arrays:
+        batched.extend(current_trace().to_batch_info(y)[1] is not None for y in fn(*xs))
+        return []
 
-    def flat(*xs: jax.Array) -> Arrays:
-        template, arrays = Template.split(forward(*xs), valid_jaxtype)
-        templates.append(template)
-        return arrays
-
-    avals = [*map(jax.typeof, operands)]
-    (full, consts), (lean, lean_consts) = trace(flat, avals), trace(plain, avals)
-    split, count = len(full.invars), len(lean.outvars)
-    rest = len(full.outvars) - count
-
-    def run(*xs: jax.Array) -> Arrays:
-        return eval_jaxpr(full, (), *xs[:split])
-
-    def reads(jaxpr: Jaxpr, result: int) -> Mask:
-        used = [i == result for i in range(len(jaxpr.outvars))]
-        return pe.dce_jaxpr(jaxpr, used)[1][-len(avals) :]
-
-    def optimized(*xs: jax.Array) -> Arrays:
-        outvars = [*full.outvars[count:], *full.outvars[:count]]
-        both = ClosedJaxpr(full.replace(invars=[*full.invars, *lean.invars], outvars=outvars), ())
-        ys = remat_opt_p.bind(
-            *xs, num_consts=split, num_res=rest, fwd_jaxpr=both, fun_jaxpr_thunk=lambda: (lean, [])
-        )
-        return [*ys[rest:], *ys[:rest]]
-
-    args = [*consts, *operands, *lean_consts, *operands]
-    # Under `vmap`, JAX's primitive crashes if one function's result is batched and the other's not.
-    is_alike = rest >= 0 and all(reads(full, i) == reads(lean, i) for i in range(count))
-    is_pure = not (full.effects or lean.effects)
-    ys = as_one_call(optimized, args, run) if is_alike and is_pure else run(*args)
-    return templates[0].fill(iter(ys))
+    trace(vmap_along(axis, look, dims, []), avals, prune=False)
+    return batched
 
 
 def allow_refs(jaxpr: Jaxpr) -> None:

@@ -133,8 +133,3 @@ def named_batch_axes() -> list[tuple[Hashable, int]]:
 
 def is_named(axis: BatchAxis) -> bool:
     return type(axis.name) is not object
-
-
-def is_batched(x: object) -> bool:
-    """Whether `x` differs between the rows of the `vmap` that is the current trace."""
-    return current_trace().to_batch_info(x)[1] is not None

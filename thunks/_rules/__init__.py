@@ -1,4 +1,4 @@
-"""The API for rule authors, and the engine under it."""
+"""Gives functions their own derivative rules. `notes/contributing.md` follows a call through it."""
 
 from thunks._rules._custom_vjp import custom_vjp
 from thunks._rules._explain import explain

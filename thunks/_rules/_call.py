@@ -49,9 +49,8 @@ class ForwardPass(NamedTuple):
     is_traced: bool = False  # whether `pull` replays a trace, and runs none of the author's code
 
 
-# `defrule` or `defvjp`. It takes the operands, and which of them are wanted.
+# These are `run_defrule` or `run_defvjp`, and `run_defjvp`, with the author's rule filled in.
 ReverseRule = Callable[["BoundCall", Arrays, Mask], ForwardPass]
-# `defjvp`. It takes the operands and their tangents, and gives the results and theirs.
 ForwardRule = Callable[["BoundCall", Arrays, Arrays], tuple[Arrays, Arrays]]
 
 

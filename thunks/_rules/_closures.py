@@ -1,4 +1,4 @@
-"""Finding the arrays that a function closes over, and making a copy that closes over others."""
+"""Finds the tracers that a function closes over, and makes a copy that closes over others."""
 
 import copy
 import functools
@@ -17,11 +17,11 @@ T = TypeVar("T")
 
 
 class HoldsFunctions:
-    """An object whose attributes `tracers_in` searches, although it is no pytree."""
+    """Marks an object whose attributes `tracers_in` searches, although it is not a pytree."""
 
 
 def tracers_in(root: object) -> list[Tracer]:
-    """The tracers in closures, partials and pytrees.
+    """Returns the tracers in closures, partials and pytrees.
 
     Other objects are not searched: through them nearly everything is in reach.
     """
@@ -29,7 +29,7 @@ def tracers_in(root: object) -> list[Tracer]:
 
 
 def variable_of(tracer: Tracer, root: object) -> str | None:
-    """The name of the innermost variable through which `tracers_in` finds it."""
+    """Returns the name of the innermost variable through which `tracers_in` finds the tracer."""
     names = [
         name
         for fn in walk(root, _visible)
@@ -58,7 +58,7 @@ def _visible(x: object) -> list[object]:
 
 
 def substitute(root: T, replacements: Mapping[int, object]) -> T:
-    """`root`, with objects replaced by their `id`. Only what leads to one of them is copied."""
+    """Replaces the objects with these `id`s in `root`. Only what leads to one of them is copied."""
     if not replacements:
         return root
     holders: dict[int, list[object]] = defaultdict(list)

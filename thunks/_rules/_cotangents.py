@@ -120,7 +120,7 @@ def _check_shape(call: BoundCall, i: int, dx: Leaf, may_sum: bool) -> None:
 
 
 def _project(call: BoundCall, i: int, dx: Leaf) -> jax.Array:
-    """Undoes what broadcasting and promotion did to operand `i`."""
+    """Fits a cotangent to operand `i`, by undoing what broadcasting and promotion did."""
     target = cotangent_type(call.avals[i])
     if isinstance(dx, jax.Array) and jax.typeof(dx) == target:
         return dx

@@ -1,4 +1,4 @@
-"""The decorator that rule authors use."""
+"""Defines `custom_vjp`, the decorator that gives a function its own derivative rule."""
 
 import functools
 import inspect
@@ -13,11 +13,11 @@ from thunks._base.functions import Function, name_of
 from thunks._base.registry import register
 from thunks._compat.rules import JAXCustomVJP
 from thunks._rules._bind import Parameters
-from thunks._rules._call import BoundCall, ReverseRule
+from thunks._rules._call import BoundCall, ForwardRule, ReverseRule
 from thunks._rules._closures import HoldsFunctions
-from thunks._rules._defjvp import JVPRule
-from thunks._rules._defrule import PullbackRule
-from thunks._rules._defvjp import VJPRule
+from thunks._rules._defjvp import run_defjvp
+from thunks._rules._defrule import run_defrule
+from thunks._rules._defvjp import run_defvjp
 from thunks._rules._engine import apply
 from thunks._thunk import unthunk
 
@@ -30,18 +30,18 @@ F = TypeVar("F", bound=Function)
 class custom_vjp(HoldsFunctions, Generic[P, R]):
     """Gives a function its own derivative rule, whose cotangents may be thunks.
 
-    It accepts what `jax.custom_vjp` accepts. Beyond that, only the thunks of arguments being
-    differentiated are forced, keyword-only arguments are static options, and a linear pullback
-    serves forward mode too. Leaves that are no arrays, such as a module's activation function, are
-    static.
+    Decorate the function, and then set its rule with `defrule`, or with `defvjp` as in JAX. A thunk
+    runs only if its argument is being differentiated. If the pullback is linear, you also get
+    forward mode. Keyword-only arguments are options, and get no cotangent. Nor do the leaves of an
+    argument that are not arrays, such as a module's activation function.
 
     Args:
-        fun: The function.
-        nondiff_argnums: Positions of arguments that get no cotangent.
-        nondiff_argnames: Their names.
-        name: What errors and `explain` call the function.
-        strict: Whether a cotangent of another shape than its argument's raises. By default it is
-            summed over the axes along which the argument broadcasts.
+        fun: The function. If you leave it out, you get a decorator with the other options.
+        nondiff_argnums: The positions of the arguments that get no cotangent.
+        nondiff_argnames: The names of the arguments that get no cotangent.
+        name: The name that errors and `explain` use for the function.
+        strict: Whether to raise if a cotangent does not have its argument's shape. By default, it
+            is summed over the axes along which the argument was broadcast.
 
     >>> @thunks.custom_vjp
     ... def times(x, y):
@@ -92,8 +92,8 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         self.symbolic_zeros = self.optimize_remat = False
         self._strict = strict
         self._parameters = Parameters(fun)
-        self._pullback_rule: PullbackRule | None = None
-        self._jvp_rule: JVPRule | None = None
+        self._pullback_rule: ReverseRule | None = None
+        self._jvp_rule: ForwardRule | None = None
         self._in_jax: Any = None  # a `jax.custom_vjp`, once there is a rule that only it knows
 
         parameters = self._parameters.signature.parameters
@@ -122,19 +122,19 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     ) -> Function:
         """Sets a rule that takes the function's arguments and returns `(value, pullback)`.
 
-        `pullback(dy)` returns a tuple with a cotangent for each differentiable argument: an
-        array, a pytree, `None` for zero, or a thunk of any of these. It may close over anything;
-        of large arrays, only those that the wanted cotangents read are kept.
+        `pullback(dy)` returns a tuple with a cotangent for each differentiable argument. That is
+        an array, a pytree, `None` for zero, or a thunk of any of these. The pullback may close
+        over anything. An array is kept for the backward pass only if a wanted cotangent reads it.
 
         Args:
-            rule: The rule, which is returned. Without it, this is a decorator.
+            rule: The rule, which is also returned. If you leave it out, you get a decorator.
             symbolic_zeros: Whether the pullback receives `None` for an output that nothing used.
-            wanted: Whether the rule takes a first argument that says which cotangents are wanted:
-                a tuple shaped like the positional arguments, with a bool for each leaf.
+            wanted: Whether the rule takes an extra first argument that says which cotangents are
+                wanted. It is a tuple like the positional arguments, with a bool for each leaf.
         """
         if rule is None:
             return functools.partial(self.defrule, symbolic_zeros=symbolic_zeros, wanted=wanted)
-        self._pullback_rule = PullbackRule(self._function("defrule", rule), symbolic_zeros, wanted)
+        self._pullback_rule = self._with(run_defrule, "defrule", rule, symbolic_zeros, wanted)
         self.fwd = self.bwd = self._in_jax = None
         return rule
 
@@ -149,8 +149,8 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     ) -> None:
         """Sets a rule as `jax.custom_vjp.defvjp` does. `bwd` may return thunks.
 
-        `bwd` also receives those keyword-only options that its signature names. With any further
-        option that your JAX has, such as `generic_batching`, JAX runs the rule itself.
+        If `bwd` has a parameter with the name of a keyword-only option, it gets that option. If you
+        pass an argument that only a newer JAX has, such as `generic_batching`, JAX runs the rule.
         """
         if symbolic_zeros and optimize_remat:
             raise NotImplementedError(
@@ -170,17 +170,17 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
     def defjvp(self, rule: Function | None = None, symbolic_zeros: bool = False) -> Function:
         """Sets a forward rule as `jax.custom_jvp.defjvp` does.
 
-        It is needed only when the pullback is not linear JAX code. Reverse mode still runs the
-        pullback, and a compiled function keeps the arguments beside its residuals.
+        You need one only if the pullback is not linear JAX code. Reverse mode still runs the
+        pullback, but a compiled function then also keeps the arguments for the backward pass.
 
         Args:
-            rule: The rule, which is returned. Without it, this is a decorator.
+            rule: The rule, which is also returned. If you leave it out, you get a decorator.
             symbolic_zeros: Whether the tangent of an argument that does not move is a
                 `jax.custom_derivatives.SymbolicZero`. The rule may return one too.
         """
         if rule is None:
             return functools.partial(self.defjvp, symbolic_zeros=symbolic_zeros)
-        self._jvp_rule = JVPRule(self._function("defjvp", rule), symbolic_zeros)
+        self._jvp_rule = self._with(run_defjvp, "defjvp", rule, symbolic_zeros)
         return rule
 
     def clear_cache(self) -> None:
@@ -201,10 +201,10 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             )
         if self._in_jax:
             return self._in_jax(*args, **kwargs)
-        name = self.__name__
-        reverse: ReverseRule | None = self._pullback_rule
+        name, reverse = self.__name__, self._pullback_rule
         if self.fwd and self.bwd:
-            reverse = VJPRule(self.fwd, self.bwd, self.symbolic_zeros, self.optimize_remat)
+            options = self.symbolic_zeros, self.optimize_remat
+            reverse = functools.partial(run_defvjp, self.fwd, self.bwd, *options)
         if not reverse and not self._jvp_rule:
             raise AttributeError(
                 f"{name} has no rule. Define one with @{name}.defrule or {name}.defvjp(fwd, bwd) "
@@ -220,7 +220,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         return apply(call, operands)
 
     def __getattr__(self, key: str) -> Any:
-        """What the installed `jax.custom_vjp` has beyond this class, and the function's own."""
+        """Looks for an attribute that this class lacks in `jax.custom_vjp` and in the function."""
         if key.startswith("__") or "fun" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {key!r}")
         if key.startswith("def") and hasattr(JAXCustomVJP, key):
@@ -241,13 +241,13 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             bound.arguments["bwd"] = functools.wraps(bwd)(lambda *args: unthunk(bwd(*args)))
         return define(*bound.args, **bound.kwargs)
 
-    def _function(self, method: str, rule: F) -> F:
+    def _with(self, run: Function, method: str, rule: Function, *options: bool) -> Function:
         if not callable(rule):
             raise TypeError(
                 f"{self.__name__}.{method}: `rule` must be a function, got {rule!r}. Pass options "
                 "by keyword."
             )
-        return rule
+        return functools.partial(run, rule, *options)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

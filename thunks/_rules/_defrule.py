@@ -8,7 +8,6 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 
@@ -27,72 +26,73 @@ from thunks._rules.linear._traced import TracedMap
 _MOST_OUTPUTS = 4
 
 
-class PullbackRule(NamedTuple):
-    rule: Function
-    symbolic_zeros: bool
-    takes_wanted: bool
+def run_defrule(
+    rule: Function,
+    symbolic_zeros: bool,
+    takes_wanted: bool,
+    call: BoundCall,
+    operands: Arrays,
+    wanted: Mask,
+) -> ForwardPass:
+    invoke = functools.partial(_invoke, rule, takes_wanted, call, wanted)
+    outputs, ys, pullback = invoke(operands)
+    avals = [*map(cotangent_type, select(outputs.avals, outputs.inexact))]
+    residuals: dict[int, Leaf] = {}  # by id, since the traces read many of the same arrays
 
-    def __call__(self, call: BoundCall, operands: Arrays, wanted: Mask) -> ForwardPass:
-        outputs, ys, pullback = self._invoke(call, operands, wanted)
-        avals = [*map(cotangent_type, select(outputs.avals, outputs.inexact))]
-        residuals: dict[int, Leaf] = {}  # by id, since the traces read many of the same arrays
+    def run(pullback: Pullback, dys: Arrays) -> Arrays:
+        leaves = [*zip(scatter(dys, outputs.inexact), outputs.avals)]
+        dy = (_with_nones if symbolic_zeros else _with_zeros)(outputs.tree, leaves)
+        return run_pullback(call, wanted, pullback, dy)
 
-        def run(pullback: Pullback, dys: Arrays) -> Arrays:
-            leaves = [*zip(scatter(dys, outputs.inexact), outputs.avals)]
-            dy = (_with_nones if self.symbolic_zeros else _with_zeros)(outputs.tree, leaves)
-            return run_pullback(call, wanted, pullback, dy)
+    def keeping(arrays: Arrays, pull: Map) -> Map:
+        """Turns `pull`, which takes `arrays`, into a function of all the residuals."""
+        residuals.update(zip(map(id, arrays), arrays))
+        places = {key: i for i, key in enumerate(residuals)}
+        own = [places[key] for key in map(id, arrays)]
+        return lambda xs, dys: pull([xs[i] for i in own], dys)
 
-        def keeping(arrays: Arrays, pull: Map) -> Map:
-            """Turns `pull`, which takes `arrays`, into a function of all the residuals."""
-            residuals.update(zip(map(id, arrays), arrays))
-            places = {key: i for i, key in enumerate(residuals)}
-            own = [places[key] for key in map(id, arrays)]
-            return lambda xs, dys: pull([xs[i] for i in own], dys)
+    # Each key says which outputs are used.
+    pulls: dict[tuple[bool, ...], Map] = {}
+    choices = (True, False) if symbolic_zeros and len(avals) <= _MOST_OUTPUTS else (True,)
+    for used in filter(any, itertools.product(choices, repeat=len(avals))):
+        if traced := _trace(functools.partial(run, pullback), avals, used):
+            pulls[used] = keeping(*traced)
 
-        # Each key says which outputs are used.
-        pulls: dict[tuple[bool, ...], Map] = {}
-        choices = (True, False) if self.symbolic_zeros and len(avals) <= _MOST_OUTPUTS else (True,)
-        for used in filter(any, itertools.product(choices, repeat=len(avals))):
-            if traced := _trace(functools.partial(run, pullback), avals, used):
-                pulls[used] = keeping(*traced)
+    # What could not be traced keeps the closure, or, since tracers in it would die, the
+    # operands to make it anew.
+    if is_traced := len(pulls) >= (2 ** len(avals) - 1 if symbolic_zeros else 1):
+        untraced = None
+    elif holds_tracers(pullback):
+        untraced = keeping(operands, lambda xs, dys: run(invoke(xs)[2], dys))
+    else:
+        untraced = functools.partial(lambda kept, _, dys: run(kept, dys), pullback)
 
-        # What could not be traced keeps the closure, or, since tracers in it would die, the
-        # operands to make it anew.
-        if is_traced := len(pulls) >= (2 ** len(avals) - 1 if self.symbolic_zeros else 1):
-            untraced = None
-        elif holds_tracers(pullback):
-            untraced = keeping(
-                operands, lambda xs, dys: run(self._invoke(call, xs, wanted)[2], dys)
-            )
-        else:
-            untraced = functools.partial(lambda kept, _, dys: run(kept, dys), pullback)
+    def pull(residuals: Arrays, dys: Arrays) -> Arrays:
+        used = tuple(present(dys)) if symbolic_zeros else (True,) * len(dys)
+        chosen = pulls.get(used, untraced) if any(used) else None  # never nothing but None
+        return chosen(residuals, dys) if chosen else [None] * sum(wanted)
 
-        def pull(residuals: Arrays, dys: Arrays) -> Arrays:
-            used = tuple(present(dys)) if self.symbolic_zeros else (True,) * len(dys)
-            chosen = pulls.get(used, untraced) if any(used) else None  # never nothing but None
-            return chosen(residuals, dys) if chosen else [None] * sum(wanted)
+    return ForwardPass(outputs, ys, [*residuals.values()], pull, is_traced)
 
-        return ForwardPass(outputs, ys, [*residuals.values()], pull, is_traced)
 
-    def _invoke(
-        self, call: BoundCall, operands: Arrays, wanted: Mask
-    ) -> tuple[Outputs, Arrays, Pullback]:
-        args = call.positional(operands)
-        if self.takes_wanted:
-            flags = (
-                jax.tree.map(lambda _: False, x) if a.is_static else a.fill(wanted, lambda _: False)
-                for a, x in zip(call.arguments, args)
-            )
-            args = [tuple(flags), *args]
-        result = call.invoke(self.rule, args, operands)
-        outputs, ys, pullback = call.unpack(result, "the rule", "pullback")
-        if not callable(pullback):
-            raise TypeError(
-                f"{call.name}: the rule must return a function as its pullback, but returned a "
-                f"{type(pullback).__name__}. End it with `return value, pullback`, or use defvjp "
-                "for a rule that returns residuals."
-            )
-        return outputs, ys, pullback
+def _invoke(
+    rule: Function, takes_wanted: bool, call: BoundCall, wanted: Mask, operands: Arrays
+) -> tuple[Outputs, Arrays, Pullback]:
+    args = call.positional(operands)
+    if takes_wanted:
+        flags = (
+            jax.tree.map(lambda _: False, x) if a.is_static else a.fill(wanted, lambda _: False)
+            for a, x in zip(call.arguments, args)
+        )
+        args = [tuple(flags), *args]
+    outputs, ys, pullback = call.unpack(call.invoke(rule, args, operands), "the rule", "pullback")
+    if not callable(pullback):
+        raise TypeError(
+            f"{call.name}: the rule must return a function as its pullback, but returned a "
+            f"{type(pullback).__name__}. End it with `return value, pullback`, or use defvjp "
+            "for a rule that returns residuals."
+        )
+    return outputs, ys, pullback
 
 
 def _trace(

@@ -1,4 +1,4 @@
-"""A report of what each rule in a gradient costs."""
+"""Reports what each rule in a gradient costs."""
 
 import inspect
 import math
@@ -37,12 +37,13 @@ class Residual:
 
 @dataclass(frozen=True)
 class RuleReport:
-    """One call of one rule.
+    """What one call of a rule does in the gradient.
 
     Attributes:
         name: The function's name, or that of the shipped op that called it.
-        cotangents: For each leaf of each argument: "forced" (a thunk that ran), "eager" (wanted,
-            and no thunk), "zero", "skipped" (not wanted) or "wasted" (computed but not wanted).
+        cotangents: What became of the cotangent of each leaf of each argument. A wanted one is
+            "forced" if it was a thunk, "eager" if it was an array, or "zero". One that was not
+            wanted is "skipped", or "wasted" if the pullback computed it anyway.
         thunks: Each thunk that was forced, with its `site`, whether it is `cached`, and its
             `runs` and `reuses`.
         residuals: The arrays that the pullback reads, for one call.
@@ -92,14 +93,14 @@ class Report:
 
     Attributes:
         rules: Each call of a rule, in the order of the forward pass.
-        replacements: Each operation that `with_rules` considered, with its `name`, whether it was
-            `replaced`, and the `reason`. That includes the linear algebra that it has no
-            replacement for, and the calls that it does not look inside.
-        arrays: Each large product that `lazy` considered, with its `shape`, `dtype` and `nbytes`,
-            the operation that it is `made_by`, and the one that it is `forced_by`. That is None
-            if it is never formed.
-        decompositions: Each `eigh` and `svd` under `with_rules`, with its `name`, whether it is
-            `covered`, which makes it exact at ties, and the `reason`.
+        replacements: Each operation that `with_rules` considered. It has a `name`, says whether it
+            was `replaced`, and gives the `reason`. The list includes linear algebra that has no
+            replacement, and calls that `with_rules` does not look inside.
+        arrays: Each large product that `lazy` considered, with its `shape`, `dtype` and `nbytes`.
+            `made_by` is the operation that defines it. `forced_by` is the operation that needs all
+            its entries, or None if it is never formed.
+        decompositions: Each `eigh` and `svd` under `with_rules`, with its `name`. If `covered` is
+            true, its derivative is exact at ties. The `reason` says why or why not.
     """
 
     rules: tuple[RuleReport, ...]
@@ -109,7 +110,7 @@ class Report:
 
     @property
     def saved_bytes(self) -> int:
-        """The size of the arrays that are never formed."""
+        """The total size in bytes of the arrays that `lazy` never forms."""
         return sum(x.nbytes for x in self.arrays if x.forced_by is None)
 
     @property
@@ -161,15 +162,16 @@ def explain(
 ) -> Report:
     """Reports what each rule does in the gradient of `f(*args, **kwargs)`, without running it.
 
-    Arguments may be `jax.ShapeDtypeStruct`s. The report is plain data, and prints as a table.
+    Print the report to see a table, or read its attributes. Nothing is computed, so you may pass a
+    `jax.ShapeDtypeStruct` in place of any array.
 
-    A function from `lazy`, `thunks.grad` or `thunks.value_and_grad` is explained as it is, since
-    its derivatives are inside it. Its rules are then listed without their residuals.
+    If `f` comes from `lazy`, `thunks.grad` or `thunks.value_and_grad`, it is not differentiated
+    again, because its derivatives are inside it. Its rules are then listed without residuals.
 
     Args:
         f: A function that `jit` could trace.
         *args: Its arguments.
-        argnums: Which of them are differentiated.
+        argnums: The positions of the arguments to differentiate.
         **kwargs: Its keyword arguments.
 
     >>> a = jnp.ones((4, 4))
@@ -235,7 +237,7 @@ def explain(
 
 
 def _rehearse(derivative: Derivative, used: Mask) -> Record:
-    """What the pullback does when these outputs are used. A memoized function has no record."""
+    """Traces the pullback for these used outputs. A memoized function leaves no record."""
     split, avals = derivative.residual_count, [cotangent_type(a) for a in derivative.out_avals]
 
     def pull(*xs: jax.Array) -> list[jax.Array]:
@@ -252,9 +254,10 @@ def _rehearse(derivative: Derivative, used: Mask) -> Record:
 def _rules_in(
     program: jaxprs.Program, repeats: int, recomputed: bool, op: str | None
 ) -> Iterator[RuleReport]:
-    """`op` is the outermost shipped op around the program.
+    """Yields a report for each rule in the program, in order.
 
-    It stands in for the name of a rule's function, but not for a label such as `ties="nan"`.
+    `op` is the outermost shipped op around the program. It stands in for the name of a rule's
+    function, but not for a label such as `ties="nan"`.
     """
     jaxpr = jaxprs.opened(program)[0]
     op = op or OP_NAMES.get(jaxprs.source(jaxpr))

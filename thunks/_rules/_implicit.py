@@ -1,4 +1,4 @@
-"""Derivatives of a solver, from the equation that it solves."""
+"""Differentiates a solver by way of the equation that it solves."""
 
 import functools
 from collections.abc import Callable
@@ -45,26 +45,30 @@ def implicit(
     check: bool = True,
     name: str | None = None,
 ) -> custom_vjp[P, R]:
-    """`solve`, with derivatives in both modes and to any order from the equation that it solves.
+    """Makes a solver differentiable, given the equation that it solves.
 
-    One adjoint solve serves all the arguments, and only the wanted cotangents are computed.
+    The function that you get back returns what `solve` returns. It has derivatives of every order,
+    in forward and reverse mode. One linear solve serves all the arguments, and only the wanted
+    cotangents are computed.
 
     Args:
-        solve: `solve(*args)` returns a pytree `x`. It is never differentiated, so it may be any
-            code, such as a `while_loop` or a callback. Integers in `x` are passed along.
-        residual: JAX code for which `residual(x, *args)` is zero, with as many numbers as `x`. It
-            also receives those keyword-only options of `solve` that it names.
-        linear_solve: `linear_solve(matvec, b)` returns the `y` with `matvec(y) = b`, both shaped
-            like `x`. `matvec` applies the residual's Jacobian in `x`, or its transpose. If the
-            function has a parameter `transpose`, that is true for the transpose. It too receives
-            the options that it names, such as factors. By default the Jacobian is built as a
-            dense matrix, for at most 10,000 real unknowns.
+        solve: The solver. `solve(*args)` returns the solution `x`, which may be a pytree. It is
+            never differentiated, so it may be any code, such as a `while_loop` or a callback.
+            Integers in `x` are passed along.
+        residual: The equation, as JAX code. `residual(x, *args)` must be zero at the solution, and
+            have as many numbers as `x`. If it has a parameter with the name of a keyword-only
+            option of `solve`, it gets that option.
+        linear_solve: A solver for the linear system, which you need for more than 10,000 real
+            unknowns. By default, the residual's Jacobian in `x` is built as a dense matrix.
+            `linear_solve(matvec, b)` must return the `y` for which `matvec(y)` is `b`, where both
+            are shaped like `x`. If it has a parameter `transpose`, that is true when `matvec`
+            applies the transposed Jacobian. It gets options in the same way as `residual`.
         has_aux: Whether `solve` returns `(x, aux)`. The arrays in `aux` have no derivative.
-        check: Whether a derivative checks that `x` is a root to about 1%, that the Jacobian is
-            invertible and that the linear solve worked. If not, it is NaN, or eagerly an error
-            where the cause is known in the forward pass. Pass `False` for a solver that is stopped
-            early on purpose.
-        name: What errors and `explain` call the function.
+        check: Whether the derivative checks that `x` is a root to about 1%, that the Jacobian is
+            invertible and that the linear solve worked. If a check fails, the derivative is NaN.
+            Without `jit`, a bad root or Jacobian usually raises an error instead. Pass `False` for
+            a solver that you stop early on purpose.
+        name: The name that errors and `explain` use for the function.
 
     >>> cube_root = thunks.implicit(jnp.cbrt, lambda x, a: x**3 - a)
     >>> print(f"{jax.grad(cube_root)(8.0):.4f} {jax.hessian(cube_root)(8.0):.4f}")
@@ -138,7 +142,7 @@ class _Equation:
     check: bool
 
     def linearized(self) -> tuple[Arrays, Arrays, VectorMap]:
-        """The solution, its residual, and the product with Jᵀ."""
+        """Returns the solution, its residual, and the product with Jᵀ."""
         xs = [*map(jnp.asarray, _held(self.xs))]
         rs, pullback = jax.vjp(self.residual, xs)
         return xs, rs, lambda dr: pullback(dr)[0]
@@ -237,7 +241,7 @@ def _varying_as(models: Arrays, tree: PyTree) -> PyTree:
 
 
 def _shaped_like(xs: Arrays, r: PyTree, name: str) -> Arrays:
-    """The residual's numbers, in the shapes and dtypes of the unknowns."""
+    """Returns the residual's numbers in the shapes and dtypes of the unknowns."""
 
     def layout(arrays: Arrays) -> list[tuple[tuple[int, ...], bool]]:
         return [(jnp.shape(x), jnp.iscomplexobj(x)) for x in arrays]

@@ -1,4 +1,4 @@
-"""The Jacobian of `implicit`'s equation: solving with it, and checking what that assumes."""
+"""Solves with the Jacobian of `implicit`'s equation, and checks what that solve assumes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _RELATIVE, _ABSOLUTE = 1e-2, 1e-4
 
 
 def is_root(residual: VectorMap, xs: Arrays, rs: Arrays, jacobian: VectorMap) -> Array:
-    """Whether the residual `rs` at `xs` is one at which a solver may have stopped.
+    """Says whether a solver may have stopped at `xs`, where the residual is `rs`.
 
     It must be small beside J x, as a linear system's is beside its right-hand side. That fails
     near a root at zero, so it may also be what a small absolute step in x would cause, provided
@@ -49,7 +49,7 @@ def is_root(residual: VectorMap, xs: Arrays, rs: Arrays, jacobian: VectorMap) ->
 
 
 def _each_leaf_is_near(xs: Arrays, rs: Arrays, sizes: Arrays, jacobian: VectorMap) -> Array:
-    """Whether tolerated errors in the leaves of x could cause each leaf of the residual.
+    """Says whether tolerated errors in the leaves of x could cause each leaf of the residual.
 
     `sizes` are those of the leaves of J x. They are no measure alone, since the terms of an
     equation such as x₁ - x₂ = 0 cancel. So errors with no pattern are tried too.
@@ -86,23 +86,27 @@ def has_wrong_entry(residual: VectorMap, xs: Arrays, rs: Arrays, dense: "Dense")
         is_far = r > bounds + dense.effect(jnp.full_like(sizes, _RELATIVE))
         return (is_off & (bends | is_far & (dense.effect(abs(reach)) == 0))).any()
 
-    if not isinstance(any_off := is_off.any(), Tracer):
+    any_off = is_off.any()
+    if not isinstance(is_off, Tracer):
         return any_off and is_wrong(is_off)
     # Under `vmap` a `cond` would always do this work, and a loop does it only if some row needs it.
     # The work must depend on the loop's state, or XLA would move it out.
-    no = any_off & False
+    no: Array = any_off & False
     return lax.while_loop(lambda s: s[0], lambda s: (no, is_wrong(is_off & s[0])), (any_off, no))[1]
 
 
 def solves(matvec: VectorMap, y: Arrays, b: Arrays) -> Array:
-    """Both sides are scaled by an odd factor, or a huge `y` could round to a `b` such as (1, 0)."""
+    """Says whether `matvec(y)` is close to `b`.
+
+    Both sides are scaled by an odd factor, or a huge `y` could round to a `b` such as (1, 0).
+    """
     odd = 0.7390851
     errors = [got - odd * want for got, want in zip(matvec([odd * x for x in y]), b)]
     return norm(errors) <= odd * _tolerance(b) * norm(b)
 
 
 def at_unit_size(solve: VectorMap, b: Arrays) -> Arrays:
-    """`solve(b)`. An iterative solver would take a tiny `b` for zero, or overflow on a huge one."""
+    """Solves with `b` scaled, since an iterative solver fails on a tiny or a huge one."""
     size = norm(b)
     size = jnp.where(size > 0, size, 1)
     ys = solve([(x / size.astype(_wide(x))).astype(x.dtype) for x in b])
@@ -110,7 +114,7 @@ def at_unit_size(solve: VectorMap, b: Arrays) -> Arrays:
 
 
 def probe(like: Arrays, seed: int = 0) -> Arrays:
-    """Fixed numbers with no pattern, which no singular matrix is likely to have in its range."""
+    """Returns fixed numbers with no pattern, which are unlikely in a singular matrix's range."""
     flat, unravel = real_vector(like)
     i = jnp.arange(1, flat.size + 1) % 1021
     numbers = jnp.sin((i * (i + seed)).astype(_wide(flat)) + seed).astype(flat.dtype)
@@ -168,14 +172,14 @@ class Dense(NamedTuple):
 
 @jax.jit
 def norm(xs: Arrays) -> Array:
-    """The largest magnitude, or NaN if there is one."""
+    """Returns the largest magnitude, or NaN if there is one."""
     flat = real_vector(xs)[0]
     largest = abs(flat).max(initial=0).astype(_wide(flat))
     return jnp.where(jnp.isnan(flat).any(), jnp.nan, largest)  # XLA's CPU maximum can drop a NaN
 
 
 def real_vector(tree: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
-    """`ravel_pytree` over the real numbers, since a complex residual may take conjugates."""
+    """Flattens a pytree into real numbers, since a complex residual may take conjugates."""
     parts = jax.tree.map(lambda z: (z.real, z.imag) if jnp.iscomplexobj(z) else (z,), tree)
     flat, unravel = ravel_pytree(parts)
 
@@ -186,7 +190,7 @@ def real_vector(tree: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
 
 
 def _wide(x: Array) -> jnp.dtype:
-    """LAPACK has no half precision."""
+    """Returns a dtype of at least single precision, because LAPACK has no half precision."""
     return jnp.dtype(jnp.float32) if x.dtype.itemsize < 4 else x.dtype
 
 

@@ -6,9 +6,9 @@ each `scan`. A loop that multiplies by `w.T` would then hold a transposed copy o
 
 from collections.abc import Callable
 
-from thunks._base.flat import Arrays
+from thunks._base.flat import Arrays, Leaf, jvp_along, present, select
 from thunks._compat import Jaxpr
-from thunks._compat.rules import PARTIAL_EVAL_DROPS_RULES, as_one_call
+from thunks._compat.rules import PARTIAL_EVAL_DROPS_RULES, with_jvp
 from thunks._jaxprs import Equation, apply, interpret, opened, programs, trace_call
 from thunks._rules._call import ForwardPass
 
@@ -24,7 +24,14 @@ def with_whole_loops(staged: Jaxpr | None, run: Callable[[], ForwardPass]) -> Fo
 def _whole(eqn: Equation, xs: Arrays) -> Arrays:
     if eqn.effects or not _has_loop(eqn):
         return apply(eqn, xs)
-    return as_one_call(lambda *xs: apply(eqn, xs), xs)
+
+    def run(*xs: Leaf) -> Arrays:
+        return apply(eqn, xs)
+
+    def jvp(xs: Arrays, dxs: Arrays, _: bool) -> tuple[Arrays, Arrays]:
+        return jvp_along(run, xs, present(dxs), select(dxs, present(dxs)))
+
+    return with_jvp("loop", run, jvp, xs)
 
 
 def _has_loop(eqn: Equation) -> bool:

@@ -1,4 +1,4 @@
-"""Both modes of an elementwise function, from its partial derivatives."""
+"""Differentiates an elementwise function by way of its partial derivatives."""
 
 import functools
 import operator
@@ -21,15 +21,17 @@ R = TypeVar("R")
 
 
 def scalar_rule(f: Callable[P, R], *partials: Function | None) -> custom_vjp[P, R]:
-    """An elementwise function with rules for both modes, from one partial for each argument.
+    """Makes an elementwise function differentiable, given its partial derivatives.
 
-    Only the partials of the arguments being differentiated are computed. Arguments may broadcast.
+    The result works in forward and reverse mode, and its arguments may broadcast. A partial is
+    computed only if its argument is being differentiated.
 
     Args:
-        f: The function. Its keyword-only options also go to each partial that names them.
-        *partials: Each is a function `(y, *args)` of the value and the arguments that returns the
-            derivative, in a shape that broadcasts to `y`'s. It may also be, or return, `None` for
-            zero or `not_implemented(...)`.
+        f: The function. If a partial has a parameter with the name of one of its keyword-only
+            options, the partial gets that option.
+        *partials: One for each positional argument. `partial(y, *args)` takes the value and the
+            arguments, and returns the derivative in a shape that broadcasts to the value's. Give
+            or return `None` for zero, and `not_implemented(...)` for one that you have not derived.
 
     >>> power = thunks.scalar_rule(
     ...     jnp.power, lambda y, x, p: p * x ** (p - 1), lambda y, x, p: y * jnp.log(x)
@@ -95,7 +97,7 @@ def scalar_rule(f: Callable[P, R], *partials: Function | None) -> custom_vjp[P, 
 
 
 def _check_shapes(name: str, label: str, slopes: PyTree, y: PyTree, x: PyTree) -> None:
-    """PyTreething larger than the value would be broadcast with its cotangent, and then summed."""
+    """Refuses a partial that is larger than the value, which would be broadcast and summed."""
     if flatten(slopes)[1] != flatten(y)[1]:
         raise TypeError(
             f"{name}: the partial for `{label}` has structure {jax.tree.structure(slopes)}. Give "
@@ -128,7 +130,7 @@ def _times(d: jax.Array, slope: ArrayLike) -> jax.Array | None:
 
 
 def _summed_to(shape: tuple[int, ...], term: jax.Array) -> jax.Array:
-    """Outputs may differ in shape, and adding their terms first would repeat the smaller ones."""
+    """Sums one output's term. Adding the terms first would repeat those of smaller outputs."""
     extra = term.ndim - len(shape)
     axes = [i for i, n in enumerate(term.shape) if i < extra or shape[i - extra] != n]
     return term.sum(tuple(axes)).reshape(shape) if axes else term

@@ -1,7 +1,7 @@
-"""A pullback inside `shard_map`, where each device holds a part of a shared argument's cotangent.
+"""Sums a shared argument's cotangent over the devices, for a rule inside `shard_map`.
 
-The types say which cotangents are such parts, and those are summed. Two things can make a type
-mislead, so the traced code is searched for them: a term that is already whole, and a callback.
+A cotangent's type says whether each device holds only a part of it. The type misleads if one term
+is already whole, or if it comes from a callback, so the traced code is searched for both.
 """
 
 import operator
@@ -84,7 +84,7 @@ def _seed(atom: Any, axis: Hashable, linear: bool = False) -> _Fact:
 
 
 def _facts(jaxpr: Jaxpr, fixed: int, axis: Hashable) -> list[_Fact]:
-    """Of the results, when the inputs after the first `fixed` are the outputs' cotangents."""
+    """Returns what is known of each result. The inputs after the first `fixed` are cotangents."""
 
     def step(eqn: Any, xs: list[_Fact]) -> list[_Fact]:
         linear = any(x.linear for x in xs)

@@ -1,4 +1,4 @@
-"""Cotangents for a few fields of a large argument."""
+"""Builds cotangents for a few fields of a large argument."""
 
 import jax
 
@@ -6,11 +6,13 @@ from thunks._base.flat import PyTree
 
 
 def tangent(tree: PyTree, /, **fields: PyTree) -> PyTree:
-    """A cotangent shaped like `tree`, with the named fields, and zero (`None`) in the others.
+    """Builds the cotangent of a module or other pytree from a few of its fields.
+
+    The result has the same type as `tree`. Each field that you do not name is `None`, for zero.
 
     Args:
-        tree: An argument of the function: a module, a dataclass, a named tuple or a dictionary.
-        **fields: The cotangent of each field: an array, a pytree, a thunk, or another `tangent`.
+        tree: The function's argument. It may be a module, dataclass, named tuple or dictionary.
+        **fields: Each field's cotangent. It may be an array, pytree, thunk or another `tangent`.
 
     >>> thunks.tangent({"w": jnp.ones((512, 512)), "scale": 2.0}, scale=1.0)
     {'scale': 1.0, 'w': None}

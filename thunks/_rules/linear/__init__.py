@@ -1,4 +1,4 @@
-"""A derivative as one linear primitive, which rules and caches both bind."""
+"""Represents a derivative as one linear primitive, which both rules and caches use."""
 
 from thunks._rules.linear._derivative import Derivative
 from thunks._rules.linear._primitive import derivative_p

@@ -4,11 +4,10 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-import jax
-
-from thunks._base.flat import Arrays, Mask, present, scatter, select
-from thunks._compat import Aval, cotangent_type, trace, unmapped_aval
-from thunks._compat.traces import BatchAxis, is_batched, is_named
+from thunks._base.flat import Arrays, Flat, Mask, present, scatter, select
+from thunks._compat import Aval, cotangent_type, unmapped_aval
+from thunks._compat.rules import batched_results, vmap_along
+from thunks._compat.traces import BatchAxis, is_named
 from thunks._rules.linear._derivative import Derivative, Map
 from thunks._rules.linear._traced import transpose
 
@@ -28,12 +27,13 @@ def batch(
         mesh_axis = axis.explicit_mesh_axis
         return [unmapped_aval(axis.size, 0, a, mesh_axis) if m else a for a, m in zip(avals, mask)]
 
+    def flat(fn: Map) -> Flat:
+        return lambda *xs: fn(xs[: base.residual_count], xs[base.residual_count :])
+
     def mapped(fn: Map, x_mask: Mask, y_mask: Mask) -> Map:
         """Maps `fn` over the rows, and sums its results outside `y_mask` over them."""
-        res, xs, ys = ([0 if m else None for m in mask] for mask in (res_mask, x_mask, y_mask))
-        where = (res, xs), ys, axis.name, axis.size, axis.spmd_name
-        rows = jax.vmap(lambda *args: [*fn(*args)], *where, sum_match=True)
-        return lambda residuals, xs: rows([*residuals], [*xs])
+        rows = vmap_along(axis, flat(fn), _dims(res_mask, x_mask), _dims(y_mask))
+        return lambda residuals, xs: rows(*residuals, *xs)
 
     def transposed_pull(used: Mask, evidently: bool = False) -> Map:
         avals = [cotangent_type(a) for a in select(base.out_avals, used)]
@@ -41,23 +41,20 @@ def batch(
             lambda dys: base.pull(residuals, scatter(dys, used)), avals, dxs, evidently
         )
 
-    def find_batched(residuals: Arrays, dxs: Arrays) -> Arrays:
-        dys = transposed_pull([True] * count)(residuals, dxs)
-        out_mask[:] = [m or is_batched(dy) for m, dy in zip(value_mask, dys)]
-        return []
-
     # Each row has its own output tangents, as in a loop. But when it is the call that is batched,
     # JAX expects an output that all rows share to have a shared tangent. Allow that if it is sound.
     residual_avals, in_avals = widen(base.residual_avals, res_mask), widen(base.in_avals, in_mask)
     out_mask, partly_shared = [any([*res_mask, *in_mask, *value_mask])] * count, False
+    by_transposing = transposed_pull([True] * count)
     is_call = origin and any(operand_mask) and in_mask == [operand_mask[i] for i in origin.wanted]
     if origin and is_call and out_mask != value_mask:
         if is_named(axis) and origin.is_collective(axis):
             out_mask = list(value_mask)
         else:
-            find, n = mapped(find_batched, in_mask, []), base.residual_count
+            dims, avals = _dims(res_mask, in_mask), [*residual_avals, *in_avals]
             with contextlib.suppress(Exception):  # the pullback is not linear
-                trace(lambda *xs: find(xs[:n], xs[n:]), [*residual_avals, *in_avals])
+                found = batched_results(axis, flat(by_transposing), dims, avals)
+                out_mask = [a or b for a, b in zip(value_mask, found)]
             partly_shared = not all(out_mask)
         if origin.is_staged and out_mask != value_mask:
             raise TypeError(
@@ -84,13 +81,16 @@ def batch(
                 return pull_summing_early(residuals, dys)
         return mapped(base.pull, out_mask, in_mask)(residuals, dys)
 
-    push = transposed_pull([True] * count) if partly_shared else base.push
     batched = dataclasses.replace(
         base,
         residual_avals=residual_avals,
         in_avals=in_avals,
         out_avals=widen(base.out_avals, out_mask),
         pull=pull,
-        push=mapped(push, in_mask, out_mask),
+        push=mapped(by_transposing if partly_shared else base.push, in_mask, out_mask),
     )
     return batched, out_mask
+
+
+def _dims(*masks: Mask) -> list[int | None]:
+    return [0 if m else None for mask in masks for m in mask]

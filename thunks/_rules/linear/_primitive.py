@@ -1,4 +1,4 @@
-"""The linear primitive that stands for a rule's derivative.
+"""Defines the linear primitive that stands for a rule's derivative.
 
 Its operands are the residuals, the input tangents and, optionally, the function's outputs and
 operands. It never reads those last ones: they only tell `vmap` what is batched, and dead-code
@@ -50,7 +50,7 @@ def _transpose(dys: Arrays, *operands: Leaf, pullback: Derivative) -> Arrays:
 
 
 def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Derivative) -> tuple[Arrays, Arrays]:
-    """The product rule: one term for moving tangents, and one for moving residuals."""
+    """Applies the product rule, with a term for moving tangents and one for moving residuals."""
     residuals, dxs, _ = _split(operands, pullback)
     dresiduals, ddxs, _ = _split(tangents, pullback)
     dys = derivative_p.bind(*operands, pullback=pullback)
@@ -70,7 +70,7 @@ def _jvp(operands: Arrays, tangents: Arrays, *, pullback: Derivative) -> tuple[A
 
 
 def _differentiated(base: Derivative, moving: Mask) -> Derivative:
-    """The change in `base` as its residuals move. Their tangents become further residuals.
+    """Returns the change in `base` as its residuals move. Their tangents become residuals too.
 
     Transposing first and differentiating after would drop the rules that the pullback calls.
     """

@@ -1,4 +1,4 @@
-"""What rules and rewrites report to `explain`. Nothing is recorded unless it is listening."""
+"""Collects what rules and rewrites report to `explain`. Otherwise, their notes are dropped."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A traced function between flat lists, in which `None` is zero."""
+"""Traces, replays and transposes a function between flat lists, in which `None` is zero."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class NotLinear(TypeError):
 
 @dataclass(frozen=True)
 class TracedMap:
-    """It holds no array: what the function closed over comes back beside it, as `consts`."""
+    """A traced function. The arrays that it closed over are kept apart from it, as `consts`."""
 
     jaxpr: Jaxpr
     nonzero: list[bool]  # which results the jaxpr computes
@@ -35,7 +35,7 @@ class TracedMap:
         return TracedMap(jaxpr, nonzero), consts
 
     def __call__(self, consts: Arrays, xs: Arrays) -> Arrays:
-        """The results, without the work that a zero among `xs` makes needless."""
+        """Returns the results, and skips the work that a zero among `xs` makes needless."""
         if all(given := present(xs)):
             return scatter(eval_jaxpr(self.jaxpr, (), *consts, *xs), self.nonzero)
         if not any(given) and self.is_zero_at_zero(len(consts), in_any_call=True):
@@ -47,7 +47,7 @@ class TracedMap:
         return scatter(lean(read, select(xs, given)), self.nonzero)
 
     def is_zero_at_zero(self, fixed: int, *, in_any_call: bool = False) -> bool:
-        """Whether it is pure, and evidently zero when all but the first `fixed` inputs are."""
+        """Says whether it is pure, and plainly zero when all but the first `fixed` inputs are."""
         is_zero = [i >= fixed for i in range(len(self.jaxpr.invars))]
         return not self.jaxpr.effects and all(
             zero_results(self.jaxpr, is_zero, in_any_call=in_any_call)
