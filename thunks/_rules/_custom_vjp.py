@@ -13,7 +13,7 @@ from thunks._base.functions import Function, name_of
 from thunks._base.registry import register
 from thunks._compat.rules import JAXCustomVJP
 from thunks._rules._bind import Parameters
-from thunks._rules._call import BoundCall, ForwardRule, ReverseRule
+from thunks._rules._call import BoundCall
 from thunks._rules._closures import HoldsFunctions
 from thunks._rules._defjvp import run_defjvp
 from thunks._rules._defrule import run_defrule
@@ -92,8 +92,9 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         self.symbolic_zeros = self.optimize_remat = False
         self._strict = strict
         self._parameters = Parameters(fun)
-        self._pullback_rule: ReverseRule | None = None
-        self._jvp_rule: ForwardRule | None = None
+        # Each is a rule and its options. `memoize` looks for rules in tuples, to key on them.
+        self._pullback_rule: tuple[Function, bool, bool] | None = None
+        self._jvp_rule: tuple[Function, bool] | None = None
         self._in_jax: Any = None  # a `jax.custom_vjp`, once there is a rule that only it knows
 
         parameters = self._parameters.signature.parameters
@@ -134,7 +135,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         """
         if rule is None:
             return functools.partial(self.defrule, symbolic_zeros=symbolic_zeros, wanted=wanted)
-        self._pullback_rule = self._with(run_defrule, "defrule", rule, symbolic_zeros, wanted)
+        self._pullback_rule = self._function("defrule", rule), symbolic_zeros, wanted
         self.fwd = self.bwd = self._in_jax = None
         return rule
 
@@ -180,7 +181,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
         """
         if rule is None:
             return functools.partial(self.defjvp, symbolic_zeros=symbolic_zeros)
-        self._jvp_rule = self._with(run_defjvp, "defjvp", rule, symbolic_zeros)
+        self._jvp_rule = self._function("defjvp", rule), symbolic_zeros
         return rule
 
     def clear_cache(self) -> None:
@@ -201,11 +202,13 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             )
         if self._in_jax:
             return self._in_jax(*args, **kwargs)
-        name, reverse = self.__name__, self._pullback_rule
+        name = self.__name__
+        forward = functools.partial(run_defjvp, *self._jvp_rule) if self._jvp_rule else None
+        reverse = functools.partial(run_defrule, *rule) if (rule := self._pullback_rule) else None
         if self.fwd and self.bwd:
             options = self.symbolic_zeros, self.optimize_remat
             reverse = functools.partial(run_defvjp, self.fwd, self.bwd, *options)
-        if not reverse and not self._jvp_rule:
+        if not reverse and not forward:
             raise AttributeError(
                 f"{name} has no rule. Define one with @{name}.defrule or {name}.defvjp(fwd, bwd) "
                 "before calling it."
@@ -214,9 +217,7 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             name, args, kwargs, self.nondiff_argnums
         )
         avals = [*map(jax.typeof, operands)]
-        call = BoundCall(
-            name, self.fun, reverse, self._jvp_rule, self._strict, arguments, defaults, avals
-        )
+        call = BoundCall(name, self.fun, reverse, forward, self._strict, arguments, defaults, avals)
         return apply(call, operands)
 
     def __getattr__(self, key: str) -> Any:
@@ -241,13 +242,13 @@ class custom_vjp(HoldsFunctions, Generic[P, R]):
             bound.arguments["bwd"] = functools.wraps(bwd)(lambda *args: unthunk(bwd(*args)))
         return define(*bound.args, **bound.kwargs)
 
-    def _with(self, run: Function, method: str, rule: Function, *options: bool) -> Function:
+    def _function(self, method: str, rule: F) -> F:
         if not callable(rule):
             raise TypeError(
                 f"{self.__name__}.{method}: `rule` must be a function, got {rule!r}. Pass options "
                 "by keyword."
             )
-        return functools.partial(run, rule, *options)
+        return rule
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
