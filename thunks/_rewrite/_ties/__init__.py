@@ -10,25 +10,28 @@ their rules, and puts gates around the part of the program that follows them.
 | `_sites` | Finding the decompositions, and running a program with others in their place |
 | `_sweep` | The backward pass that gives the cotangents and their rates of change |
 | `_alarm`, `_gates`, `_gradient` | First derivatives: when to look closer, where, and how |
+| `_suspects`, `_kinks` | NaN for a kink in the values: which losses may have one, and the test |
 | `_values`, `_hessian` | Second derivatives of a loss of the values alone |
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 from jax import Array, lax
 
 from thunks import _jaxprs as jaxprs
-from thunks._base.flat import select
+from thunks._base.flat import Arrays, select
 from thunks._compat import Aval, Jaxpr, Literal, eval_jaxpr, has_tangent, trace
 from thunks._jaxprs import Atom, Equation, Program
 from thunks._rewrite._ties import _alarm as _alarm  # for its rules
 from thunks._rewrite._ties import _gates, _sites
 from thunks._rewrite._ties._gates import Rest
 from thunks._rewrite._ties._hessian import with_curvature
+from thunks._rewrite._ties._kinks import Watch, checked
 from thunks._rewrite._ties._sites import LEAVING, VALUES, VECTORS, holds_decomposition
+from thunks._rewrite._ties._suspects import needs_inputs, suspects
 from thunks._rules.linear._record import Decomposition, is_collecting, note
 from thunks.linalg._decomposed import decomposed_p
 
@@ -71,17 +74,20 @@ def _cover(program: Program, *args: Array) -> list[Array]:
 
     flat, operands = trace(lambda: jaxprs.interpret(program, args, _opening), [], prune=False)
     labels, reasons = _judge(flat)
-    covered = {eqn: label for eqn, label in labels.items() if label != LEAVING}
-    if covered:
-        results, rest = _run(flat, operands, labels, covered)
-        if is_collecting() and not rest.has_second_derivatives():
+    relabel = functools.partial(_relabel, labels)
+    if covered := [eqn for eqn, label in labels.items() if label != LEAVING]:
+        labelled, xs = trace(lambda: jaxprs.interpret(flat, operands, relabel), [], prune=False)
+        rests: list[Rest] = []
+        run = functools.partial(_run, labelled, rests)
+        results = checked(labelled, xs, run) if suspects(labelled) else run(xs)[0]
+        if is_collecting() and not rests[0].has_second_derivatives():
             reason = "the rest of the function has no second derivative in reverse mode"
             reasons |= dict.fromkeys(covered, (False, reason))
     else:
-        results = jaxprs.interpret(flat, operands, functools.partial(_relabel, labels))
+        results = jaxprs.interpret(flat, operands, relabel)
     if is_collecting():
         _report(flat.eqns, reasons, "")
-    return results
+    return [*results]
 
 
 def _whole_call(jaxpr: Jaxpr) -> Equation | None:
@@ -90,8 +96,12 @@ def _whole_call(jaxpr: Jaxpr) -> Equation | None:
     is_whole = last.primitive.name == "jit" and list(last.outvars) == list(jaxpr.outvars)
     if not is_whole or any(map(holds_decomposition, others)):
         return None
-    reach = _sites.reach(jaxprs.programs(last)[0], lambda _: True)
-    return None if others and any(map(reach.is_later, reach.matrices)) else last
+    is_split = others and (needs_inputs(jaxpr, _has_size) or suspects(jaxpr, _has_size))
+    return None if is_split else last
+
+
+def _has_size(eqn: Equation) -> bool:
+    return all(isinstance(n, int) and n for v in eqn.outvars for n in v.aval.shape)
 
 
 def _is_gate(eqn: Equation) -> bool:
@@ -141,19 +151,15 @@ def _relabel(labels: Labels, eqn: Equation, xs: list[Array]) -> list[Array]:
     return jaxprs.apply(eqn, xs, bodies or None)
 
 
-def _following(jaxpr: Jaxpr, labels: Labels, is_chain: bool) -> list[Equation]:
-    """The equations between the gates. In a chain, only the inputs show which ties are closed."""
-    if is_chain:
+def _following(jaxpr: Jaxpr, sites: Collection[Equation], is_whole: bool) -> list[Equation]:
+    """The equations between the gates. Only the whole program shows which ties are closed."""
+    if is_whole:
         return [*jaxpr.eqns]
     eqns: list[Equation] = []
     made: set[Atom] = set()
     for eqn in jaxpr.eqns:
         reads = any(v in made for v in eqn.invars if not isinstance(v, Literal))
-        if (
-            reads
-            or (eqns and eqn.effects)
-            or any(e in labels for e in _sites.decompositions([eqn]))
-        ):
+        if reads or (eqns and eqn.effects) or any(e in sites for e in _sites.decompositions([eqn])):
             eqns.append(eqn)
             made.update(eqn.outvars)
     return eqns
@@ -164,25 +170,27 @@ def _judge(jaxpr: Jaxpr) -> tuple[Labels, dict[Equation, tuple[bool, str]]]:
     found = dict.fromkeys(_sites.decompositions(jaxpr.eqns))
     reach = _sites.reach(jaxpr, found.__contains__)
     read = {source for group in (*reach.results, *reach.matrices.values()) for source in group}
+    tested = suspects(jaxpr, _has_size)
     labels: Labels = {}
     leaving: Labels = {}
     reasons: dict[Equation, tuple[bool, str]] = {}
     for eqn in found:
         uses = {(source.part, source.is_bare) for source in read if source.origin is eqn}
-        if not all(isinstance(n, int) and n for v in eqn.outvars for n in v.aval.shape):
+        if not _has_size(eqn):
             reasons[eqn] = False, "its matrices have no known, positive size"
         elif (VECTORS, False) in uses:
             labels[eqn], reasons[eqn] = VECTORS, (True, "first derivatives are exact")
         elif (VECTORS, True) in uses:
             leaving[eqn], reasons[eqn] = LEAVING, (False, "its vectors leave the wrapped function")
-        elif (VALUES, False) in uses:
+        elif (VALUES, False) in uses or eqn in tested:
             labels[eqn], reasons[eqn] = VALUES, (True, "first and second derivatives are exact")
         elif uses:
             reasons[eqn] = False, "its values leave the wrapped function"
     avals: list[Aval] = [v.aval for eqn in jaxpr.eqns for v in eqn.outvars]
     if any(a.sharding.mesh.explicit_axes for a in avals if hasattr(a, "sharding")):
         return {}, reasons | dict.fromkeys(labels, (False, "the function has explicit sharding"))
-    if any(map(_has_effects, _following(jaxpr, labels, any(map(reach.is_later, labels))))):
+    is_whole = bool(tested) or needs_inputs(jaxpr, labels.__contains__)
+    if any(map(_has_effects, _following(jaxpr, labels, is_whole))):
         return {}, reasons | dict.fromkeys(labels, (False, "the rest of the function has effects"))
     return labels | leaving, reasons
 
@@ -204,22 +212,21 @@ def _report(
 
 
 def _run(
-    jaxpr: Jaxpr, operands: Sequence[Array], labels: Labels, covered: Labels
-) -> tuple[list[Array], Rest]:
-    """Runs what comes before the covered decompositions, and then the rest between its gates."""
-    reach = _sites.reach(jaxpr, covered.__contains__)
-    inside = _following(jaxpr, covered, any(map(reach.is_later, reach.matrices)))
+    jaxpr: Jaxpr, rests: list[Rest], operands: Arrays, watch: Watch | None = None
+) -> tuple[Arrays, Arrays]:
+    """Runs what comes before the sites, and then the rest between its gates. Also gives the flags
+    from `watch`."""
+    sites = _sites.sites(jaxpr)
+    inside = _following(jaxpr, sites, needs_inputs(jaxpr))
     skipped = set(inside)
     values: dict[Atom, Array] = dict(zip(jaxpr.invars, operands))
 
-    def run(
-        eqns: Sequence[Equation], values: dict[Atom, Array], wanted: Sequence[Atom]
-    ) -> list[Array]:
+    def run(eqns: Sequence[Equation], values: dict[Atom, Array], wanted: Sequence[Atom]) -> Arrays:
         def read(v: Atom) -> Array:
             return v.val if isinstance(v, Literal) else values[v]  # type: ignore[no-any-return]
 
         for eqn in eqns:
-            values.update(zip(eqn.outvars, _relabel(labels, eqn, [*map(read, eqn.invars)])))
+            values.update(zip(eqn.outvars, jaxprs.apply(eqn, [*map(read, eqn.invars)])))
         return [*map(read, wanted)]
 
     run([eqn for eqn in jaxpr.eqns if eqn not in skipped], values, [])
@@ -230,7 +237,7 @@ def _run(
     outputs = [v for v in dict.fromkeys(atoms) if v in made]
     gated = [has_tangent(v.aval) for v in outputs]
 
-    def following(*xs: Array) -> list[Array]:
+    def following(*xs: Array) -> Arrays:
         return run(inside, dict(zip(inputs, xs)), outputs)
 
     whole, consts = trace(following, [v.aval for v in inputs], prune=False)
@@ -240,16 +247,25 @@ def _run(
     )
     origins = {s.origin for group in _sites.reach(part).matrices.values() for s in group}
     rest = Rest(part, [i in origins and has_tangent(jax.typeof(x)) for i, x in enumerate(xs)])
+    rests.append(rest)
 
-    uses = {*labels.values()}
+    def keep(eqn: Equation, xs: Arrays, _: None) -> tuple[Arrays, tuple[Arrays, Array | None]]:
+        values, *vectors = jaxprs.apply(eqn, xs)
+        values, flags = watch(order[eqn], values) if watch else (values, None)
+        return [values, *vectors], (_sites.basis_of(eqn, xs), flags)
+
+    order = {eqn: i for i, eqn in enumerate(_sites.sites(whole))}
+    uses = {eqn.params["ties"] for eqn in sites}
     passed, blanks = _gates.before(rest, xs) if VECTORS in uses else (xs, [])
-    if VALUES in uses:
-        results, curved = with_curvature(rest, whole, passed)
+    if VALUES in uses or watch:
+        results, tape = _sites.walk(whole, passed, keep, again=False)
     else:
-        results, curved = eval_jaxpr(whole, (), *passed), lambda ys: ys
-    ys = curved(select(results, gated))
+        results, tape = eval_jaxpr(whole, (), *passed), []
+    ys = select(results, gated)
+    if VALUES in uses:
+        ys = with_curvature(rest, passed, [basis for basis, _ in tape], ys)
     if VECTORS in uses:
         ys = _gates.after(rest, xs, [*map(_gates.plus, ys, blanks)])
     values.update(zip(outputs, results))
     values.update(zip(select(outputs, gated), ys))
-    return run([], values, jaxpr.outvars), rest
+    return run([], values, jaxpr.outvars), [flags for _, flags in tape]

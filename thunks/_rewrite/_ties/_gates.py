@@ -10,6 +10,7 @@ The first derivative that is taken removes both gates, so that none mistakes a s
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +46,9 @@ class Rest:
 
     jaxpr: Jaxpr
     feeds: Mask  # the inputs that reach a decomposition
+
+    # A check runs if its last operand is not zero, and gives masks of the entries to make NaN.
+    is_check: ClassVar[bool] = False
 
     def guarded(self, used: Mask, *xs: Array) -> Arrays:
         """With `ties="nan"`, for a loss that has no second derivative to take."""
@@ -112,9 +116,9 @@ def after(rest: Rest, xs: Arrays, ys: Arrays) -> Arrays:
         used, moving = present(dys), present(dxs)
         if any(used) and any(select(moving, rest.feeds)):
             again = functools.partial(rest.push, moving, used)
-            dys = scatter(
-                _repair(select(dys, used), again, *operands[count:], *select(dxs, moving)), used
-            )
+            flag = [operands[count - 1]] if rest.is_check else []
+            given = *operands[count:], *select(dxs, moving), *flag
+            dys = scatter(_repair(select(dys, used), again, rest.is_check, *given), used)
         return operands[:count], dys
 
     return with_jvp(NAME, lambda *operands: operands[:count], jvp, [*ys, *xs])
@@ -180,7 +184,7 @@ def _before_batch(
         return [y if b else y[0] for y, b in zip(ys, is_batched)]
 
     jaxpr = jaxprs.retrace(rest.jaxpr, batched, [*map(jax.typeof, xs)])
-    ys = before_p.bind(*xs, rest=Rest(jaxprs.opened(jaxpr)[0], rest.feeds))
+    ys = before_p.bind(*xs, rest=dataclasses.replace(rest, jaxpr=jaxprs.opened(jaxpr)[0]))
     return ys, [*select(dims, rest.feeds), *(0 if b else None for b in is_batched)]
 
 
@@ -203,9 +207,8 @@ def _linear_transpose(cotangents: Arrays, *operands: Array, rest: Rest, moving: 
     moved = [m and dx is not None for m, dx in zip(moving, scatter(dxs, moving))]
     if any(moved) and any(used := present(dys)):
         again = functools.partial(rest.pull, moved, used)
-        repaired = _repair(
-            select(dxs, present(dxs)), again, *operands[: len(moving)], *select(dys, used)
-        )
+        given = [*operands[: len(moving)], *select(dys, used)]
+        repaired = _repair(select(dxs, present(dxs)), again, rest.is_check, *given)
         dxs = scatter(repaired, present(dxs))
     is_linear = map(ad.is_undefined_primal, operands[len(moving) :])
     return [*[None] * len(moving), *(dx if m else None for dx, m in zip(dxs, is_linear))]
@@ -234,24 +237,31 @@ ad.primitive_jvps[_linear_p] = _linear_jvp
 batching.primitive_batchers[_linear_p] = _linear_batch
 
 
-def _repair(usual: Arrays, again: Callable[..., Arrays], *operands: Array) -> Arrays:
+Again = Callable[..., Arrays]
+
+
+def _repair(usual: Arrays, again: Again, is_check: bool, *operands: Array) -> Arrays:
     """`usual`, with `again(*operands)` for its NaNs. That is traced only when it is compiled."""
-    return _repair_p.bind(*usual, *operands, again=again, count=len(usual))  # type: ignore[no-any-return]
+    return _repair_p.bind(*usual, *operands, again=again, count=len(usual), is_check=is_check)  # type: ignore[no-any-return]
 
 
-def _repaired(*operands: Array, again: Callable[..., Arrays], count: int) -> Arrays:
+def _repaired(*operands: Array, again: Again, count: int, is_check: bool) -> Arrays:
     usual = [*operands[:count]]
 
     def repair() -> Arrays:
-        return [jnp.where(jnp.isnan(x), y, x) for x, y in zip(usual, again(*operands[count:]))]
+        pairs = zip(usual, again(*operands[count:]))
+        if is_check:
+            return [jnp.where(mask, jnp.nan, x) for x, mask in pairs]
+        return [jnp.where(jnp.isnan(x), y, x) for x, y in pairs]
 
-    has_nan = functools.reduce(jnp.logical_or, (jnp.isnan(x).any() for x in usual))
+    signs = [operands[-1] != 0] if is_check else map(jnp.isnan, usual)
+    is_needed = functools.reduce(jnp.logical_or, (x.any() for x in signs))
     if is_eager():
-        return jax.jit(repair)() if has_nan else usual  # type: ignore[no-any-return]
-    return lax.cond(has_nan, repair, lambda: usual)  # type: ignore[no-any-return]
+        return jax.jit(repair)() if is_needed else usual  # type: ignore[no-any-return]
+    return lax.cond(is_needed, repair, lambda: usual)  # type: ignore[no-any-return]
 
 
-def _repair_transpose(cotangents: Arrays, *operands: Array, again: object, count: int) -> Arrays:
+def _repair_transpose(cotangents: Arrays, *operands: Array, count: int, **_: object) -> Arrays:
     linear = map(ad.is_undefined_primal, operands)
     return [
         *(dy if m else None for dy, m in zip(cotangents, linear)),
@@ -259,26 +269,25 @@ def _repair_transpose(cotangents: Arrays, *operands: Array, again: object, count
     ]
 
 
-def _repair_jvp(xs: Arrays, dxs: Arrays, *, again: object, count: int) -> tuple[Arrays, Arrays]:
-    """What was repaired has no derivative."""
-    dys = [
+def _repair_jvp(xs: Arrays, dxs: Arrays, **params: object) -> tuple[Arrays, Arrays]:
+    """What was repaired has no derivative, and nor has what failed a check."""
+    ys = _repair_p.bind(*xs, **params)
+    return ys, [
         dx if nonzero(dx) is None else dx * jnp.where(jnp.isnan(x), jnp.nan, 1).astype(dx.dtype)
-        for x, dx in zip(xs[:count], dxs)
+        for x, dx in zip(ys if params["is_check"] else xs[: len(ys)], dxs)
     ]
-    return _repair_p.bind(*xs, again=again, count=count), dys
 
 
 def _repair_batch(
-    xs: Arrays, dims: Arrays, *, again: Callable[..., Arrays], count: int
+    xs: Arrays, dims: Arrays, *, again: Again, count: int, is_check: bool
 ) -> tuple[Arrays, list[int]]:
     size = next(x.shape[d] for x, d in zip(xs, dims) if d is not None)
     usual = [batching.bdim_at_front(x, d, size) for x, d in zip(xs[:count], dims)]
-    return _repair(usual, jax.vmap(again, tuple(dims[count:]), axis_size=size), *xs[count:]), [
-        0
-    ] * count
+    batched = jax.vmap(again, tuple(dims[count:]), axis_size=size)
+    return _repair(usual, batched, is_check, *xs[count:]), [0] * count
 
 
-_repair_p = _primitive("thunks_ties_repair", lambda *xs, again, count: xs[:count], _repaired)
+_repair_p = _primitive("thunks_ties_repair", lambda *xs, count, **_: xs[:count], _repaired)
 ad.primitive_transposes[_repair_p] = _repair_transpose
 ad.primitive_jvps[_repair_p] = _repair_jvp
 batching.primitive_batchers[_repair_p] = _repair_batch

@@ -27,8 +27,8 @@ Weights = tuple[Tables, Tables]  # of the numerators, and of their changes
 class Known(NamedTuple):
     speeds: Array
     leaves: Tables  # the pairs whose turn changes the results
-    feeds: Tables  # those whose turn changes a later matrix that is held still
-    shake: Array | None  # in a chain, how much of each doubtful term to add
+    feeds: Tables  # those whose turn changes something that is held still
+    shake: Array | None  # how much of each doubtful term to add
 
 
 def _speeds(eqn: Equation, site: Site) -> Array:
@@ -174,20 +174,27 @@ def blank(site: Site) -> Tables:
     return [jnp.zeros_like(f.values, shape=x.shape) for x in likes]
 
 
+def _has_doubts(point: Point) -> bool:
+    return point.is_chain or bool(point.rereading)
+
+
 def _solve(point: Point, dys: Arrays) -> tuple[list[Array], list[Weights]]:
     """The inputs' cotangents. For several results, also how each site weighed its pairs."""
     speeds = [*map(_speeds, point.eqns, point.sites)]
     nothing = [None] * len(speeds)
-    if point.is_scalar and not point.is_chain:
+    if point.is_scalar and not _has_doubts(point):
         return point.sweep(_pull_alone, speeds, speeds, nothing)(dys)[0], []
     leaves, feeds = ([*map(_turning, point.sites, x or nothing)] for x in point.escapes())
+    if point.rereading:
+        drifts = map(_turning, point.sites, point.drifts())
+        feeds = [[*map(jnp.logical_or, x, y)] for x, y in zip(feeds, drifts)]
     slots = [((blank(s), blank(s)), jnp.zeros_like(s.errors[..., 0])) for s in point.sites]
 
     def sweep(shake: Array | None) -> tuple[list[Array], list[PyTree]]:
         shakes = [None if shake is None else jnp.full_like(x, shake) for x in speeds]
         return point.sweep(_pull, speeds, [*map(Known, speeds, leaves, feeds, shakes)], slots)(dys)
 
-    dxs, records = _unless_shaken(sweep) if point.is_chain else sweep(None)
+    dxs, records = _unless_shaken(sweep) if _has_doubts(point) else sweep(None)
     return dxs, [weights for weights, _ in records]
 
 
@@ -233,7 +240,7 @@ def push(program: Program, moving: Mask, used: Mask, xs: Arrays, dxs: Arrays) ->
     speeds = [*map(_speeds, point.eqns, point.sites)]
     linear = point.sweep(pull_by_weights, speeds, weights, [None] * len(speeds))
     (changes,) = jax.vjp(lambda dys: linear(dys)[0], dys)[1]([*dxs])
-    if not point.is_chain:
+    if not _has_doubts(point):
         return changes  # type: ignore[no-any-return]
     is_lost = functools.reduce(jnp.logical_or, (jnp.isnan(g).any() for g in slopes))
     return [jnp.where(is_lost, jnp.nan, dy) for dy in changes]

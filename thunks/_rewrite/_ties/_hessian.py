@@ -6,7 +6,6 @@ and `with_curvature` adds them.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,13 @@ from jax import Array, lax
 from thunks._base.flat import Mask, PyTree, present, scatter, select
 from thunks._compat import has_tangent, zeros
 from thunks._compat.rules import nonzero
-from thunks._jaxprs import Equation, Program, apply
+from thunks._jaxprs import Equation
 from thunks._kernels.branches import any_in_batch
 from thunks._rewrite._ties import _gradient, _limits
 from thunks._rewrite._ties._gates import NAME, Rest, or_else
 from thunks._rewrite._ties._kinds import Arrays, Factors, Tables, factors
 from thunks._rewrite._ties._limits import Pairs, over
-from thunks._rewrite._ties._sites import VALUES, basis_of, matrices_of, sites, walk
+from thunks._rewrite._ties._sites import VALUES, matrices_of, sites
 from thunks._rewrite._ties._sweep import Point, Site
 from thunks._rewrite._ties._values import WIDTH
 from thunks._rules import custom_vjp
@@ -30,19 +29,12 @@ from thunks.linalg import _guard, _ties
 Bases = list[list[Array]]
 
 
-def with_curvature(
-    rest: Rest, program: Program, xs: Arrays
-) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
-    """The program's results, and what gives those of `rest` the near pairs' second derivatives.
+def with_curvature(rest: Rest, xs: Arrays, bases: Bases, ys: Arrays) -> Arrays:
+    """The results of `rest` again, with the near pairs' second derivatives.
 
     Which terms are left out depends on the basis, so the very same one is kept to add them in.
     """
-
-    def keep(eqn: Equation, xs: Arrays, _: None) -> tuple[Arrays, Arrays]:
-        return apply(eqn, xs), basis_of(eqn, xs)
-
-    results, bases = walk(program, xs, keep, again=False)
-    return results, lambda ys: _curved([*ys], [*xs], lax.stop_gradient(bases), rest)
+    return _curved([*ys], [*xs], lax.stop_gradient(bases), rest)  # type: ignore[no-any-return]
 
 
 @custom_vjp(name=NAME, nondiff_argnames=["rest"])

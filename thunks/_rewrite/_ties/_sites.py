@@ -17,6 +17,7 @@ from thunks._jaxprs import Branches, Call, Equation, Loop, Program
 from thunks.linalg._decomposed import decomposed_p, parts
 
 T = TypeVar("T")
+Follows = Callable[[Equation], bool]  # picks out the decompositions that count
 
 # What the rule of a covered decomposition does at ties, by what the loss reads.
 VECTORS, VALUES = "vectors", "values"
@@ -97,8 +98,13 @@ class Reach(NamedTuple):
         """Whether its matrices come from another decomposition, or from itself in a loop."""
         return any(source.part for source in self.matrices[eqn])
 
+    def turns_another(self, eqn: Equation) -> bool:
+        """Whether its vectors reach the matrices of a decomposition."""
+        sources = (source for group in self.matrices.values() for source in group)
+        return any(source.origin is eqn and source.part == VECTORS for source in sources)
 
-def reach(program: Program, follows: Callable[[Equation], bool] = is_site) -> Reach:
+
+def reach(program: Program, follows: Follows = is_site) -> Reach:
     matrices: dict[Equation, frozenset[Source]] = {}
     none: frozenset[Source] = frozenset()
 

@@ -7,6 +7,9 @@ it, and the work is linear in their number.
 
 A later decomposition with ties of its own cannot pass those rates on. It is held still, which is
 right if turning the earlier tied vectors leaves its matrix alone. `escapes` tests that.
+
+The inputs are held still too, which misses values that the loss computes again from the vectors,
+as in `v.T @ a @ v`. `drifts` tests that.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +25,7 @@ from thunks._jaxprs import Equation, Program
 from thunks._rewrite._ties import _limits
 from thunks._rewrite._ties._kinds import Arrays, Factors, Tables, factors
 from thunks._rewrite._ties._sites import basis_of, matrices_of, reach, sites, walk
+from thunks._rewrite._ties._suspects import rereading
 
 
 class Site(NamedTuple):
@@ -76,6 +80,7 @@ class Point:
         self.inputs: list[Array] = select(xs, moving)
         self.eqns, self.is_later = sites(program), reach(program).is_later
         self.is_chain = any(map(self.is_later, self.eqns))
+        self.rereading = rereading(program)
 
         def examine(eqn: Equation, xs: Arrays, basis: Arrays | None) -> tuple[Arrays, Site]:
             f = factors(eqn.params["kind"], basis or basis_of(eqn, xs))
@@ -130,6 +135,20 @@ class Point:
             [] if self.is_scalar else pullback((generic[0], none[1]))[0],
             pullback((none[0], generic[1]))[0] if self.is_chain else [],
         )
+
+    def drifts(self) -> list[Arrays | None]:
+        """How generic cotangents of the `rereading` sites change with the inputs alone."""
+
+        def cotangents(inputs: Arrays) -> list[Arrays]:
+            def run(held: list[Factors]) -> list[Array]:
+                return self.run(inputs, lambda eqn, xs, f: (f, None), held)[0]  # type: ignore[no-any-return]
+
+            pullback = jax.vjp(run, [site.factors for site in self.sites])[1]
+            return pullback(self.generic_cotangents())[0]  # type: ignore[no-any-return]
+
+        along = [_limits.generic(jax.typeof(x)) for x in self.inputs]
+        found = jax.jvp(cotangents, (self.inputs,), (along,))[1]
+        return [x if eqn in self.rereading else None for eqn, x in zip(self.eqns, found)]
 
 
 def _site(eqn: Equation, pull: Pull, is_later: bool) -> Callable[..., list[Array]]:

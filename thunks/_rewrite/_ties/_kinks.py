@@ -1,0 +1,193 @@
+"""NaN where a loss has a kink in the values, as the largest of two tied eigenvalues has.
+
+A derivative does not depend on which vector goes with which of the tied values, nor on the sign of
+a zero singular value's left vector. So it is taken again with the vectors in another order, and is
+NaN where it has changed by more than rounding explains. That runs from the inputs on, so it stays
+finite for an input that cannot open the tie.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from thunks._base.flat import Arrays, Mask, jvp_along, restrict, scatter, select
+from thunks._compat import Jaxpr, has_tangent, trace, zeros
+from thunks._jaxprs import Equation, apply, interpret
+from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.products import matmul
+from thunks._rewrite._ties import _gates, _limits
+from thunks._rewrite._ties._gates import Rest, or_else
+from thunks._rewrite._ties._kinds import SVD, Eigh, Factors, factors
+from thunks._rewrite._ties._limits import eps_of, generic
+from thunks._rewrite._ties._sites import VALUES, basis_of, matrices_of, reach, sites, walk
+from thunks._rewrite._ties._suspects import suspects
+from thunks.linalg import _ties
+
+# The three runs. The last shows what rounding errors and the loss's curvature can do.
+FIRST, REORDERED, SHAKEN = range(3)
+
+# From a site's place in the program and its values, to those values and its flags.
+Watch = Callable[[int, Array], tuple[Array, Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Check(Rest):
+    """A whole program, whose derivatives say which entries of the usual ones do not exist.
+
+    Its last result is a zero. That stands for whether to look: see `_watch`.
+    """
+
+    is_check = True
+
+    def _run(self, run: Array, used: Mask, *xs: Array) -> Arrays:
+        tested, bases = suspects(self.jaxpr), None
+        if not any(map(reach(self.jaxpr).turns_another, tested)):  # all runs can share the bases
+            held = lax.stop_gradient(xs)
+            _, bases = walk(self.jaxpr, held, lambda eqn, xs, _: (basis_of(eqn, xs),) * 2)
+
+        def visit(eqn: Equation, xs: Arrays, basis: Arrays | None) -> tuple[Arrays, None]:
+            f = factors(eqn.params["kind"], basis or basis_of(eqn, xs))
+            matrices = matrices_of(eqn, xs)
+            widths, shift = _limits.widths(f.values, 8), 0
+            if eqn in tested:
+                errors = jnp.minimum(f.errors(matrices), widths)
+                f, shift = _varied(f, errors, run, eqn.params["ties"] == VALUES)
+                matrices = [a + (0 * run).astype(a.dtype) for a in matrices]  # batched as f is
+            values, *vectors = f.dropping(matrices, widths)
+            return [values + shift, *vectors], None
+
+        return select(walk(self.jaxpr, xs, visit, bases)[0], used)
+
+    def pull(self, moving: Mask, used: Mask, *operands: Array) -> Arrays:
+        xs, dys = [*operands[: len(moving)]], [*operands[len(moving) :]]
+
+        def gradient(run: Array) -> Arrays:
+            f = restrict(functools.partial(self._run, run, used), xs, moving)
+            return jax.vjp(f, *select(xs, moving))[1](dys)
+
+        return _changed(gradient, lambda: select(xs, moving))
+
+    def push(self, moving: Mask, used: Mask, *operands: Array) -> Arrays:
+        xs, dxs = [*operands[: len(moving)]], [*operands[len(moving) : -1]]
+
+        def change(run: Array) -> Arrays:
+            return jvp_along(functools.partial(self._run, run, used), xs, moving, dxs)[1]
+
+        return _changed(change, lambda: [zeros(v.aval) for v in select(self.jaxpr.outvars, used)])
+
+
+def _changed(derivative: Callable[[Array], Arrays], like: Callable[[], Arrays]) -> Arrays:
+    def compare(x: Array) -> Array:
+        def peak(y: Array) -> Array:
+            axes = range(y.ndim)[-2:]
+            return jnp.where(jnp.isfinite(y), abs(y), 0).max(axes, keepdims=True, initial=0)
+
+        eps, noise = eps_of(x), abs(x[SHAKEN] - x[FIRST])
+        allowed = eps ** (-1 / 3) * peak(noise) + _ties.TIE * eps**0.5 * peak(x[FIRST])
+        return (abs(x[REORDERED] - x[FIRST]) > allowed) & jnp.isfinite(noise)
+
+    return or_else(
+        lambda: [*map(compare, jax.vmap(derivative)(jnp.arange(3)))],
+        lambda: [jnp.zeros_like(x, bool) for x in like()],
+    )
+
+
+def _is_next(w: Array, errors: Array) -> Array:
+    """Whether each value is tied with the one before it."""
+    is_tied = abs(jnp.diff(w)) <= _ties.TIE * (errors[..., 1:] + errors[..., :-1])
+    return jnp.concatenate([jnp.zeros_like(w[..., :1], bool), is_tied], -1)
+
+
+def _varied(f: Factors, errors: Array, run: Array, is_blind: bool) -> tuple[Factors, Array]:
+    """The factors for one run, and what to add to the values. A blind loss reads no vectors."""
+    f, w, is_svd = f.in_general_position(), f.values, isinstance(f, SVD)
+    eps, is_zero = eps_of(w), _ties.is_zero(w, errors) & is_svd
+    same = _ties.gaps(jnp.cumsum(~_is_next(w, errors), -1)) == 0
+    size, place = (x.sum(-1).astype(w.dtype) for x in (same, jnp.tril(same, -1)))
+
+    # Equal values are parted, or `max` would share its cotangent among them. They move down, since
+    # a loss that cuts off its zeros is constant there.
+    depth = place + 1 if is_svd else size - place
+    scale = abs(w) if is_svd else jnp.where(w == 0, _limits.unit(w), abs(w))
+    parting = jnp.where(size > 1, _ties.TIE * eps * scale * depth, 0)
+    blur = (parting + _ties.TIE * errors)[..., None, :] + abs(_ties.gaps(w))
+    lift = 4 * jnp.where(same, blur, 0).max(-1) * (2 - (depth - 1) / size)
+    shift = jnp.where((run == SHAKEN) & ((size > 1) | is_zero), lift, 0) - parting
+
+    # Each tie's vectors move on by one place. The one that wraps round a tie of zeros changes sign.
+    follows = same & (place[..., None] == ((place + 1) % size)[..., None, :])
+    order = jnp.where(run == REORDERED, follows, identity_like(same)).astype(f[1].dtype)
+    signs = jnp.where((run == REORDERED) & is_zero & (place + 1 == size), -1, 1)
+
+    def moved(v: Array) -> Array:
+        return matmul(v, order) + generic(jax.typeof(v)) * (4 * eps * (run == SHAKEN)).astype(
+            v.dtype
+        )
+
+    if not isinstance(f, SVD):
+        return Eigh(w, moved(f.v)), shift
+    u, extra = jnp.split(f.u, [w.shape[-1]], -1)
+    if is_blind:  # a zero may rise in any direction that the other vectors leave free
+        x = generic(jax.typeof(u)) / u.shape[-2] ** 0.5
+        u += _ties.weighted(x - matmul(u, matmul(adjoint(_ties.weighted(u, ~is_zero)), x)), is_zero)
+    u = jnp.concatenate([_ties.weighted(moved(u), signs), extra], -1)
+    return SVD(w, u, moved(f.vh.mT).mT), shift
+
+
+def checked(
+    program: Jaxpr, xs: Arrays, run: Callable[[Arrays, Watch], tuple[Arrays, Arrays]]
+) -> Arrays:
+    """`run(xs, watch)` between gates. It computes `program`, with `watch` on each site."""
+    tested, flow = suspects(program), reach(program)
+    gated = [
+        has_tangent(v.aval) and any(s.origin in tested for s in sources)
+        for v, sources in zip(program.outvars, flow.results)
+    ]
+
+    def results(*xs: Array) -> Arrays:
+        return [*select(interpret(program, xs, apply), gated), jnp.zeros((), jnp.float32)]
+
+    jaxpr, consts = trace(results, [*map(jax.typeof, xs)], prune=False)
+    origins = {s.origin for eqn in tested for s in flow.matrices[eqn]}
+    feeds = [i in origins and has_tangent(jax.typeof(x)) for i, x in enumerate(xs)]
+    check = Check(jaxpr, [*[False] * len(consts), *feeds])
+    passed, (*blanks, probe) = _gates.before(check, [*consts, *xs])
+    order = sites(program)
+
+    def watch(i: int, w: Array) -> tuple[Array, Array]:
+        if order[i] not in tested:
+            return w, jnp.zeros(2, bool)
+        return _watch(order[i], w, probe, tested[order[i]], i)
+
+    ys, flags = run(passed[len(consts) :], watch)
+    some, every = jnp.concatenate([x.reshape(-1, 2) for x in flags]).any(0).astype(probe.dtype)
+    ends = [
+        _gates.plus(y, blank + (probe * every).astype(blank.dtype))
+        for y, blank in zip(select(ys, gated), blanks)
+    ]
+    *ends, _ = _gates.after(check, [*consts, *xs], [*ends, some])
+    return [y if end is None else end for y, end in zip(ys, scatter(ends, gated))]
+
+
+def _watch(
+    eqn: Equation, w: Array, probe: Array, ties_count: bool, salt: int
+) -> tuple[Array, Array]:
+    """The values again, whether one may be at a kink, and whether all of some matrix are.
+
+    `probe` is a zero that is added to those, so its cotangent shows whether the loss uses them.
+    Where all the values are tied, their cotangents may cancel, as in `w.max() - w.min()`.
+    """
+    held = lax.stop_gradient(w)
+    is_pencil = len(matrices_of(eqn, eqn.invars)) > 1
+    errors = _limits.widths(held, 2) if is_pencil else _ties.error_bound(held)
+    is_next = _is_next(held, errors) & ties_count
+    flags = is_next | jnp.roll(is_next, -1, -1)
+    if eqn.params["kind"] == "svd":
+        flags |= _ties.is_zero(held, errors)
+    k = 0.618 * (lax.iota(jnp.float32, w.size).reshape(w.shape) + 1 + salt / 7)
+    weights = jnp.where(flags, 1 + (k - jnp.floor(k)) ** 2, 0).astype(w.dtype)
+    return w + probe.astype(w.dtype) * weights, jnp.stack([flags.any(), flags.all(-1).any()])
