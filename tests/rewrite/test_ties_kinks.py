@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg as sl
 from jax import lax
 from jax.scipy.special import entr
 
@@ -31,6 +32,16 @@ def top_in_a_scan(a):
     return lax.map(lambda x: linalg.eigvalsh(x)[-1], jnp.stack([a, 2 * a])).sum()
 
 
+def quotient(a):
+    v = la.eigh(a)[1][:, -1]
+    return v @ a @ v
+
+
+def normalized(a):
+    w, v = la.eigh(a / la.norm(a, 2))
+    return ((v * jnp.exp(w)[None]) @ v.T * C).sum()
+
+
 # Each loss, with values at which it has a kink, and tied ones at which it has none.
 KINKS = {
     "the largest": (lambda a: la.eigvalsh(a)[-1], [1, 2, 3, 3], [1, 1, 1, 3]),
@@ -45,6 +56,8 @@ KINKS = {
     "two zeros": (lambda a: linalg.svdvals(a[:, 1:]).sum(), [0, 0, 0, 1], [1, 1, 1, 1]),
     "with vectors": (root_and_top, [1, 2, 3, 3], [1, 1, 2, 3]),
     "a cut among zeros": (rank_two, [0, 0, 0, 1], [0, 0, 1, 1]),
+    "a Rayleigh quotient": (quotient, [1, 2, 3, 3], [1, 1, 2, 3]),
+    "before a second tie": (normalized, [1, 1, 3, 3], [1, 1, 2, 3]),
     "scan": (top_in_a_scan, [1, 2, 3, 3], [1, 1, 1, 3]),
 }
 
@@ -85,6 +98,7 @@ CLOSED = {
     "a multiple of a rotation": lambda t: la.norm(t * Q, 2),
     "a gap that stays closed": lambda t: t + jnp.diff(la.eigvalsh(t * Q @ Q.T))[0],
     "a doubled spectrum": lambda t: la.eigvalsh(jnp.kron(C + t * Q, jnp.eye(2)))[0],
+    "a doubled ground state": lambda t: quotient(jnp.kron(C + C.T + t * X @ X.T, jnp.eye(2))),
     "a product of low rank": lambda t: la.norm(fixed_rank(t), "nuc"),
 }
 
@@ -151,3 +165,19 @@ def test_the_small_values_of_a_graded_matrix_have_no_kink():
 
     found = jax.jit(thunks.grad(f))(np.diag([1e-20, 2e-20, 1]))
     assert_close(found, 1e20 * np.diag([2.0, 1, 1]))
+
+
+def by_quotients(a):
+    """exp(a), with the values computed again from the vectors."""
+    v = la.eigh(a)[1]
+    return ((v * jnp.exp(jnp.diag(v.T @ a @ v))[None]) @ v.T * C).sum()
+
+
+def test_values_that_the_loss_computes_again_are_right_or_nan(rng):
+    gradient = jax.jit(thunks.grad(by_quotients))
+    for gap in 0, 1e-14, 1e-12, 1e-10, 1e-9, 1e-8, 1e-6:
+        a = with_spectrum(rng, [1, 1 + gap, 2, 3])
+        expected = sl.expm_frechet(a, (C + C.T) / 2)[1]
+        error = np.linalg.norm(gradient(a) - expected) / np.linalg.norm(expected)
+        assert not error > 1e-6, gap
+    assert error < 1e-9

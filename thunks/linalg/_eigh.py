@@ -83,7 +83,9 @@ def _eigh_rule(
         @CachedThunk
         def y() -> Array:
             factors = _ties.reciprocal(_ties.gaps(basis[0]), tied).astype(k.dtype)
-            x = _divide_by_gaps(k, a, w, v, factors=factors, has_tie=tied.sum(-1) > 1)
+            x = _divide_by_gaps(
+                k, a, w, v, factors=factors, has_tie=_ties.has_tie(basis[0], errors)
+            )
             return x if dw is None else add_to_diagonal(x, dw.astype(x.dtype))
 
         db = when_b(lambda: -from_matrix(weighted(y(), w) + jnp.where(tied, k / 2, 0)))

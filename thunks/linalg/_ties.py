@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from thunks._kernels.branches import any_in_batch
+from thunks._kernels.matrices import identity_like
 
 X = TypeVar("X")
 
@@ -88,7 +89,8 @@ def are_tied(values: Array, errors: Array) -> Array:
 
 def has_tie(values: Array, errors: Array) -> Array:
     """For each value, whether another is tied with it."""
-    return are_tied(values, errors).sum(-1) > 1
+    tied = are_tied(values, errors)
+    return (tied & ~identity_like(tied)).any(-1)
 
 
 def among(mask: Array) -> Array:

@@ -10,6 +10,7 @@ their rules, and puts gates around the part of the program that follows them.
 | `_sites` | Finding the decompositions, and running a program with others in their place |
 | `_sweep` | The backward pass that gives the cotangents and their rates of change |
 | `_alarm`, `_gates`, `_gradient` | First derivatives: when to look closer, where, and how |
+| `_rereading` | Finding the losses that the sweep cannot be trusted with |
 | `_suspects`, `_kinks` | NaN for a kink in the values: which losses may have one, and the test |
 | `_values`, `_hessian` | Second derivatives of a loss of the values alone |
 """
@@ -30,8 +31,9 @@ from thunks._rewrite._ties import _gates, _sites
 from thunks._rewrite._ties._gates import Rest
 from thunks._rewrite._ties._hessian import with_curvature
 from thunks._rewrite._ties._kinks import Watch, checked
+from thunks._rewrite._ties._rereading import needs_inputs
 from thunks._rewrite._ties._sites import LEAVING, VALUES, VECTORS, holds_decomposition
-from thunks._rewrite._ties._suspects import needs_inputs, suspects
+from thunks._rewrite._ties._suspects import suspects
 from thunks._rules.linear._record import Decomposition, is_collecting, note
 from thunks.linalg._decomposed import decomposed_p
 
@@ -249,9 +251,9 @@ def _run(
     rest = Rest(part, [i in origins and has_tangent(jax.typeof(x)) for i, x in enumerate(xs)])
     rests.append(rest)
 
-    def keep(eqn: Equation, xs: Arrays, _: None) -> tuple[Arrays, tuple[Arrays, Array | None]]:
+    def keep(eqn: Equation, xs: Arrays, _: None) -> tuple[Arrays, tuple[Arrays, Arrays]]:
         values, *vectors = jaxprs.apply(eqn, xs)
-        values, flags = watch(order[eqn], values) if watch else (values, None)
+        values, flags = watch(order[eqn], values) if watch else (values, ())
         return [values, *vectors], (_sites.basis_of(eqn, xs), flags)
 
     order = {eqn: i for i, eqn in enumerate(_sites.sites(whole))}

@@ -97,7 +97,7 @@ def _pull_values(eqn: Equation, site: Site, dvalues: Array) -> Arrays:
 def _pull(
     eqn: Equation, site: Site, known: Known, cotangents: Arrays, rates: Arrays
 ) -> tuple[Arrays, tuple[Weights, Array]]:
-    """Also how it weighed each pair, and how many terms are in doubt."""
+    """Also how it weighed each pair, and a number that is zero if no term is in doubt."""
     if eqn.params["ties"] != VECTORS:
         none = blank(site)
         return _pull_values(eqn, site, cotangents[0]), (
@@ -106,8 +106,8 @@ def _pull(
         )
     coordinates, changes = (site.factors.coordinates(x[1:]) for x in (cotangents, rates))
     found, weights, doubts = _weigh(site, known, coordinates, changes, cotangents[0], rates[0])
-    count = sum((doubt != 0).sum((-2, -1)).astype(doubt.dtype) for doubt in doubts)
-    return gradients(eqn, site, found, cotangents[0], coordinates), (weights, jnp.asarray(count))
+    most = sum(doubt.max((-2, -1)) for doubt in doubts)
+    return gradients(eqn, site, found, cotangents[0], coordinates), (weights, jnp.asarray(most))
 
 
 def _pull_alone(
@@ -208,7 +208,7 @@ def _unless_shaken(sweep: Callable[[Array], PyTree]) -> PyTree:
 
     def goes_on(state: PyTree) -> Array:
         shake, _, (_, records) = state
-        has_doubts = jnp.stack([count.any() for _, count in records]).any()
+        has_doubts = jnp.stack([most.any() for _, most in records]).any()
         return (shake == 0) | ((shake == 1) & has_doubts)
 
     # One trace serves for the types and for both passes.

@@ -17,7 +17,7 @@ from jax import Array, lax
 from thunks._base.flat import Arrays, Mask, jvp_along, restrict, scatter, select
 from thunks._compat import Jaxpr, has_tangent, trace, zeros
 from thunks._jaxprs import Equation, apply, interpret
-from thunks._kernels.matrices import adjoint, identity_like
+from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
 from thunks._rewrite._ties import _gates, _limits
 from thunks._rewrite._ties._gates import Rest, or_else
@@ -27,11 +27,12 @@ from thunks._rewrite._ties._sites import VALUES, basis_of, matrices_of, reach, s
 from thunks._rewrite._ties._suspects import suspects
 from thunks.linalg import _ties
 
-# The three runs. The last shows what rounding errors and the loss's curvature can do.
-FIRST, REORDERED, SHAKEN = range(3)
+# Runs 0 and 1 swap the tied neighbours that start at an even and at an odd place. The last one
+# shows what rounding errors and the loss's curvature can do.
+PLAIN, SHAKEN = 2, 3
 
 # From a site's place in the program and its values, to those values and its flags.
-Watch = Callable[[int, Array], tuple[Array, Array]]
+Watch = Callable[[int, Array], tuple[Array, Arrays]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -80,53 +81,55 @@ class Check(Rest):
         return _changed(change, lambda: [zeros(v.aval) for v in select(self.jaxpr.outvars, used)])
 
 
-def _changed(derivative: Callable[[Array], Arrays], like: Callable[[], Arrays]) -> Arrays:
-    def compare(x: Array) -> Array:
-        def peak(y: Array) -> Array:
-            axes = range(y.ndim)[-2:]
-            return jnp.where(jnp.isfinite(y), abs(y), 0).max(axes, keepdims=True, initial=0)
+def _peak(x: Array) -> Array:
+    """For each matrix."""
+    axes = range(x.ndim)[-2:]
+    return jnp.where(jnp.isfinite(x), abs(x), 0).max(axes, keepdims=True, initial=0)
 
-        eps, noise = eps_of(x), abs(x[SHAKEN] - x[FIRST])
-        allowed = eps ** (-1 / 3) * peak(noise) + _ties.TIE * eps**0.5 * peak(x[FIRST])
-        return (abs(x[REORDERED] - x[FIRST]) > allowed) & jnp.isfinite(noise)
+
+def _changed(derivative: Callable[[Array], Arrays], like: Callable[[], Arrays]) -> Arrays:
+    """The entries that a swap changes, or all of them if the loss cannot run under `vmap`."""
+
+    def compare(x: Array) -> Array:
+        eps, noise = eps_of(x), abs(x[SHAKEN] - x[PLAIN])
+        # The shake is one sample of the noise, which may be small by chance.
+        allowed = eps ** (-1 / 3) * _peak(noise) + _ties.TIE * eps**0.5 * _peak(x[PLAIN])
+        change = jnp.maximum(abs(x[0] - x[PLAIN]), abs(x[1] - x[PLAIN]))
+        return (change > allowed) & jnp.isfinite(noise)
 
     return or_else(
-        lambda: [*map(compare, jax.vmap(derivative)(jnp.arange(3)))],
-        lambda: [jnp.zeros_like(x, bool) for x in like()],
+        lambda: [*map(compare, jax.vmap(derivative)(jnp.arange(SHAKEN + 1)))],
+        lambda: [jnp.ones_like(x, bool) for x in like()],
     )
 
 
-def _is_next(w: Array, errors: Array) -> Array:
-    """Whether each value is tied with the one before it."""
+def _neighbours(w: Array, errors: Array) -> tuple[Array, Array]:
+    """Whether each value is tied with the one before it, and with the one after it."""
     is_tied = abs(jnp.diff(w)) <= _ties.TIE * (errors[..., 1:] + errors[..., :-1])
-    return jnp.concatenate([jnp.zeros_like(w[..., :1], bool), is_tied], -1)
+    batch = [(0, 0)] * (w.ndim - 1)
+    return jnp.pad(is_tied, [*batch, (1, 0)]), jnp.pad(is_tied, [*batch, (0, 1)])
 
 
 def _varied(f: Factors, errors: Array, run: Array, is_blind: bool) -> tuple[Factors, Array]:
     """The factors for one run, and what to add to the values. A blind loss reads no vectors."""
     f, w, is_svd = f.in_general_position(), f.values, isinstance(f, SVD)
-    eps, is_zero = eps_of(w), _ties.is_zero(w, errors) & is_svd
-    same = _ties.gaps(jnp.cumsum(~_is_next(w, errors), -1)) == 0
-    size, place = (x.sum(-1).astype(w.dtype) for x in (same, jnp.tril(same, -1)))
+    eps, is_zero, (back, on) = eps_of(w), _ties.is_zero(w, errors) & is_svd, _neighbours(w, errors)
+    place, is_tied = lax.broadcasted_iota(run.dtype, w.shape, w.ndim - 1), back | on
 
     # Equal values are parted, or `max` would share its cotangent among them. They move down, since
-    # a loss that cuts off its zeros is constant there.
-    depth = place + 1 if is_svd else size - place
-    scale = abs(w) if is_svd else jnp.where(w == 0, _limits.unit(w), abs(w))
-    parting = jnp.where(size > 1, _ties.TIE * eps * scale * depth, 0)
-    blur = (parting + _ties.TIE * errors)[..., None, :] + abs(_ties.gaps(w))
-    lift = 4 * jnp.where(same, blur, 0).max(-1) * (2 - (depth - 1) / size)
-    shift = jnp.where((run == SHAKEN) & ((size > 1) | is_zero), lift, 0) - parting
+    # a loss that cuts off its zeros is constant there. The shake keeps their order too.
+    step = _ties.TIE * eps * jnp.where((w == 0) & (not is_svd), _limits.unit(w), abs(w))
+    parting = step * jnp.where(is_tied, place + 1 if is_svd else w.shape[-1] - place, 0)
+    blur = jnp.where(is_tied | is_zero, _ties.TIE * errors + step, 0)
+    lift = jnp.where(is_tied | is_zero, 4 * lax.cumsum(blur, w.ndim - 1, reverse=is_svd), 0)
+    shift = jnp.where(run == SHAKEN, lift, 0) - parting
 
-    # Each tie's vectors move on by one place. The one that wraps round a tie of zeros changes sign.
-    follows = same & (place[..., None] == ((place + 1) % size)[..., None, :])
-    order = jnp.where(run == REORDERED, follows, identity_like(same)).astype(f[1].dtype)
-    signs = jnp.where((run == REORDERED) & is_zero & (place + 1 == size), -1, 1)
+    swaps = run < PLAIN
+    source = place + jnp.where(place % 2 == run, on, jnp.where(back & swaps, -1, 0))
+    turn = (place[..., None] == source[..., None, :]).astype(f[1].dtype)
 
     def moved(v: Array) -> Array:
-        return matmul(v, order) + generic(jax.typeof(v)) * (4 * eps * (run == SHAKEN)).astype(
-            v.dtype
-        )
+        return matmul(v + jnp.where(run == SHAKEN, 4 * eps * generic(jax.typeof(v)), 0), turn)
 
     if not isinstance(f, SVD):
         return Eigh(w, moved(f.v)), shift
@@ -134,8 +137,8 @@ def _varied(f: Factors, errors: Array, run: Array, is_blind: bool) -> tuple[Fact
     if is_blind:  # a zero may rise in any direction that the other vectors leave free
         x = generic(jax.typeof(u)) / u.shape[-2] ** 0.5
         u += _ties.weighted(x - matmul(u, matmul(adjoint(_ties.weighted(u, ~is_zero)), x)), is_zero)
-    u = jnp.concatenate([_ties.weighted(moved(u), signs), extra], -1)
-    return SVD(w, u, moved(f.vh.mT).mT), shift
+    u = _ties.weighted(moved(u), jnp.where(swaps & is_zero, -1, 1))
+    return SVD(w, jnp.concatenate([u, extra], -1), moved(f.vh.mT).mT), shift
 
 
 def checked(
@@ -158,13 +161,16 @@ def checked(
     passed, (*blanks, probe) = _gates.before(check, [*consts, *xs])
     order = sites(program)
 
-    def watch(i: int, w: Array) -> tuple[Array, Array]:
+    def watch(i: int, w: Array) -> tuple[Array, Arrays]:
         if order[i] not in tested:
-            return w, jnp.zeros(2, bool)
+            return w, ()
         return _watch(order[i], w, probe, tested[order[i]], i)
 
     ys, flags = run(passed[len(consts) :], watch)
-    some, every = jnp.concatenate([x.reshape(-1, 2) for x in flags]).any(0).astype(probe.dtype)
+    some, every = (
+        functools.reduce(jnp.logical_or, map(jnp.any, xs)).astype(probe.dtype)
+        for xs in zip(*filter(None, flags))
+    )
     ends = [
         _gates.plus(y, blank + (probe * every).astype(blank.dtype))
         for y, blank in zip(select(ys, gated), blanks)
@@ -175,7 +181,7 @@ def checked(
 
 def _watch(
     eqn: Equation, w: Array, probe: Array, ties_count: bool, salt: int
-) -> tuple[Array, Array]:
+) -> tuple[Array, Arrays]:
     """The values again, whether one may be at a kink, and whether all of some matrix are.
 
     `probe` is a zero that is added to those, so its cotangent shows whether the loss uses them.
@@ -184,10 +190,10 @@ def _watch(
     held = lax.stop_gradient(w)
     is_pencil = len(matrices_of(eqn, eqn.invars)) > 1
     errors = _limits.widths(held, 2) if is_pencil else _ties.error_bound(held)
-    is_next = _is_next(held, errors) & ties_count
-    flags = is_next | jnp.roll(is_next, -1, -1)
+    flags = jnp.logical_or(*_neighbours(held, errors)) & ties_count
     if eqn.params["kind"] == "svd":
         flags |= _ties.is_zero(held, errors)
     k = 0.618 * (lax.iota(jnp.float32, w.size).reshape(w.shape) + 1 + salt / 7)
     weights = jnp.where(flags, 1 + (k - jnp.floor(k)) ** 2, 0).astype(w.dtype)
-    return w + probe.astype(w.dtype) * weights, jnp.stack([flags.any(), flags.all(-1).any()])
+    is_level = flags[..., 0] & (abs(held[..., -1] - held[..., 0]) <= 2 * _ties.TIE * errors[..., 0])
+    return w + probe.astype(w.dtype) * weights, (flags.any(), is_level.any())

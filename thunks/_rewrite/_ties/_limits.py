@@ -9,6 +9,7 @@ of the two always has half the digits.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from thunks._compat import Aval, zeros
@@ -30,12 +31,18 @@ def over(x: Array | float, y: Array) -> Array:
 def generic(aval: Aval) -> Array:
     """A fixed array of this type, with entries of order 1 and no symmetry."""
     real = jnp.finfo(aval.dtype).dtype
-    k = lax.iota(jnp.float32, aval.size).reshape(aval.shape) + 1
-    angles = k * (1.1 + 0.37 * (k % 1021))
-    x = jnp.cos(angles).astype(real)
-    if real != aval.dtype:
-        x = lax.complex(x, jnp.sin(3 * angles).astype(real))
-    return zeros(aval) + x
+
+    def hashed(seed: int) -> Array:
+        h = (lax.iota(jnp.uint32, aval.size).reshape(aval.shape) + seed) * np.uint32(0x9E3779B1)
+        h = (h ^ (h >> 15)) * np.uint32(0x85EBCA77)
+        x = (
+            lax.bitcast_convert_type(h ^ (h >> 13), jnp.int32).astype(jnp.float32) / 2.0**32
+        ).astype(real)
+        return x + jnp.sign(x) / 2
+
+    return zeros(aval) + (
+        hashed(1) if real == aval.dtype else lax.complex(hashed(1), hashed(2**30))
+    )
 
 
 def reach(values: Array) -> Array:

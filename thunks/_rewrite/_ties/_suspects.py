@@ -111,34 +111,3 @@ def suspects(program: Program, follows: Follows = is_site) -> dict[Equation, boo
         for site, use in marks
         if site and (use is Use.SINGLED or (use is Use.CUT and not flow.turns_another(site)))
     }
-
-
-def rereading(program: Program, follows: Follows = is_site) -> set[Equation]:
-    """The decompositions whose vectors multiply something that their matrix is made from.
-
-    The loss may then compute the values a second time, as `v.T @ a @ v` does.
-    """
-    flow, found = reach(program, follows), set()
-    none: frozenset[int | Equation] = frozenset()  # of inputs, and of sites for their vectors
-
-    def step(eqn: Equation, xs: list[frozenset[int | Equation]]) -> list[frozenset[int | Equation]]:
-        if eqn.primitive is decomposed_p and follows(eqn):
-            return [none, *[frozenset([eqn])] * (len(eqn.outvars) - 1)]
-        read, name = none.union(*xs), eqn.primitive.name
-        if name in ("dot_general", "mul"):
-            for site in flow.matrices.keys() & read:
-                if any(source.origin in read - {site} for source in flow.matrices[site]):
-                    found.add(site)
-        if name == "dot_general" and eqn.params["dimension_numbers"][0][0]:
-            read -= flow.matrices.keys() & xs[0] & xs[1]  # it holds no single vectors any more
-        return [read if has_tangent(v.aval) else none for v in eqn.outvars]
-
-    inputs = range(len(jaxprs.opened(program)[0].invars))
-    jaxprs.Flow(lambda _: none, step)(program, [frozenset([i]) for i in inputs])
-    return {site for site in found if not flow.turns_another(site)}
-
-
-def needs_inputs(program: Program, follows: Follows = is_site) -> bool:
-    """Whether the terms within ties may be in doubt, so that it matters which ties stay closed."""
-    flow = reach(program, follows)
-    return any(map(flow.is_later, flow.matrices)) or bool(rereading(program, follows))

@@ -24,8 +24,8 @@ from thunks._compat import zeros
 from thunks._jaxprs import Equation, Program
 from thunks._rewrite._ties import _limits
 from thunks._rewrite._ties._kinds import Arrays, Factors, Tables, factors
+from thunks._rewrite._ties._rereading import rereading
 from thunks._rewrite._ties._sites import basis_of, matrices_of, reach, sites, walk
-from thunks._rewrite._ties._suspects import rereading
 
 
 class Site(NamedTuple):
