@@ -110,7 +110,7 @@ def _product(
 
 def _link(xs: Arrays, like: Array) -> Array:
     """A number that is linear in `xs`."""
-    return functools.reduce(jnp.add, (x.real.sum().astype(like.dtype) for x in xs))
+    return functools.reduce(jnp.add, (jnp.real(x).sum().astype(like.dtype) for x in xs))
 
 
 def _nothing(like: Array, *groups: Arrays) -> Array:
