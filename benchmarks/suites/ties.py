@@ -1,6 +1,7 @@
 """What exact gradients at ties cost: with no tie, with one that is not used, and with one that is.
 
-A row with a used tie runs one gradient on two matrices. Its target of 0.5 is twice the time.
+The baseline of a row with a used tie is the same gradient at a matrix without one. Its target of
+0.5 is twice the time.
 """
 
 import functools
@@ -31,6 +32,10 @@ def top_vector(module: Any, a: Any, c: Any) -> Any:
     return (module.eigh(a)[1][..., -1] ** 2 * c[..., 0]).sum()
 
 
+def spectral_norm(module: Any, a: Any, c: Any) -> Any:
+    return (module.svdvals(a)[..., 0] * c[..., 0, 0]).sum()
+
+
 def with_values(values: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
     q = np.linalg.qr(normal(*batch, len(values), len(values)))[0]
     return q * values @ q.mT
@@ -43,6 +48,12 @@ def exact(loss: Function) -> Function:
 def guarded(loss: Function) -> Function:
     """The rules that cannot see the rest of the loss, and give NaN at a tie that is used."""
     return jax.value_and_grad(functools.partial(loss, linalg))
+
+
+def finite_share(loss: Function, a: Any, c: Any) -> Any:
+    """The gradients at two matrices differ, so they are compared in this."""
+    value, gradient = exact(loss)(a, c)
+    return jnp.isfinite(value + gradient).mean()
 
 
 def several(count: int, a: Any, c: Any) -> Any:
@@ -65,20 +76,19 @@ def run(quick: bool) -> Iterator[Case | str]:
             yield Case(
                 f"{name}, no tie, {size}", exact(loss), {"guarded": guarded(loss)}, [a, c], 0.95
             )
-            gradient, (x, y, z) = jax.jit(exact(loss)), jax.device_put((tied, a, c))
+            gradient = jax.jit(functools.partial(finite_share, loss))
+            x, y, z = jax.device_put((tied, a, c))
             yield Case(
                 f"{name}, a tie that is used, {size}",
                 functools.partial(gradient, x, z),
-                {"the same": functools.partial(gradient, x, z)},
+                {"no tie": functools.partial(gradient, y, z)},
                 [],
+                0.5,
                 jit=False,
-                floors={"no tie": lambda f=gradient, xs=(y, z): jax.block_until_ready(f(*xs))},
-                floor_target=0.5,
             )
-        baselines = {"guarded": guarded(top_vector)}
-        yield Case(
-            f"eigh, a tie that is not used, {size}", exact(top_vector), baselines, [tied, c], 0.95
-        )
+        for name, loss in ("eigh", top_vector), ("spectral norm", spectral_norm):
+            name, baselines = f"{name}, a tie that is not used, {size}", {"guarded": guarded(loss)}
+            yield Case(name, exact(loss), baselines, [tied, c], 0.95)
 
     # For their times to compile.
     a, c = with_values(np.linspace(1, 3, 64), ()), normal(64, 64)

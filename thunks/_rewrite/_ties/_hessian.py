@@ -24,6 +24,7 @@ from thunks._rewrite._ties._sites import VALUES, matrices_of, sites
 from thunks._rewrite._ties._sweep import Point, Site
 from thunks._rewrite._ties._values import WIDTH
 from thunks._rules import custom_vjp
+from thunks._thunk import Thunk
 from thunks.linalg import _guard, _ties
 
 Bases = list[list[Array]]
@@ -55,7 +56,8 @@ def _curved_backward(rest: Rest, saved: PyTree, dys: PyTree) -> PyTree:
     dys = [*map(nonzero, dys)]
     if not any(used := present(dys)):
         return None, None, None
-    return dys, _slope(*saved, select(dys, used), rest, tuple(used)), None
+    slopes = functools.cache(lambda: _slope(*saved, select(dys, used), rest, tuple(used)))
+    return dys, [Thunk(lambda i=i: slopes()[i]) for i in range(len(saved[0]))], None  # type: ignore[misc]
 
 
 _curved.defvjp(_curved_forward, _curved_backward, symbolic_zeros=True)

@@ -27,9 +27,9 @@ from thunks._rewrite._ties._sites import VALUES, basis_of, matrices_of, reach, s
 from thunks._rewrite._ties._suspects import suspects
 from thunks.linalg import _ties
 
-# Runs 0 and 1 swap the tied neighbours that start at an even and at an odd place. The last one
-# shows what rounding errors and the loss's curvature can do.
-PLAIN, SHAKEN = 2, 3
+# Runs 0 and 1 swap the tied neighbours that start at an even and at an odd place. The runs from
+# SHAKEN on show what rounding errors and the loss's curvature can do.
+PLAIN, SHAKEN, RUNS = 2, 3, 5
 
 # From a site's place in the program and its values, to those values and its flags.
 Watch = Callable[[int, Array], tuple[Array, Arrays]]
@@ -91,14 +91,14 @@ def _changed(derivative: Callable[[Array], Arrays], like: Callable[[], Arrays]) 
     """The entries that a swap changes, or all of them if the loss cannot run under `vmap`."""
 
     def compare(x: Array) -> Array:
-        eps, noise = eps_of(x), abs(x[SHAKEN] - x[PLAIN])
-        # The shake is one sample of the noise, which may be small by chance.
+        eps, noise = eps_of(x), abs(x[SHAKEN:] - x[PLAIN, None]).max(0)
+        # The shakes are samples of the noise, which may be small by chance.
         allowed = eps ** (-1 / 3) * _peak(noise) + _ties.TIE * eps**0.5 * _peak(x[PLAIN])
         change = jnp.maximum(abs(x[0] - x[PLAIN]), abs(x[1] - x[PLAIN]))
         return (change > allowed) & jnp.isfinite(noise)
 
     return or_else(
-        lambda: [*map(compare, jax.vmap(derivative)(jnp.arange(SHAKEN + 1)))],
+        lambda: [*map(compare, jax.vmap(derivative)(jnp.arange(RUNS)))],
         lambda: [jnp.ones_like(x, bool) for x in like()],
     )
 
@@ -117,12 +117,14 @@ def _varied(f: Factors, errors: Array, run: Array, is_blind: bool) -> tuple[Fact
     place, is_tied = lax.broadcasted_iota(run.dtype, w.shape, w.ndim - 1), back | on
 
     # Equal values are parted, or `max` would share its cotangent among them. They move down, since
-    # a loss that cuts off its zeros is constant there. The shake keeps their order too.
+    # a loss that cuts off its zeros is constant there. A shake keeps their order too.
     step = _ties.TIE * eps * jnp.where((w == 0) & (not is_svd), _limits.unit(w), abs(w))
     parting = step * jnp.where(is_tied, place + 1 if is_svd else w.shape[-1] - place, 0)
-    blur = jnp.where(is_tied | is_zero, _ties.TIE * errors + step, 0)
-    lift = jnp.where(is_tied | is_zero, 4 * lax.cumsum(blur, w.ndim - 1, reverse=is_svd), 0)
-    shift = jnp.where(run == SHAKEN, lift, 0) - parting
+    blur = jnp.where(is_tied | is_zero, _ties.TIE * errors + step, 0) * (
+        1 + 3 * ((place + run) % 2)
+    )
+    lift = jnp.where(is_tied | is_zero, 2 * lax.cumsum(blur, w.ndim - 1, reverse=is_svd), 0)
+    shift = jnp.where(run >= SHAKEN, lift, 0) - parting
 
     swaps = run < PLAIN
     source = place + jnp.where(place % 2 == run, on, jnp.where(back & swaps, -1, 0))
