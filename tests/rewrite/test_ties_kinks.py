@@ -125,6 +125,15 @@ def test_only_the_derivatives_that_do_not_exist_are_nan():
         assert_close(found[[0, 2, 3]], np.ones(3))
 
 
+def test_second_derivatives_and_transposes():
+    top = with_rules(lambda a: la.eigvalsh(a).max())
+    assert np.isnan(jax.jit(jax.hessian(top))(np.diag([1.0, 2, 2]))[1, 2, 1, 2])
+    a = np.diag([1.0, 1, 2])
+    (gradient,) = jax.linear_transpose(jax.linearize(top, a)[1], a)(1.0)
+    assert_close(gradient, np.diag([0.0, 0, 1]))
+    assert "wasted" not in str(thunks.explain(jax.grad(top), a))
+
+
 def test_a_kink_in_the_auxiliary_data_does_no_harm():
     def f(a):
         w = la.eigvalsh(a)

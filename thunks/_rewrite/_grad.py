@@ -19,7 +19,11 @@ def grad(
     *,
     ties: str = "nan",
 ) -> Function:
-    """`jax.grad`, with all that this library can do for `fun`: `lazy(jax.grad(with_rules(fun)))`.
+    """The gradient of `fun`. Use it in the place of `jax.grad`, with no change to `fun`.
+
+    The linear algebra in `fun` gets this library's rules and kernels, and large arrays that are not
+    needed are not formed. At tied eigenvalues or singular values, the gradient is exact, or NaN if
+    there is none. This is short for `lazy(jax.grad(with_rules(fun)))`.
 
     Args:
         fun: A function with a scalar result, which `jax.jit` could trace.
@@ -27,7 +31,7 @@ def grad(
         has_aux: Whether `fun` returns a pair, whose second part is not differentiated.
         holomorphic: Whether `fun` is holomorphic, and may have a complex result.
         allow_int: Whether integer arguments may be differentiated.
-        ties: As for `with_rules`.
+        ties: What the gradient does at tied eigenvalues or singular values, as in `with_rules`.
 
     >>> print(thunks.grad(jnp.linalg.det)(jnp.diag(jnp.array([0.0, 2, 3, 5])))[0, 0])  # JAX gives 0
     30.0
@@ -44,7 +48,7 @@ def value_and_grad(
     *,
     ties: str = "nan",
 ) -> Callable[..., tuple[Any, Any]]:
-    """`jax.value_and_grad`, changed as `thunks.grad` changes `jax.grad`.
+    """The value of `fun` and its `thunks.grad`. Use it in the place of `jax.value_and_grad`.
 
     Args:
         fun: A function with a scalar result, which `jax.jit` could trace.
@@ -52,7 +56,7 @@ def value_and_grad(
         has_aux: Whether `fun` returns a pair, whose second part is not differentiated.
         holomorphic: Whether `fun` is holomorphic, and may have a complex result.
         allow_int: Whether integer arguments may be differentiated.
-        ties: As for `with_rules`.
+        ties: What the gradient does at tied eigenvalues or singular values, as in `with_rules`.
 
     >>> print(*thunks.value_and_grad(lambda x: x**2)(3.0))
     9.0 6.0

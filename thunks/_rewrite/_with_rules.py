@@ -29,11 +29,12 @@ def _shipped(ties: str) -> Rewriter:
 def with_rules(
     f: Callable[P, R], rules: Mapping[Any, Callable[..., Any]] | None = None, *, ties: str = "nan"
 ) -> Callable[P, R]:
-    """`f`, with this library's rules and kernels under the linear algebra that it calls.
+    """Gives the linear algebra in `f` this library's rules and kernels, with no change to `f`.
 
-    It applies `lazy` first. The values are those of `f`, to rounding. Wrap first, then
-    differentiate. The first derivatives of a smooth `f` are exact at tied eigenvalues and singular
-    values. `thunks.explain` lists what was replaced and what was left alone.
+    Wrap first, and then differentiate in any way. The wrapped function returns the values of `f`,
+    to rounding, and `lazy` is applied to it too. If `f` is smooth, its first derivatives are exact
+    at tied eigenvalues and singular values. `thunks.explain` lists what was replaced and what was
+    left alone.
 
     Args:
         f: Any function that `jax.jit` could trace, with any arguments.

@@ -231,17 +231,19 @@ def eigh(
 ) -> EighResult:
     """The ascending eigenvalues and the eigenvectors of a Hermitian matrix.
 
-    Tied eigenvalues do no harm if the loss does not use their vectors. A derivative that needs the
-    terms within a tie is NaN, unless the loss is under `with_rules` or `thunks.grad`.
+    Equal eigenvalues do no harm to the derivative of a loss that does not use their vectors. If it
+    does use them, differentiate it with `thunks.grad`, which is exact for every smooth loss. Under
+    plain `jax.grad`, such a derivative is NaN.
 
     Args:
         a: Hermitian matrices.
         UPLO: "L" or "U", the triangle that is read if `symmetrize_input` is off.
         symmetrize_input: Whether the matrices are read as `(a + a^H) / 2`.
         b: Positive definite matrices, for the problem `a v = w b v` with `v^H b v = 1`.
-        ties: "nan" gives NaN where the terms within a tie matter. "drop" leaves them out, which is
-            right only if a symmetry keeps the tie closed. "split" differentiates at a nearby matrix
-            without ties, which is right for every smooth loss to about a third of the digits.
+        ties: What a derivative does at equal eigenvalues. With "nan", it is right or NaN. "drop"
+            ignores how their vectors mix, which is right only if a symmetry keeps the values
+            equal. "split" differentiates at a nearby matrix without ties, which is right for every
+            smooth loss to about a third of the digits.
         subset_by_index: `(first, last)`, as in SciPy, for just the pairs from index `first` up to
             and including `last`. A few pairs of a large matrix take far less time than all.
 
@@ -265,8 +267,9 @@ def eigvalsh(
 ) -> Array:
     """The ascending eigenvalues of a Hermitian matrix.
 
-    At a tie, the gradient of a loss that treats the tied values alike is right. Its second
-    derivatives are NaN there, unless the loss is under `with_rules`.
+    The gradient is right at equal eigenvalues if the loss treats them alike, as a sum does. Wrap
+    the loss in `with_rules` for its second derivatives there, which are otherwise NaN. That also
+    gives NaN for a loss that has no derivative there, such as the largest of the equal values.
 
     Args:
         a: Hermitian matrices.

@@ -254,20 +254,22 @@ def svd(
     *,
     ties: str = "nan",
 ) -> Any:  # `SVDResult` or an array, by `compute_uv`. A union would make every caller check.
-    """`(U, S, Vh)` with descending `S`, as `jax.numpy.linalg.svd`.
+    """The singular value decomposition `(U, S, Vh)`, with `S` in descending order.
 
-    Tied or zero singular values do no harm if the loss does not use their vectors. A derivative
-    that needs the terms within a tie is NaN, unless the loss is under `with_rules`.
+    Equal or zero singular values do no harm to the derivative of a loss that does not use their
+    vectors. If it does use them, differentiate it with `thunks.grad`, which is exact for every
+    smooth loss. Under plain `jax.grad`, such a derivative is NaN.
 
     Args:
         a: Matrices of any shape.
         full_matrices: Whether `U` and `Vh` are square.
-        compute_uv: If off, the result is `S` alone.
-        hermitian: Whether `a` is Hermitian, which is faster.
-        subset_by_index: `(start, stop)`, the triples to return.
-        ties: "nan" gives NaN where the terms within a tie matter. "drop" leaves them out, which is
-            right only if a symmetry keeps the tie closed. "split" differentiates at a nearby matrix
-            without ties or zeros, which is right for every smooth loss to a third of the digits.
+        compute_uv: Whether to compute the vectors. Without them, the result is `S` alone.
+        hermitian: Whether `a` is known to be Hermitian, which allows a faster method.
+        subset_by_index: `(start, stop)`, to return just that slice of the values and their vectors.
+        ties: What a derivative does at equal or zero values. With "nan", it is right or NaN. "drop"
+            ignores how their vectors mix, which is right only if a symmetry keeps the values
+            equal. "split" differentiates at a nearby matrix without ties or zeros, which is right
+            for every smooth loss to about a third of the digits.
 
     >>> print(jax.grad(lambda a: thunks.linalg.svd(a).S[0])(jnp.array([[2.0], [0.0]]))[0])
     [1.]
@@ -300,9 +302,10 @@ def _subset(indices: object, count: int) -> slice:
 def svdvals(x: ArrayLike, /, *, ties: str = "nan") -> Array:
     """The singular values, in descending order.
 
-    At a tie, the gradient of a loss that treats the tied values alike is right. Its second
-    derivatives, such as a material's stiffness at rest, are NaN there, unless the loss is
-    under `with_rules`.
+    The gradient is right at equal values if the loss treats them alike, as a sum does. Wrap the
+    loss in `with_rules` for its second derivatives there, such as a material's stiffness at rest,
+    which are otherwise NaN. That also gives NaN for a loss that has no derivative, such as the
+    largest of two equal values, or the sum of the values when one is zero.
 
     Args:
         x: Matrices of any shape.

@@ -120,9 +120,8 @@ def _varied(f: Factors, errors: Array, run: Array, is_blind: bool) -> tuple[Fact
     # a loss that cuts off its zeros is constant there. A shake keeps their order too.
     step = _ties.TIE * eps * jnp.where((w == 0) & (not is_svd), _limits.unit(w), abs(w))
     parting = step * jnp.where(is_tied, place + 1 if is_svd else w.shape[-1] - place, 0)
-    blur = jnp.where(is_tied | is_zero, _ties.TIE * errors + step, 0) * (
-        1 + 3 * ((place + run) % 2)
-    )
+    blur = jnp.where(is_tied | is_zero, _ties.TIE * errors + step, 0)
+    blur *= 1 + 3 * ((place + run) % 2)
     lift = jnp.where(is_tied | is_zero, 2 * lax.cumsum(blur, w.ndim - 1, reverse=is_svd), 0)
     shift = jnp.where(run >= SHAKEN, lift, 0) - parting
 
