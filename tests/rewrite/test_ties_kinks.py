@@ -131,7 +131,7 @@ def test_second_derivatives_and_transposes():
     a = np.diag([1.0, 1, 2])
     (gradient,) = jax.linear_transpose(jax.linearize(top, a)[1], a)(1.0)
     assert_close(gradient, np.diag([0.0, 0, 1]))
-    assert "wasted" not in str(thunks.explain(jax.grad(top), a))
+    assert "wasted" not in str(thunks.explain(top, a))
 
 
 def test_a_kink_in_the_auxiliary_data_does_no_harm():

@@ -265,9 +265,9 @@ def _run(
         results, tape = eval_jaxpr(whole, (), *passed), []
     ys = select(results, gated)
     if VALUES in uses:
-        ys = with_curvature(rest, passed, [basis for basis, _ in tape], ys)
+        ys = [*with_curvature(rest, passed, [basis for basis, _ in tape], ys)]
     if VECTORS in uses:
-        ys = _gates.after(rest, xs, [*map(_gates.plus, ys, blanks)])
+        ys = [*_gates.after(rest, xs, [*map(_gates.plus, ys, blanks)])]
     values.update(zip(outputs, results))
     values.update(zip(select(outputs, gated), ys))
     return run([], values, jaxpr.outvars), [flags for _, flags in tape]

@@ -207,8 +207,8 @@ def _linear_transpose(cotangents: Arrays, *operands: Array, rest: Rest, moving: 
     moved = [m and dx is not None for m, dx in zip(moving, scatter(dxs, moving))]
     if any(moved) and any(used := present(dys)):
         again = functools.partial(rest.pull, moved, used)
-        given = [*operands[: len(moving)], *select(dys, used)]
-        repaired = _repair(select(dxs, present(dxs)), again, rest.is_check, *given)
+        known = [*operands[: len(moving)], *select(dys, used)]
+        repaired = _repair(select(dxs, present(dxs)), again, rest.is_check, *known)
         dxs = scatter(repaired, present(dxs))
     is_linear = map(ad.is_undefined_primal, operands[len(moving) :])
     return [*[None] * len(moving), *(dx if m else None for dx, m in zip(dxs, is_linear))]

@@ -6,6 +6,7 @@ and `with_curvature` adds them.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,11 @@ def _plain(marked: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.value, marked, is_leaf=lambda x: hasattr(x, "perturbed"))
 
 
+def _lazy(dxs: Sequence[Array | None]) -> list[Thunk[Array | None]]:
+    """Those that are not wanted are zeros, which `explain` should not report as waste."""
+    return [Thunk(functools.partial(lambda dx: dx, dx)) for dx in dxs]
+
+
 def _curved_forward(ys: PyTree, xs: PyTree, bases: PyTree, rest: Rest) -> PyTree:
     ys, xs, bases = _plain((ys, xs, bases))
     return _curved(ys, xs, bases, rest), (xs, bases)
@@ -56,8 +62,7 @@ def _curved_backward(rest: Rest, saved: PyTree, dys: PyTree) -> PyTree:
     dys = [*map(nonzero, dys)]
     if not any(used := present(dys)):
         return None, None, None
-    slopes = functools.cache(lambda: _slope(*saved, select(dys, used), rest, tuple(used)))
-    return dys, [Thunk(lambda i=i: slopes()[i]) for i in range(len(saved[0]))], None  # type: ignore[misc]
+    return dys, _lazy(_slope(*saved, select(dys, used), rest, tuple(used))), None
 
 
 _curved.defvjp(_curved_forward, _curved_backward, symbolic_zeros=True)
@@ -71,7 +76,7 @@ def _slope(xs: Arrays, bases: Bases, dys: Arrays, rest: Rest, used: Mask) -> lis
 
 _slope.defvjp(
     lambda xs, bases, dys, rest, used: (_slope(xs, bases, dys, rest, used), (xs, bases, dys)),
-    lambda rest, used, saved, dxs: (_product(rest, used, saved, dxs), None, None),
+    lambda rest, used, saved, dxs: (_lazy(_product(rest, used, saved, dxs)), None, None),
 )
 
 

@@ -21,6 +21,7 @@ from thunks._kernels.matrices import adjoint
 from thunks._kernels.products import matmul
 from thunks._rewrite._ties import _gates, _limits
 from thunks._rewrite._ties._gates import Rest, or_else
+from thunks._rewrite._ties._gradient import WIDTH
 from thunks._rewrite._ties._kinds import SVD, Eigh, Factors, factors
 from thunks._rewrite._ties._limits import eps_of, generic
 from thunks._rewrite._ties._sites import VALUES, basis_of, matrices_of, reach, sites, walk
@@ -53,7 +54,7 @@ class Check(Rest):
         def visit(eqn: Equation, xs: Arrays, basis: Arrays | None) -> tuple[Arrays, None]:
             f = factors(eqn.params["kind"], basis or basis_of(eqn, xs))
             matrices = matrices_of(eqn, xs)
-            widths, shift = _limits.widths(f.values, 8), 0
+            widths, shift = _limits.widths(f.values, WIDTH), jnp.zeros_like(f.values)
             if eqn in tested:
                 errors = jnp.minimum(f.errors(matrices), widths)
                 f, shift = _varied(f, errors, run, eqn.params["ties"] == VALUES)
