@@ -77,22 +77,25 @@ def has_wrong_entry(residual: VectorMap, xs: Arrays, rs: Arrays, dense: "Dense")
     bounds = dense.effect(_tolerance(xs) * sizes + max(_ABSOLUTE, 16 * _epsilon(xs)))
     is_off = r > bounds
 
-    def is_wrong(is_off: Array) -> Array:
+    def is_wrong(dense: Dense, xs: Arrays, is_off: Array) -> Array:
         large = jnp.where(bounds >= jnp.where(is_off, r, 0).max(initial=0), bounds, 0)
-        sides = jnp.stack([jnp.where(is_off.any(), flat, 0), large.astype(flat.dtype)])
+        sides = jnp.stack([flat, large.astype(flat.dtype)])
         step, reach = jax.vmap(lambda b: real_vector(dense.solve(unravel(b), True))[0])(sides)
         after = real_vector(residual([x - d for x, d in zip(xs, unravel(step))]))[0]
         bends = ~(abs(after).astype(r.dtype) <= jnp.maximum(r / 10, bounds))
         is_far = r > bounds + dense.effect(jnp.full_like(sizes, _RELATIVE))
         return (is_off & (bends | is_far & (dense.effect(abs(reach)) == 0))).any()
 
+    # Under `vmap` a `cond` would always do that work, and a loop does it only if some row needs it.
+    # The barrier ties the work to the loop's state, or XLA would move it out of the loop.
+    def once(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, tied = lax.optimization_barrier((state, (dense, xs, is_off)))
+        return state[0] & False, is_wrong(*tied)
+
     any_off = is_off.any()
     if not isinstance(is_off, Tracer):
-        return any_off and is_wrong(is_off)
-    # Under `vmap` a `cond` would always do this work, and a loop does it only if some row needs it.
-    # The work must depend on the loop's state, or XLA would move it out.
-    no: Array = any_off & False
-    return lax.while_loop(lambda s: s[0], lambda s: (no, is_wrong(is_off & s[0])), (any_off, no))[1]
+        return any_off and is_wrong(dense, xs, is_off)
+    return lax.while_loop(lambda state: state[0], once, (any_off, any_off))[1]
 
 
 def solves(matvec: VectorMap, y: Arrays, b: Arrays) -> Array:
@@ -158,7 +161,7 @@ class Dense(NamedTuple):
 
     def effect(self, errors: Array) -> Array:
         """Returns the most that errors of these sizes can change the transposed map's result."""
-        return ((errors.astype(self.scales.dtype) * self.scales)[:, None] * abs(self.matrix)).sum(0)
+        return (errors.astype(self.scales.dtype) * self.scales) @ abs(self.matrix)
 
     def solve(self, b: Arrays, transpose: bool) -> Arrays:
         # JAX's transpose takes no conjugate, and that of the real matrix does.
