@@ -45,11 +45,14 @@ class Check(Rest):
 
     is_check = True
 
-    def _run(self, run: Array, used: Mask, *xs: Array) -> Arrays:
-        tested, bases = suspects(self.jaxpr), None
-        if not any(map(reach(self.jaxpr).turns_another, tested)):  # all runs can share the bases
-            held = lax.stop_gradient(xs)
-            _, bases = walk(self.jaxpr, held, lambda eqn, xs, _: (basis_of(eqn, xs),) * 2)
+    def _bases(self, xs: Arrays) -> list[Arrays] | None:
+        """All runs share them, unless a swap would change a later matrix."""
+        if any(map(reach(self.jaxpr).turns_another, suspects(self.jaxpr))):
+            return None
+        return walk(self.jaxpr, xs, lambda eqn, xs, _: (basis_of(eqn, xs),) * 2)[1]
+
+    def _run(self, bases: list[Arrays] | None, run: Array, used: Mask, *xs: Array) -> Arrays:
+        tested = suspects(self.jaxpr)
 
         def visit(eqn: Equation, xs: Arrays, basis: Arrays | None) -> tuple[Arrays, None]:
             f = factors(eqn.params["kind"], basis or basis_of(eqn, xs))
@@ -58,7 +61,6 @@ class Check(Rest):
             if eqn in tested:
                 errors = jnp.minimum(f.errors(matrices), widths)
                 f, shift = _varied(f, errors, run, eqn.params["ties"] == VALUES)
-                matrices = [a + (0 * run).astype(a.dtype) for a in matrices]  # batched as f is
             values, *vectors = f.dropping(matrices, widths)
             return [values + shift, *vectors], None
 
@@ -66,18 +68,20 @@ class Check(Rest):
 
     def pull(self, moving: Mask, used: Mask, *operands: Array) -> Arrays:
         xs, dys = [*operands[: len(moving)]], [*operands[len(moving) :]]
+        bases = self._bases(xs)
 
         def gradient(run: Array) -> Arrays:
-            f = restrict(functools.partial(self._run, run, used), xs, moving)
+            f = restrict(functools.partial(self._run, bases, run, used), xs, moving)
             return jax.vjp(f, *select(xs, moving))[1](dys)
 
         return _changed(gradient, lambda: select(xs, moving))
 
     def push(self, moving: Mask, used: Mask, *operands: Array) -> Arrays:
         xs, dxs = [*operands[: len(moving)]], [*operands[len(moving) : -1]]
+        bases = self._bases(xs)
 
         def change(run: Array) -> Arrays:
-            return jvp_along(functools.partial(self._run, run, used), xs, moving, dxs)[1]
+            return jvp_along(functools.partial(self._run, bases, run, used), xs, moving, dxs)[1]
 
         return _changed(change, lambda: [zeros(v.aval) for v in select(self.jaxpr.outvars, used)])
 
@@ -89,7 +93,7 @@ def _peak(x: Array) -> Array:
 
 
 def _changed(derivative: Callable[[Array], Arrays], like: Callable[[], Arrays]) -> Arrays:
-    """The entries that a swap changes, or all of them if the loss cannot run under `vmap`."""
+    """The entries that a swap changes, or all of them if the loss cannot be run again."""
 
     def compare(x: Array) -> Array:
         eps, noise = eps_of(x), abs(x[SHAKEN:] - x[PLAIN, None]).max(0)
@@ -99,7 +103,7 @@ def _changed(derivative: Callable[[Array], Arrays], like: Callable[[], Arrays]) 
         return (change > allowed) & jnp.isfinite(noise)
 
     return or_else(
-        lambda: [*map(compare, jax.vmap(derivative)(jnp.arange(RUNS)))],
+        lambda: [*map(compare, lax.map(derivative, jnp.arange(RUNS)))],
         lambda: [jnp.ones_like(x, bool) for x in like()],
     )
 
