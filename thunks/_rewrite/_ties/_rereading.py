@@ -61,6 +61,8 @@ def rereading(program: Program, follows: Follows = is_site) -> set[Equation]:
 
     def step(eqn: Equation, xs: list[Facts]) -> list[Facts]:
         if eqn.primitive is decomposed_p and follows(eqn):
+            if eqn.outvars[1].aval.shape[-2:] == (1, 1):  # as for a subset of one pair: no tie
+                return [frozenset()] * len(eqn.outvars)
             last = eqn.outvars[1].aval.ndim - 1
             given = [[], [Vectors(eqn, last)], [Vectors(eqn, last - 1)]]
             return [*map(frozenset, given[: len(eqn.outvars)])]
