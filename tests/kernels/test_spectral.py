@@ -47,8 +47,9 @@ def test_gesdd(job, shape, dtype, rng):
 
 @needs_native
 @pytest.mark.parametrize(("dtype", "transposed"), [(np.float32, True), (np.complex128, False)])
-def test_value_errors(dtype, transposed, rng):
-    a = normal(rng, (2, 6, 5), dtype)
+@pytest.mark.parametrize("rows", [6, 9])
+def test_value_errors(dtype, transposed, rows, rng):
+    a = normal(rng, (2, rows, 5), dtype)
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     v, is_needed = adjoint(vh), np.array([True, False])
     sensitivity = np.finfo(dtype).eps * (abs(u) * (abs(a) @ abs(v))).sum(-2)

@@ -169,11 +169,11 @@ def test_reasons(rng, monkeypatch):
     own.defrule(lambda a: (own(a), lambda dw: (jnp.diag(dw),)))
 
     def f(a, b):
-        return own(a), la.inv(a[:3, :3]), la.eigh(a, symmetrize_input=False), lax.linalg.lu(b)
+        return own(a), la.inv(a[:3, :3]), lax.linalg.lu(b)
 
     monkeypatch.setattr(_shipped, "is_native", lambda: False)
     done, left = decisions(with_rules(f), *matrices(rng, float))
-    assert not done and set(left) == {"<lambda>", "inv", "eigh", "lu"}
+    assert not done and set(left) == {"<lambda>", "inv", "lu"}
     assert "rule of its own" in left["<lambda>"] and "under 32 x 32 without" in left["inv"]
 
 

@@ -87,6 +87,32 @@ def test_the_gradient_is_exact(name):
         assert_close(gradient(a), exact_gradient(a), 1e-13)
 
 
+def by_svd(a):
+    u, s, _ = lax.linalg.svd((a + a.T) / 2 + np.eye(4), algorithm=lax.linalg.SvdAlgorithm.QR)
+    return s - 1, u
+
+
+@slow
+@pytest.mark.parametrize(
+    ("eigh", "fold"),
+    [
+        (lambda a: la.eigh(a, symmetrize_input=False), lambda g: np.tril(g) + np.tril(g, -1)),
+        (lambda a: la.eigh(a, "U", symmetrize_input=False), lambda g: np.triu(g) + np.triu(g, 1)),
+        (lambda a: lax.linalg.eigh(a, sort_eigenvalues=False)[::-1], np.asarray),
+        (lambda a: lax.linalg.eigh(a, subset_by_index=(0, 4))[::-1], np.asarray),
+        (by_svd, np.asarray),
+    ],
+)
+def test_every_option_is_covered(eigh, fold):
+    def f(a):
+        w, v = eigh(a)
+        return ((v * jnp.exp(w)[None]) @ v.T * C).sum()
+
+    gradient = jax.jit(thunks.grad(f))
+    for a in TIED:
+        assert_close(gradient(a), fold(exact_gradient(a)), 1e-13)
+
+
 @slow
 def test_without_jit_and_with_one_print(capsys):
     def talks(a):
@@ -300,11 +326,6 @@ def in_a_while_loop(a):
         (lambda a: la.eigh(a)[1][:, :2].T, False, "its vectors leave the wrapped function"),
         (la.eigvalsh, False, "its values leave the wrapped function"),
         (in_a_while_loop, False, "it is inside while"),
-        (
-            lambda a: la.eigh(a, symmetrize_input=False),
-            False,
-            "JAX's derivative reads both triangles where its value reads one",
-        ),
     ],
 )
 def test_explain_says_what_is_covered(f, covered, reason):

@@ -102,27 +102,41 @@ def gram(a: Array, *, transpose: bool, conjugate: bool, hermitian: bool, precisi
     )
 
 
-@jax.jit(static_argnames=["lower", "ties"])
-def eigh(a: Array, *, lower: bool, ties: str) -> tuple[Array, Array]:
-    if lower and a.shape[-1] > _LARGEST_JACOBI:
+@jax.jit(static_argnames=["lower", "algorithm", "ties"])
+def eigh(
+    a: Array, *, lower: bool, algorithm: lax.linalg.EighImplementation | None, ties: str
+) -> tuple[Array, Array]:
+    if lower and algorithm is None and a.shape[-1] > _LARGEST_JACOBI:
         return linalg.eigh(a, ties=ties)[::-1]
-    v, w = lax.linalg.eigh(lax.stop_gradient(a), lower=lower)
+    v, w = lax.linalg.eigh(lax.stop_gradient(a), lower=lower, implementation=algorithm)
     return eigenpairs(a, None, (w, v), ties)[::-1]
+
+
+def mirrored_eigh(a: Array, *, lower: bool, **options: object) -> tuple[Array, Array]:
+    return eigh(mirror(a, lower), lower=lower, **options)  # type: ignore[no-any-return]
 
 
 eigvalsh = linalg.eigvalsh
 
 
-@jax.jit(static_argnames=["full_matrices", "compute_uv", "ties"])
-def svd(a: Array, *, full_matrices: bool, compute_uv: bool, ties: str) -> tuple[Array, ...]:
-    if not compute_uv:
+@jax.jit(static_argnames=["full_matrices", "compute_uv", "algorithm", "ties"])
+def svd(
+    a: Array,
+    *,
+    full_matrices: bool,
+    compute_uv: bool,
+    algorithm: lax.linalg.SvdAlgorithm | None,
+    ties: str,
+) -> tuple[Array, ...]:
+    if algorithm is None and not compute_uv:
         return (linalg.svdvals(a, ties=ties),)
-    if max(a.shape[-2:]) > _LARGEST_JACOBI:
+    if algorithm is None and max(a.shape[-2:]) > _LARGEST_JACOBI:
         u, s, vh = linalg.svd(a, full_matrices, ties=ties)
     else:
-        u, s, vh = lax.linalg.svd(lax.stop_gradient(a), full_matrices=full_matrices)
+        held, full = lax.stop_gradient(a), full_matrices and compute_uv
+        u, s, vh = lax.linalg.svd(held, full_matrices=full, algorithm=algorithm)
         u, s, vh = triples(a, (u, s, vh), ties)
-    return s, u, vh
+    return (s, u, vh) if compute_uv else (s,)
 
 
 # A cut-off is part of what the caller's function computes, so the default stays JAX's.

@@ -268,23 +268,24 @@ def _lu(eqn: Equation, _: Producers) -> Verdict:
     return _direct(_KERNEL, eqn, ours.lu) if rows == columns else Verdict("lu", "it is not square")
 
 
-def _is_plain(eqn: Equation) -> bool:
-    return eqn.params["subset_by_index"] is None and eqn.params["algorithm"] is None
+def _has_subset(eqn: Equation) -> bool:
+    subset = eqn.params["subset_by_index"]
+    return subset is not None and subset != (0, min(eqn.invars[0].aval.shape[-2:]))
 
 
 def _eigh(eqn: Equation, producers: Producers, *, ties: str) -> Verdict:
-    if not _is_plain(eqn) or not eqn.params["sort_eigenvalues"]:
-        return Verdict("eigh", "it names a subset, an algorithm or an order")
-    (a,) = eqn.invars
+    if _has_subset(eqn):
+        return Verdict("eigh", "it names a subset")
+    (a,), options = eqn.invars, {key: eqn.params[key] for key in ("lower", "algorithm")}
     if (whole := unsymmetrized(a, producers) or symmetrized_elsewhere(a, producers)) is None:
-        return Verdict("eigh", "JAX's derivative reads both triangles where its value reads one")
-    return _direct(_TIES, eqn, ours.eigh, [whole], lower=eqn.params["lower"], ties=ties)
+        return _direct(_TRIANGLE, eqn, ours.mirrored_eigh, ties=ties, **options)
+    return _direct(_TIES, eqn, ours.eigh, [whole], ties=ties, **options)
 
 
 def _svd(eqn: Equation, _: Producers, *, ties: str) -> Verdict:
-    if not _is_plain(eqn):
-        return Verdict("svd", "it names a subset or an algorithm")
-    options = {key: eqn.params[key] for key in ("full_matrices", "compute_uv")}
+    if _has_subset(eqn):
+        return Verdict("svd", "it names a subset")
+    options = {key: eqn.params[key] for key in ("full_matrices", "compute_uv", "algorithm")}
     return _direct(_TIES, eqn, ours.svd, ties=ties, **options)
 
 

@@ -16,7 +16,7 @@ Axes = tuple[frozenset[int], ...]
 OTHER = 0
 
 _REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or")]
-_ELEMENTWISE = """
+ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type
     copy cos cosh cospi device_put digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor
@@ -122,7 +122,7 @@ def _result(eqn: Equation, operands: list[Axes], y: Atom) -> Axes:
     maps = [_kept(eqn, i, _shape(y)) for i in range(len(operands))]
     if any(_moves([x[k] for k in range(len(x)) if k not in m]) for x, m in zip(operands, maps)):
         raise _Mixes
-    is_broadcast = eqn.primitive.name in ("broadcast_in_dim", *_ELEMENTWISE)
+    is_broadcast = eqn.primitive.name in ("broadcast_in_dim", *ELEMENTWISE)
     result = []
     for k, otherwise in enumerate(_unknown(y)):
         sources = [x[j] for x, m in zip(operands, maps) for j in m if m[j] == k]
@@ -138,7 +138,7 @@ def _kept(eqn: Equation, i: int, result: tuple[int, ...]) -> dict[int, int]:
     def without(axes: range, *dropped: int) -> list[int]:
         return [k for k in axes if k not in dropped]
 
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return dict(zip(axes, places))
     if name == "broadcast_in_dim":
         return dict(zip(axes, p["broadcast_dimensions"]))

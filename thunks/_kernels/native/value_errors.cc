@@ -4,6 +4,8 @@
 namespace thunks {
 namespace {
 
+constexpr int kTiny = 8;  // up to this size, a call of BLAS takes longer than the product
+
 // Operands: A, U, the values, V or with `transposed` its transpose, and whether to do anything.
 template <class T> void value_errors(Call& call) {
   using R = Real<T>;
@@ -16,7 +18,16 @@ template <class T> void value_errors(Call& call) {
   auto times = [&](auto* left, auto* right) {
     using S = std::remove_pointer_t<decltype(left)>;
     Matrix<S> y{call.scratch<S>(u.size()), m, k};
-    Blas<S>::gemm(trans, 'N', k, m, n, S(1), right, v.cols, left, n, S(0), y.data, k);
+    if (std::max(m, n) > kTiny) {
+      Blas<S>::gemm(trans, 'N', k, m, n, S(1), right, v.cols, left, n, S(0), y.data, k);
+      return y;
+    }
+    for (int i = 0; i < m; ++i)
+      for (int j = 0; j < k; ++j) {
+        S sum = 0;
+        for (int l = 0; l < n; ++l) sum += left[i * n + l] * right[trans == 'T' ? j * n + l : l * k + j];
+        y(i, j) = sum;
+      }
     return y;
   };
   auto magnitudes = [&](Matrix<T> x, R factor) {

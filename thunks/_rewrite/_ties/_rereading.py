@@ -11,7 +11,7 @@ from thunks._compat import has_tangent
 from thunks._jaxprs import Equation, Program
 from thunks._rewrite._ties._sites import Follows, is_site, reach
 from thunks.linalg._decomposed import decomposed_p
-from thunks.linalg._elementwise import _ELEMENTWISE as ELEMENTWISE
+from thunks.linalg._elementwise import ELEMENTWISE
 
 _PRODUCTS = "dot_general", "mul"
 _LINEAR = *_PRODUCTS, "broadcast_in_dim", "conj", "div", "slice", "transpose"

@@ -12,7 +12,7 @@ from thunks._compat import has_tangent
 from thunks._jaxprs import Atom, Equation, Program
 from thunks._rewrite._ties._sites import Follows, is_site, matrices_of, reach
 from thunks.linalg._decomposed import decomposed_p
-from thunks.linalg._elementwise import _ELEMENTWISE as ELEMENTWISE
+from thunks.linalg._elementwise import ELEMENTWISE
 
 
 class Use(enum.Enum):
