@@ -161,7 +161,7 @@ def test_all_the_values_may_be_used_beside_an_untied_vector(rng):
 @pytest.mark.parametrize(("op", "dtype"), [("eigh", float), ("svd", complex)])
 def test_second_derivatives_near_a_tie(op, dtype, modes, rng):
     """The error is eps / gap², as JAX's is."""
-    a, e = rotated(rng, [1, 1 + 1e-6, 2, 3, 4], 20, dtype), normal(rng, (20, 5, 5), dtype)
+    a, e = rotated(rng, [1, 1 + 1e-6, 2, 3, 4], 400, dtype), normal(rng, (400, 5, 5), dtype)
     e += adjoint(e)
 
     def curvature(module, a, e):

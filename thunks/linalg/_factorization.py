@@ -103,8 +103,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 def parts(a: Array, factors: Factors) -> tuple[Array, Factors, Seal]:
     """The leaves of an object, all but the logarithm."""
-    rest = factors._make((None, *factors[1:]))
-    return _standing_for(factors[0], a), rest, Seal.of(*_edges(factors))
+    return _standing_for(factors[0], a), _joined(None, factors), Seal.of(*_edges(factors))
 
 
 @jax.custom_jvp
@@ -242,8 +241,9 @@ class Factorization(Generic[Factors, Logarithm]):
         return f"<thunks.linalg.{type(self).__name__} of {what}>"
 
 
-def _joined(packed: Array, rest: Factors) -> Factors:
-    return lax.stop_gradient(rest._make((packed, *rest[1:])))
+def _joined(packed: Array | None, rest: Factors) -> Factors:
+    """The factors as constants, with `packed` as their square array."""
+    return lax.stop_gradient(type(rest)(packed, *rest[1:]))  # type: ignore[arg-type]
 
 
 def _layout(tree: object) -> list[str]:

@@ -30,6 +30,12 @@ def _sheared(diagonals: Array, step: int, start: int = 0) -> Array:
     return flat[: width * length].reshape(width, length)[:, margin + start :][:, :n]
 
 
+def _inside(columns: Array) -> Array:
+    """A lower band by columns, with zeros below the matrix."""
+    n, width = columns.shape
+    return jnp.where(jnp.arange(n)[:, None] + jnp.arange(width)[None] < n, columns, 0)
+
+
 def _pushed(window: Array, last: Array) -> Array:
     return jnp.concatenate([window, last[None]])
 
@@ -52,7 +58,11 @@ def product(a: Array, x: Array, upper: int, transpose: bool) -> Array:
 
 
 def band_of_product(y: Array, x: Array, lower: int, upper: int) -> Array:
-    """The band of Y Xᵀ."""
+    """The band of Y Xᵀ. For one column, XLA fuses it into whatever reads it."""
+    if x.shape[1] == 1:
+        rows = jnp.arange(len(x))[:, None] + jnp.arange(-upper, lower + 1)[None]
+        window = _sheared(jnp.broadcast_to(y.T, rows.T.shape), 1, -upper).T
+        return jnp.where((rows >= 0) & (rows < len(x)), window * x, 0)
 
     def diagonal(offset: Array) -> Array:
         is_inside = _shifted(jnp.ones(len(x), bool), offset)
@@ -81,13 +91,12 @@ def substitute(l: Array, b: Array, transpose: bool) -> Array:
 
 def lower_columns(ab: Array, lower: bool) -> Array:
     """The lower band, by columns, of the Hermitian matrix that has one half in `ab`."""
-    return _sheared(_sheared(ab, -1) if lower else ab[::-1].conj(), 1).T
+    return _inside(ab.T) if lower else _sheared(ab[::-1].conj(), 1).T
 
 
 def half_band(columns: Array, lower: bool) -> Array:
     """The inverse of `lower_columns`, with zeros outside the matrix."""
-    upper = _sheared(columns.T, -1)
-    return _sheared(upper, 1) if lower else upper[::-1].conj()
+    return _inside(columns).T if lower else _sheared(columns.T, -1)[::-1].conj()
 
 
 def cholesky(ab: Array, lower: bool) -> Array:
@@ -120,7 +129,7 @@ def cholesky_pullback(l: Array, gradient: Array, lower: bool) -> Array:
         z = jnp.concatenate([top[None], jnp.concatenate([b[:, None] / 2, z], 1)])
         return z[:-1, :-1], jnp.concatenate([a[None], b])
 
-    start, inside = zeros_with((l.shape[1] - 1,) * 2, gradient), lower_columns(gradient.T, True)
+    start, inside = zeros_with((l.shape[1] - 1,) * 2, gradient), _inside(gradient)
     return half_band(lax.scan(step, start, (l, inside), reverse=True)[1], lower)
 
 

@@ -216,7 +216,8 @@ class Translator:
         if name == "select_n" and (mask := _value(first, self._constants)) is not None:
             return np.where(mask, *map(self.cells, reversed(rest)))
         if name in _KERNELS:
-            xs, types = [*map(self.cells, eqn.invars)], [v.aval for v in eqn.invars + eqn.outvars]
+            xs = [*map(self.cells, eqn.invars)]
+            types = [v.aval for v in (*eqn.invars, *eqn.outvars)]
             return self._to.kernel(name.removeprefix("thunks_"), xs, types)
         if name not in _INDEXED:
             return _TABLE[name](self._to, *map(self.cells, eqn.invars), **eqn.params)
