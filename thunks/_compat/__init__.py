@@ -196,3 +196,9 @@ def vary_as(x: jax.Array, *avals: Aval) -> jax.Array:
     """`x`, marked as differing between devices along every axis that one of `avals` does."""
     missing = frozenset().union(*map(varying_axes, avals)) - varying_axes(jax.typeof(x))
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def sum_as(x: jax.Array, aval: Aval) -> jax.Array:
+    """`x`, summed over the devices along every axis where it differs and `aval` does not."""
+    extra = varying_axes(jax.typeof(x)) - varying_axes(aval)
+    return jax.lax.psum(x, tuple(sorted(extra))) if extra else x

@@ -9,10 +9,9 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 
 from thunks._base.flat import Arrays, Mask, present, scatter, select
-from thunks._compat import Jaxpr, communicates, trace, varying_axes
+from thunks._compat import Jaxpr, communicates, sum_as, trace, varying_axes
 from thunks._jaxprs import Flow, is_callback
 from thunks._jaxprs.linearity import SUMS
 from thunks._rules._call import BoundCall, ForwardPass
@@ -45,14 +44,9 @@ def summed_over_devices(call: BoundCall, wanted: Mask, forward: ForwardPass) -> 
                 if axis not in varying_axes(call.avals[i]):
                     _check(fact, call.name, call.labels[i], axis)
         dxs = zip(traced(consts, given), positions)
-        return [None if dx is None else _sum(dx, call.avals[i]) for dx, i in dxs]
+        return [None if dx is None else sum_as(dx, call.avals[i]) for dx, i in dxs]
 
     return forward._replace(pull=pull)
-
-
-def _sum(dx: jax.Array, aval: Any) -> jax.Array:
-    axes = varying_axes(jax.typeof(dx)) - varying_axes(aval)
-    return lax.psum(dx, tuple(sorted(axes))) if axes else dx
 
 
 class _Fact(NamedTuple):

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from thunks._compat import sum_as
 from thunks._kernels.matrices import adjoint, identity_like
 from thunks._kernels.products import matmul, symmetric_product
 from thunks._ops.op import Pullback
@@ -106,7 +107,7 @@ def _expanded(a: Array, *args: Any, series: Partial, is_gradient: bool) -> Any:
         return result
     # JAX 0.10 cannot transpose a call of which some result ignores the cotangent.
     zero = jnp.where(False, sum(x.real.sum() for x in jax.tree.leaves(args[-1])), 0)
-    return jax.tree.map(lambda y: y + zero.astype(y.dtype), result)
+    return jax.tree.map(lambda y: y + sum_as(zero, jax.typeof(y)).astype(y.dtype), result)
 
 
 @_expanded.defrule
